@@ -1,0 +1,53 @@
+"""What the dispatcher asks of a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from attnd_kernels.spec.problem import Problem
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A checked request with its tensors, ready to run on one back end."""
+
+    problem: Problem
+    inputs: Tensors
+    outputs: dict[str, torch.Tensor]  # as in `problem.outputs`, perhaps strided; filled by `Backend.run`
+    backend: str
+    variant: Hashable  # the compiled kernel that it needs
+    batch_key: Hashable  # jobs with equal keys can share a launch; it implies back end and variant
+
+
+class Backend(ABC):
+    """Back end, variant and tiling depend on the request alone: that makes results batch-invariant."""
+
+    name: ClassVar[str]
+    compiles = 0  # kernels made ready so far, by the compiler or from its cache on disk
+
+    def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
+        """Why this back end cannot run the request, or None if it can."""
+        return None
+
+    @abstractmethod
+    def prepare(self, problem: Problem, inputs: Tensors) -> Job:
+        """Allocates the outputs. `inputs` may have any strides; `mask_values` is bool."""
+
+    @abstractmethod
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Computes compiled jobs that share a batch key. On a GPU: one launch, on the current stream."""
+
+    def common_variants(self) -> Sequence[Hashable]:
+        """The variants to compile before a server reports ready."""
+        return ()
+
+    def is_compiled(self, variant: Hashable) -> bool:
+        return True
+
+    def compile(self, variant: Hashable) -> None:  # noqa: B027 (a back end may have nothing to compile)
+        """Takes seconds. Safe to call from another thread while `run` goes on."""

@@ -1,0 +1,94 @@
+"""Picks a back end for each request, and keeps its kernels compiled."""
+
+import logging
+import os
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from attnd_kernels.backends.base import Backend, Job, Tensors
+from attnd_kernels.backends.cpu import CpuBackend
+from attnd_kernels.spec.errors import InvalidRequest
+from attnd_kernels.spec.problem import Problem
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+
+
+class Dispatcher:
+    """The back ends of one device, fastest first.
+
+    A request goes `prepare`, then `compile` unless it `is_compiled`, then `run` with any other jobs of
+    the same `batch_key`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.device = device
+        self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
+        self._backends = {backend.name: backend for backend in _backends_for(device)}
+
+    @property
+    def backend(self) -> str:
+        """The name of the fastest back end in use."""
+        return self._usable()[0].name
+
+    @property
+    def compiles(self) -> int:
+        return sum(backend.compiles for backend in self._backends.values())
+
+    def device_for(self, problem: Problem) -> torch.device:
+        """Where the request's tensors must be for `prepare`."""
+        return CPU if problem.dtype == "float64" else self.device
+
+    def prepare(self, problem: Problem, inputs: Tensors, backend: str | None = None) -> Job:
+        """Makes a job on the fastest back end that takes the request, or on the one named."""
+        usable = self._usable()
+        if backend is None:
+            return next(b for b in usable if b.refusal(problem, inputs) is None).prepare(problem, inputs)
+        chosen = next((b for b in usable if b.name == backend), None)
+        if chosen is None:
+            names = ", ".join(b.name for b in usable)
+            raise InvalidRequest(f"backend is {backend!r}, but {self.device} has only {names}")
+        if refusal := chosen.refusal(problem, inputs):
+            raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
+        return chosen.prepare(problem, inputs)
+
+    def is_compiled(self, job: Job) -> bool:
+        return self._backends[job.backend].is_compiled(job.variant)
+
+    def compile(self, job: Job) -> Job:
+        """Compiles what the job needs, from any thread. Returns the job to run: another after a fallback."""
+        if self._compile(self._backends[job.backend], job.variant):
+            return job
+        return self.compile(self.prepare(job.problem, job.inputs))
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self._backends[jobs[0].backend].run(jobs)
+
+    def warm_up(self) -> None:
+        """Compiles the common variants, side by side."""
+        wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            list(pool.map(lambda pair: self._compile(*pair), wanted))
+
+    def _usable(self) -> list[Backend]:
+        return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
+
+    def _compile(self, backend: Backend, variant: Hashable) -> bool:
+        try:
+            backend.compile(variant)
+        except Exception as error:
+            if backend.name != "hopper":
+                raise
+            self.fallback = f"the hopper kernel did not compile: {type(error).__name__}"
+            log.warning("%s; using the slower portable kernel", self.fallback, exc_info=True)
+            return False
+        return True
+
+
+def _backends_for(device: torch.device) -> list[Backend]:
+    return [CpuBackend()]

@@ -1,0 +1,1 @@
+"""What a request means: masks, biases, layouts and their checks. Imports no torch."""

@@ -1,0 +1,1 @@
+"""attnd: attention as a service."""
