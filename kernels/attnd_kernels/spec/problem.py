@@ -1,9 +1,11 @@
 """A checked request, less its tensors' data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from attnd_kernels.spec.ranges import KeyRanges
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 class TensorInfo(NamedTuple):
@@ -30,6 +32,7 @@ class Problem:
     softcap: float  # 0 for none
     bias: Literal["none", "elementwise", "alibi"]
     outputs: dict[str, TensorInfo]  # "out", then "lse" and "probs" if asked for
+    _area: int | None = field(default=None, init=False, repr=False)
 
     @property
     def packed(self) -> bool:
@@ -39,3 +42,22 @@ class Problem:
     def score_axes(self) -> str:
         """The leading axes of `probs`, and so of all that broadcasts to it: "bh", "b", "h" or ""."""
         return "bh" if self.packed else "".join(axis for axis in "bh" if axis in self.layout)
+
+    @property
+    def area(self) -> int:
+        """The pairs that the structured mask shows, for one head of every sequence."""
+        area = self._area
+        if area is None:
+            area = self.ranges.area()
+            object.__setattr__(self, "_area", area)
+        return area
+
+    @property
+    def flops(self) -> int:
+        """The floating-point operations of both matrix products, over visible pairs only."""
+        return 2 * self.area * self.heads * (self.head_dim + self.v_head_dim)
+
+    @property
+    def work(self) -> int:
+        """What `--max-flops` limits. A small head takes about as long as one of size 64."""
+        return 4 * self.area * self.heads * max(self.head_dim, self.v_head_dim, 64)

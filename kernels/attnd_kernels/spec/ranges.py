@@ -1,11 +1,16 @@
 """Every structured mask, as a range of keys for each row and a leading run of sink tokens."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+
+LENGTH_LIMIT = 2**30  # lengths lie below it, so that a sum of two fits 32 bits and a product 64
+
+_FEW = 16  # up to this many sequences, Python's arithmetic is faster than NumPy's
 
 
 class KeyRanges(NamedTuple):
@@ -36,3 +41,31 @@ class KeyRanges(NamedTuple):
         """One past the last key that each row sees."""
         last: Ints = np.minimum(np.maximum(row + self.high, self.prefix), self.sk)
         return last
+
+    def area(self) -> int:
+        """The visible pairs of all the sequences together."""
+        fields = self.sq, self.sk, self.low, self.high, self.chunk, self.prefix, self.sinks
+        if len(self.sq) <= _FEW:
+            return sum(_area(min, *one) for one in zip(*(field.tolist() for field in fields), strict=True))
+        return sum(_area(np.minimum, *fields).tolist())
+
+
+def _area(least: Callable[[Any, Any], Any], *fields: Any) -> Any:
+    """The visible pairs of each sequence, given integers and `min`, or arrays and `np.minimum`."""
+    sq, sk, low, high, chunk, prefix, sinks = fields
+
+    def staircase(n: Any, step: Any, cap: Any) -> Any:
+        """The sum over `t` in `[0, n)` of `min(t // step * step, cap)`."""
+        rising = least(n, (cap + step - 1) // step * step)
+        top = rising // step * step
+        return top * (top - step) // 2 + top * (rising - top) + cap * (n - rising)
+
+    def excess(offset: Any, step: Any, floor: Any) -> Any:
+        """The sum over rows of how far the bound at `row + offset`, at most `sk`, lies above `floor`."""
+        first, last = offset - least(offset, 0), offset + sq - least(offset + sq, 0)
+        below_sk = staircase(last, step, sk) - staircase(first, step, sk)
+        return below_sk - (staircase(last, step, floor) - staircase(first, step, floor))
+
+    # A row sees all before its stop, but for the gap between the sinks and its start. Only a plain
+    # band can start past its stop, and then the gap ends at the stop.
+    return sq * prefix + excess(high, 1, prefix) - excess(least(low, high), chunk, sinks)
