@@ -1,0 +1,146 @@
+"""Walks a job's groups, blocks and heads, and gives each block to an operator."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from attnd_kernels.backends.base import Backend, Job, Tensors
+from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
+from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
+from attnd_kernels.backends.cpu.operators import Result, fused, scores_of, weigh
+from attnd_kernels.backends.cpu.scores import ScoreChanges, joined, narrowed
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.views import canonical, like_scores
+
+_ALL = slice(None)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
+        for name, tensor in inputs.items():
+            if not tensor.is_cpu:
+                return f"takes only tensors on the CPU, and {name} is on {tensor.device}"
+        return None
+
+    def prepare(self, problem: Problem, inputs: Tensors) -> Job:
+        outputs = {
+            name: torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+            for name, info in problem.outputs.items()
+        }
+        return Job(problem, inputs, outputs, self.name, variant=None, batch_key=self.name)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        # A caller's autocast would narrow the matrix products.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for job in jobs:  # apart, as the operators' rounding depends on their operands' shapes
+                _Attention(job).run()
+
+
+class _Attention:
+    """One job, with its tensors in `bhsd` order."""
+
+    def __init__(self, job: Job) -> None:
+        problem, inputs, outputs = job.problem, job.inputs, job.outputs
+        self.problem = problem
+        self.q = canonical(_aligned(inputs["q"]), problem.layout)
+        self.k = canonical(_aligned(inputs["k"]), problem.layout)
+        self.v = canonical(_aligned(inputs["v"]), problem.v_layout)
+        self.out = canonical(outputs["out"].zero_(), problem.layout)
+        self.lse = self.probs = self.sinks = None
+        if "lse" in outputs:
+            self.lse = canonical(outputs["lse"].fill_(-math.inf), problem.layout.replace("d", ""))
+        if "probs" in outputs:
+            self.probs = like_scores(outputs["probs"].zero_(), problem)
+
+        wide = torch.float64 in (self.q.dtype, inputs.get("bias_values", self.q).dtype)
+        self.changes = ScoreChanges(problem, inputs, torch.float64 if wide else torch.float32)
+        if "sink_logits" in inputs:
+            self.sinks = narrowed(inputs["sink_logits"], self.changes.dtype)[:, None, None]
+        self.fusable = not problem.softcap and self.probs is None and self.sinks is None
+        # The flash operator sums bfloat16 in float32. It does float16 too, but slower than float32.
+        native = self.fusable and self.q.dtype == torch.bfloat16 and not wide
+        self.operand_dtype = torch.bfloat16 if native else self.changes.dtype
+
+    def run(self) -> None:
+        for group in groups(self.problem):
+            self._run_group(group)
+
+    def _run_group(self, group: Group) -> None:
+        problem, sq, sk = self.problem, int(group.ranges.sq[0]), int(group.ranges.sk[0])
+        if self.lse is not None and self.sinks is not None:  # what rows that see no key are left with
+            by_sequence(self.lse, sq, problem.packed)[group.q_at] = narrowed(self.sinks, self.lse.dtype)
+        whole = seeing_rows(group.ranges)
+        if whole is None:
+            return
+        q = by_sequence(self.q, sq, problem.packed)[group.q_at]
+        k = by_sequence(self.k, sk, problem.packed)[group.k_at]
+        v = by_sequence(self.v, sk, problem.packed)[group.k_at]
+        # Converted once for all blocks, and only from the first key that any of them sees.
+        seen = slice(whole.spans[0].start, whole.spans[-1].stop)
+        q, k, v = (part.to(self.operand_dtype) for part in (q, k[:, :, seen], v[:, :, seen]))
+
+        def keys_of(tensor: torch.Tensor, heads: slice, block: Block) -> torch.Tensor:
+            spans = [slice(span.start - seen.start, span.stop - seen.start) for span in block.spans]
+            return joined([tensor[:, heads, span] for span in spans], 2)
+
+        if self.fusable and not self.changes:
+            full = whole.is_full()
+            if full or (problem.scale > 0 and whole.is_triangle()):
+                operands = q[:, :, whole.rows], keys_of(k, _ALL, whole), keys_of(v, _ALL, whole)
+                self._store(group, _ALL, whole, fused(*operands, problem.scale, causal=not full))
+                return
+        for block in whole.split():
+            for heads, kv_heads in self._head_runs(group, block):
+                operands = q[:, heads, block.rows], keys_of(k, kv_heads, block), keys_of(v, kv_heads, block)
+                self._store(group, heads, block, self._attend(group, heads, block, *operands))
+
+    def _head_runs(self, group: Group, block: Block) -> Iterator[tuple[slice, slice]]:
+        """Query heads whose scores fit the budget together, each run with its key heads."""
+        heads, share = self.problem.heads, self.problem.heads // self.problem.kv_heads
+        scores = group.size * len(block.start) * sum(span.stop - span.start for span in block.spans)
+        most = heads if self.fusable and not self.changes else max(BUDGET // scores, 1)
+        first = 0
+        while first < heads:
+            if most >= share:  # whole key heads
+                last = min(first + most // share * share, heads)
+            else:  # a part of one
+                last = min(first + most, (first // share + 1) * share)
+            yield slice(first, last), slice(first // share, (last - 1) // share + 1)
+            first = last
+
+    def _attend(
+        self, group: Group, heads: slice, block: Block, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> Result:
+        if self.fusable:
+            added = self.changes.added(group, heads, block)
+            result = fused(q, k, v, self.problem.scale, added)
+            if self.lse is not None and self.changes:
+                result.lse.masked_fill_(added.amax(-1, keepdim=True) == -math.inf, -math.inf)
+            return result
+        scores = scores_of(q, k, self.problem.scale, self.problem.softcap)
+        if self.changes:
+            scores += self.changes.added(group, heads, block)
+        else:
+            block.hide(scores)
+        return weigh(scores, v, None if self.sinks is None else self.sinks[heads])
+
+    def _store(self, group: Group, heads: slice, block: Block, result: Result) -> None:
+        sq, packed = int(group.ranges.sq[0]), self.problem.packed
+        by_sequence(self.out, sq, packed)[group.q_at, heads, block.rows] = result.out.to(self.out.dtype)
+        if self.lse is not None:
+            lse = narrowed(result.lse, self.lse.dtype)
+            by_sequence(self.lse, sq, packed)[group.q_at, heads, block.rows] = lse
+        if self.probs is not None and result.probs is not None:
+            parts = result.probs.to(self.probs.dtype).split(
+                [span.stop - span.start for span in block.spans], 3
+            )
+            for span, part in zip(block.spans, parts, strict=True):
+                self.probs[group.sequences, heads, block.rows, span] = part
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """BLAS rounds differently at different addresses, and a request's place in a buffer must not show."""
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor

@@ -1,0 +1,83 @@
+"""Cuts a sequence's rows into blocks, each with only the keys that it can see."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnd_kernels.backends.cpu.groups import BUDGET
+from attnd_kernels.spec.ranges import Ints, KeyRanges
+
+
+class Block(NamedTuple):
+    """A run of rows that each see a key. It holds all their keys, so no partial results need merging."""
+
+    start: Ints  # for each row
+    stop: Ints
+    first_row: int
+    sinks: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + len(self.start))
+
+    @property
+    def spans(self) -> list[slice]:
+        """The keys that some row sees: one run, or the sink tokens and then a run."""
+        first, last = int(self.start[0]), int(self.stop[-1])
+        if first <= self.sinks:
+            return [slice(0, last)]
+        return [
+            span for span in (slice(0, min(self.sinks, last)), slice(first, last)) if span.start < span.stop
+        ]
+
+    def keys(self) -> Ints:
+        return np.concatenate([np.arange(span.start, span.stop) for span in self.spans])
+
+    def is_full(self) -> bool:
+        """Whether each row sees all of `spans`."""
+        return self._same_start() and bool(self.stop[0] == self.stop[-1])
+
+    def is_triangle(self) -> bool:
+        """Whether the first row sees the first key of `spans`, and each later row one more."""
+        (span, *others), rows = self.spans, len(self.stop)
+        stops = np.minimum(np.arange(span.start + 1, span.start + 1 + rows), span.stop)
+        return not others and self._same_start() and np.array_equal(self.stop, stops)
+
+    def hide(self, scores: torch.Tensor) -> None:
+        """Writes -inf over the hidden pairs of `[..., rows, keys]`. Only the two edges can have any."""
+        keys = self.keys()
+        past_sinks, last_start, first_stop = keys.searchsorted(
+            (self.sinks, self.start[-1], self.stop[0])
+        ).tolist()
+        if past_sinks < last_start:
+            early = keys[past_sinks:last_start] < self.start[:, None]
+            scores[..., past_sinks:last_start].masked_fill_(torch.from_numpy(early), -math.inf)
+        if first_stop < len(keys):
+            late = keys[first_stop:] >= self.stop[:, None]
+            scores[..., first_stop:].masked_fill_(torch.from_numpy(late), -math.inf)
+
+    def split(self) -> Iterator["Block"]:
+        """Shorter blocks. Those under a narrow mask are shortest, as their edges are most of their keys."""
+        widest = int((self.stop - np.maximum(self.start - self.sinks, 0)).max())
+        height = 64 if widest <= 512 else 256
+        height = max(1, min(height, BUDGET // max(widest, 1)))
+        for row in range(0, len(self.start), height):
+            rows = slice(row, row + height)
+            yield Block(self.start[rows], self.stop[rows], self.first_row + row, self.sinks)
+
+    def _same_start(self) -> bool:
+        return bool(self.start[-1] <= max(self.sinks, self.start[0]))
+
+
+def seeing_rows(ranges: KeyRanges) -> Block | None:
+    """All the rows of one sequence that see a key. Under every structured mask they are one run."""
+    rows, sinks = np.arange(ranges.sq[0]), int(ranges.sinks[0])
+    start, stop = ranges.start(rows), ranges.stop(rows)
+    (seeing,) = (stop > (0 if sinks else start)).nonzero()
+    if not len(seeing):
+        return None
+    run = slice(int(seeing[0]), int(seeing[-1]) + 1)
+    return Block(np.minimum(start[run], stop[run]), stop[run], run.start, sinks)

@@ -1,0 +1,71 @@
+"""Attention over one block. q is `[n, h, rows, d]`; k and v are `[n, key heads, keys, d]`."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+class Result(NamedTuple):
+    out: torch.Tensor
+    lse: torch.Tensor  # [n, h, rows, 1]
+    probs: torch.Tensor | None = None
+
+
+def fused(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    scale: float,
+    added: torch.Tensor | None = None,
+    causal: bool = False,
+) -> Result:
+    """PyTorch's flash operator, which never holds the scores.
+
+    It writes its causal -inf before it scales, so `causal` needs a positive scale. For a row that `added`
+    hides, its `lse` is 0.
+    """
+    n, heads, rows, _ = q.shape
+    dim, v_dim = max(q.shape[3], v.shape[3]), v.shape[3]
+    q, k, v = _widened(q, dim).contiguous(), _widened(k, dim), _widened(v, dim)
+    if added is None and not causal:
+        q = q.view(n, k.shape[1], -1, dim)  # a key head's query heads share each read of its keys
+    out, lse = _flash(q, k, v, is_causal=causal, attn_mask=added, scale=scale)
+    return Result(out[..., :v_dim].reshape(n, heads, rows, v_dim), lse.reshape(n, heads, rows, 1))
+
+
+def scores_of(q: torch.Tensor, k: torch.Tensor, scale: float, softcap: float) -> torch.Tensor:
+    n, heads, rows, dim = q.shape
+    scores = (q.reshape(n, k.shape[1], -1, dim) @ k.mT).view(n, heads, rows, -1).mul_(scale)
+    return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
+
+
+def weigh(scores: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> Result:
+    """Softmax and the second product. `sinks` is `[h, 1, 1]`."""
+    n, heads, rows, keys = scores.shape
+    peak = scores.amax(-1, keepdim=True)
+    empty = peak == -math.inf
+    probs = scores.softmax(-1)
+    # The peak's weight is 1 / sum. Going back from lse instead would lose the sum under a huge peak.
+    log_sum = probs.amax(-1, keepdim=True).log_().neg_()
+    if empty.any():
+        probs.masked_fill_(empty, 0)
+        log_sum.masked_fill_(empty, 0)
+    lse = peak + log_sum
+    if sinks is not None:
+        probs.mul_((peak - sinks + log_sum).sigmoid_().masked_fill_(empty, 0))
+        lse = torch.logaddexp(lse, sinks)
+    out = probs.view(n, v.shape[1], -1, keys) @ v
+    return Result(out.view(n, heads, rows, -1), lse, probs)
+
+
+def _widened(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """The flash operator takes one head size, and assumes without checking that rows are contiguous."""
+    if tensor.shape[3] < dim:
+        tensor = pad(tensor, (0, dim - tensor.shape[3]))
+    if tensor.stride(3) != 1 or tensor.stride(2) < dim:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor

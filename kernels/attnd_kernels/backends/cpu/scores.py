@@ -1,0 +1,72 @@
+"""What a request adds to its scores, and which it hides, for one block at a time."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.cpu.blocks import Block
+from attnd_kernels.backends.cpu.groups import Group
+from attnd_kernels.spec.biases import default_slopes
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.views import like_scores
+
+
+class ScoreChanges:
+    def __init__(self, problem: Problem, inputs: Tensors, dtype: torch.dtype) -> None:
+        """`dtype` is that of the scores: float32 or float64."""
+        self.dtype = dtype
+        self._bias = like_scores(inputs["bias_values"], problem) if "bias_values" in inputs else None
+        self._visible = like_scores(inputs["mask_values"], problem) if "mask_values" in inputs else None
+        self._slopes: torch.Tensor | None = None
+        if problem.bias == "alibi":
+            given = inputs.get("alibi_slopes")
+            slopes = torch.from_numpy(default_slopes(problem.heads)) if given is None else given
+            self._slopes = narrowed(slopes, dtype).reshape(-1, problem.heads, 1, 1)
+
+    def __bool__(self) -> bool:
+        return not (self._bias is None and self._visible is None and self._slopes is None)
+
+    def added(self, group: Group, heads: slice, block: Block) -> torch.Tensor:
+        """The bias, and -inf where a key is hidden: `[n or 1, h or 1, rows, keys]`."""
+        keys = block.keys()
+        size = len(block.start), len(keys)
+        if self._slopes is not None:
+            positions = np.arange(block.rows.start, block.rows.stop) + group.ranges.shift
+            distance = (torch.from_numpy(positions)[:, None] - torch.from_numpy(keys)).abs_().to(self.dtype)
+            added = distance * -_part(self._slopes, group, heads, block)
+            largest = torch.finfo(self.dtype).max
+            added.clamp_(-largest, largest)  # a finite slope hides no key
+        elif self._bias is not None:
+            bias = _part(self._bias, group, heads, block)
+            added = bias.new_empty((*bias.shape[:2], *size), dtype=self.dtype).copy_(bias)
+        else:
+            added = torch.zeros((1, 1, *size), dtype=self.dtype, device="cpu")
+        if self._visible is not None:
+            visible = _part(self._visible, group, heads, block)
+            added = torch.where(visible, added, -math.inf).contiguous()
+        block.hide(added)
+        return added
+
+
+def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Converts so that a finite number stays finite: -inf has a meaning of its own."""
+    if tensor.dtype == torch.float64 and dtype != torch.float64:
+        largest = torch.finfo(dtype).max
+        tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
+    return tensor.to(dtype)
+
+
+def joined(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
+
+
+def _part(tensor: torch.Tensor, group: Group, heads: slice, block: Block) -> torch.Tensor:
+    """A block of a tensor that broadcasts to the scores. Its axes of size 1 stay so."""
+    wanted = zip((group.sequences, heads, block.rows), tensor.shape, strict=False)
+    index = tuple(part if size > 1 else slice(None) for part, size in wanted)
+    if tensor.shape[3] == 1:
+        return tensor[index]
+    return joined([tensor[(*index, span)] for span in block.spans], 3)
