@@ -1,1 +1,3 @@
 """attnd: attention as a service."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,70 @@
+"""Moves bodies between the socket and the arena."""
+
+import asyncio
+from collections.abc import Mapping
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Send
+
+from attnd.engine.arena import Arena, Block
+from attnd.engine.queue import Lease
+from attnd.errors import too_large, unreadable
+from attnd.wire import json_reader, safetensors
+
+_PIECE_BYTES = 1 << 20
+
+
+def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
+    """The body's size, unless it is chunked. Refuses what the headers already show to be wrong."""
+    if headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+        raise unreadable("the body has a Content-Encoding, but must come uncompressed")
+    if b"content-length" not in headers:
+        return None
+    size = int(headers[b"content-length"])
+    if size > limit:
+        raise too_large(f"the body has {size} bytes, but --max-body-bytes is {limit}")
+    return size
+
+
+async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int) -> Block:
+    block = lease.take(min(limit, 64 << 10) if size is None else size)
+    filled, more = 0, True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        end = filled + len(chunk)
+        if end > limit:
+            raise too_large(f"the body has over {limit} bytes, which is --max-body-bytes")
+        if end > block.size:
+            block = await _grow(arena, lease, block, filled, min(2 * end, limit))
+        view = arena.view(block)
+        view[filled:end] = chunk
+        filled = end
+        past_json = (size or filled) > json_reader.MAX_BYTES and filled >= safetensors.PREFIX_BYTES
+        if past_json and not safetensors.recognises(view):
+            raise too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")
+    if not filled:
+        raise unreadable("the body is empty, but must be JSON or safetensors with q, k and v")
+    return block if filled == block.size else lease.shrink(block, filled)
+
+
+async def send_body(send: Send, body: memoryview) -> None:
+    # Copies: the socket may keep a piece until after its block has gone to another request.
+    for start in range(0, len(body), _PIECE_BYTES):
+        stop = start + _PIECE_BYTES
+        more = stop < len(body)
+        await send({"type": "http.response.body", "body": bytes(body[start:stop]), "more_body": more})
+        if more:
+            await asyncio.sleep(0)  # `send` yields only to a slow reader
+
+
+async def _grow(arena: Arena, lease: Lease, block: Block, filled: int, size: int) -> Block:
+    larger = lease.take(size)
+    old, new = arena.view(block)[:filled], arena.view(larger)[:filled]
+    for start in range(0, filled, _PIECE_BYTES):
+        new[start : start + _PIECE_BYTES] = old[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
+    lease.give_back(block)
+    return larger

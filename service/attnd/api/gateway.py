@@ -1,0 +1,91 @@
+"""What every request passes through: its id, the API key, the error format and the metrics."""
+
+import hmac
+import itertools
+import logging
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from time import perf_counter
+
+import orjson
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from attnd.api.service import Service
+from attnd.errors import STATUS, ServiceError, shown
+
+log = logging.getLogger(__name__)
+
+OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"})
+CALLER_LEFT = 499  # only ever a metric's label, as in nginx
+
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+class Gateway:
+    """`direct` holds the POST routes that are plain ASGI, and skip FastAPI's layers for speed."""
+
+    def __init__(
+        self, service: Service, app: ASGIApp, paths: Collection[str], direct: Mapping[str, ASGIApp]
+    ) -> None:
+        self._app, self._paths, self._direct, self._metrics = app, frozenset(paths), direct, service.metrics
+        self._replica = service.replica.encode()
+        self._key = service.settings.api_key.encode() if service.settings.api_key else None
+        self._id_prefix, self._id_numbers = secrets.token_hex(8).encode(), itertools.count()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = perf_counter()
+        path, headers = scope["path"], dict(scope["headers"])
+        request_id = headers.get(b"x-request-id", b"")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = b"%b-%x" % (self._id_prefix, next(self._id_numbers))
+        status = None
+
+        async def send_stamped(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                stamps = (b"x-request-id", request_id), (b"x-attnd-replica", self._replica)
+                message["headers"] = [*message["headers"], *stamps]
+            await send(message)
+
+        try:
+            self._check_access(path, headers)
+            app = self._direct.get(path, self._app) if scope["method"] == "POST" else self._app
+            await app(scope, receive, send_stamped)
+        except ServiceError as error:
+            await error_response(error)(scope, receive, send_stamped)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            log.exception("request %s failed", request_id.decode())
+            if status is None:
+                await error_response(internal_error())(scope, receive, send_stamped)
+        finally:
+            route = path if path in self._paths else "unmatched"
+            self._metrics.count_request(route, status or CALLER_LEFT, perf_counter() - began)
+
+    def _check_access(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        if self._key is not None and path not in OPEN_PATHS:
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
+                found = "does not hold this server's key" if scheme else "is missing"
+                raise ServiceError("unauthorized", f"the Authorization header {found}: send 'Bearer <key>'")
+        if (pinned := headers.get(b"x-attnd-replica")) and pinned != self._replica:
+            raise ServiceError(
+                "wrong_replica",
+                f"X-Attnd-Replica is {shown(pinned.decode('latin-1'))}, but this is {self._replica.decode()}",
+            )
+
+
+def error_response(error: ServiceError) -> Response:
+    status = STATUS[error.code]
+    body = orjson.dumps({"error": error.message, "code": error.code})
+    return Response(body, status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def internal_error() -> ServiceError:
+    return ServiceError("engine_fault", "the server failed on this request: its log has the cause")

@@ -1,0 +1,26 @@
+"""The engine process."""
+
+import logging
+import os
+
+from attnd.engine.child import Parent
+from attnd.engine.messages import Refused
+from attnd.errors import StartupError
+
+
+def main() -> None:
+    parent = Parent()
+    try:
+        # Only now: importing torch takes seconds, during which the parent may die.
+        from attnd.engine.loop import Loop
+
+        Loop(parent, device=parent.arguments[0]).run()
+    except StartupError as error:
+        parent.send(Refused(str(error)))
+    except BaseException:
+        logging.getLogger("attnd.engine").exception("the engine failed")
+    os._exit(1)  # an ordinary exit would wait for the other threads
+
+
+if __name__ == "__main__":
+    main()

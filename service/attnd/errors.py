@@ -1,0 +1,65 @@
+"""The errors that callers see: a code for programs and one sentence for people."""
+
+import json
+from typing import Literal
+
+Code = Literal[
+    "unreadable_body",
+    "unauthorized",
+    "not_found",
+    "too_large",
+    "wrong_replica",
+    "invalid_request",
+    "overloaded",
+    "engine_fault",
+    "unavailable",
+    "timed_out",
+]
+
+STATUS: dict[Code, int] = {
+    "unreadable_body": 400,
+    "unauthorized": 401,
+    "not_found": 404,
+    "too_large": 413,
+    "wrong_replica": 421,
+    "invalid_request": 422,
+    "overloaded": 429,
+    "engine_fault": 500,
+    "unavailable": 503,
+    "timed_out": 504,
+}
+
+
+class ServiceError(Exception):
+    """Becomes the answer `{"error": message, "code": code}`. It pickles, so any process may raise it."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code: Code = code
+        self.message = message
+
+
+class StartupError(Exception):
+    """The service cannot run as it was configured."""
+
+
+def invalid(message: str) -> ServiceError:
+    return ServiceError("invalid_request", message)
+
+
+def unreadable(message: str) -> ServiceError:
+    return ServiceError("unreadable_body", message)
+
+
+def too_large(message: str) -> ServiceError:
+    return ServiceError("too_large", message)
+
+
+def shown(value: object) -> str:
+    """A caller's value for a message: as JSON, and cut short so that it never echoes a tensor."""
+    if isinstance(value, list) and (len(value) > 8 or any(isinstance(item, list | dict) for item in value)):
+        return f"a list of {len(value)} items"
+    if isinstance(value, dict):
+        return "an object"
+    text = json.dumps(value[:80] if isinstance(value, str) else value, default=str)
+    return text if len(text) <= 60 else text[:57] + "..."
