@@ -64,7 +64,8 @@ class Block(NamedTuple):
         widest = int((self.stop - np.maximum(self.start - self.sinks, 0)).max())
         height = 64 if widest <= 512 else 256
         height = max(1, min(height, BUDGET // max(widest, 1)))
-        for row in range(0, len(self.start), height):
+        # Last first: a causal mask's scratch then shrinks, and reuses memory that is already mapped.
+        for row in reversed(range(0, len(self.start), height)):
             rows = slice(row, row + height)
             yield Block(self.start[rows], self.stop[rows], self.first_row + row, self.sinks)
 

@@ -11,6 +11,7 @@ from attnd_kernels.backends.cpu.blocks import Block
 from attnd_kernels.backends.cpu.groups import Group
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.ranges import LENGTH_LIMIT
 from attnd_kernels.views import like_scores
 
 
@@ -25,22 +26,26 @@ class ScoreChanges:
             given = inputs.get("alibi_slopes")
             slopes = torch.from_numpy(default_slopes(problem.heads)) if given is None else given
             self._slopes = narrowed(slopes, dtype).reshape(-1, problem.heads, 1, 1)
+            self._steep = bool((self._slopes.abs() > torch.finfo(dtype).max / LENGTH_LIMIT / 2).any())
 
     def __bool__(self) -> bool:
         return not (self._bias is None and self._visible is None and self._slopes is None)
 
     def added(self, group: Group, heads: slice, block: Block) -> torch.Tensor:
-        """The bias, and -inf where a key is hidden: `[n or 1, h or 1, rows, keys]`."""
+        """The bias, and -inf where a key is hidden: `[n or 1, h or 1, rows, keys]`, to be read only."""
         keys = block.keys()
         size = len(block.start), len(keys)
         if self._slopes is not None:
             positions = np.arange(block.rows.start, block.rows.stop) + group.ranges.shift
-            distance = (torch.from_numpy(positions)[:, None] - torch.from_numpy(keys)).abs_().to(self.dtype)
-            added = distance * -_part(self._slopes, group, heads, block)
-            largest = torch.finfo(self.dtype).max
-            added.clamp_(-largest, largest)  # a finite slope hides no key
+            distance = torch.from_numpy(positions).int()[:, None] - torch.from_numpy(keys).int()
+            added = distance.abs_().to(self.dtype) * -_part(self._slopes, group, heads, block)
+            if self._steep:  # a finite slope hides no key
+                added.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         elif self._bias is not None:
             bias = _part(self._bias, group, heads, block)
+            as_it_is = bias.dtype == self.dtype and bias.shape[2:] == size and bias.stride(3) == 1
+            if as_it_is and self._visible is None and block.is_full():
+                return bias
             added = bias.new_empty((*bias.shape[:2], *size), dtype=self.dtype).copy_(bias)
         else:
             added = torch.zeros((1, 1, *size), dtype=self.dtype, device="cpu")

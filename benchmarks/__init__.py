@@ -1,0 +1,1 @@
+"""Speed, measured beside the peers. Run a module with `python -m`."""
