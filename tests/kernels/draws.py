@@ -1,0 +1,161 @@
+"""Seeded random requests, as keyword arguments of `attention`."""
+
+import math
+import random
+
+import torch
+
+TILES = (16, 32, 64, 128, 192, 256)
+EDGES = (0, 1, *(tile + step for tile in TILES for step in (-1, 0, 1)))
+STORAGES = ("contiguous", "transposed", "gapped", "misaligned", "inside")
+
+
+class Draw(random.Random):
+    def __init__(self, seed, device="cpu"):
+        super().__init__(seed)
+        self.device = device
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(self.device, dtype)
+
+    def qkv(self, dtype, *, batch=1, heads=2, kv_heads=None, sq=20, sk=40, dim=16, v_dim=None):
+        return {
+            "q": self.normal(batch, heads, sq, dim, dtype=dtype),
+            "k": self.normal(batch, kv_heads or heads, sk, dim, dtype=dtype),
+            "v": self.normal(batch, kv_heads or heads, sk, v_dim or dim, dtype=dtype),
+        }
+
+    def length(self, longest):
+        if self.random() < 0.4:
+            return self.choice([edge for edge in EDGES if edge <= longest])
+        return self.randint(0, longest)
+
+    def mask(self, longest, batch=1):
+        def size():
+            return self.choice(
+                [self.length(longest), self.randint(0, 6), self.randint(0, longest), 2**31 - 1]
+            )
+
+        def side():
+            return self.choice([-1, size(), size()])
+
+        def edge():
+            return self.choice([-1, 1, 1, 1]) * size()
+
+        letter, align = self.choice([("t", "top_left"), ("b", "bottom_right")])
+        return self.choice(
+            [
+                None,
+                letter,
+                f"{letter}:{side()},{side()}",
+                f"{letter}:{size()},{side()},{size()}",
+                f"{letter}:{self.randint(0, 20)},0,{self.randint(1, 20)}",
+                f"x{letter}:{size()}",
+                f"g:{edge()},{edge()}",
+                {"type": "prefix", "length": size(), "align": align},
+                {"type": "prefix", "length": [size() for _ in range(batch)], "align": align},
+                {"type": "chunked", "size": max(size(), 1), "align": align},
+            ]
+        )
+
+    def broadcasting(self, shape):
+        """A shape that broadcasts to `shape`."""
+        kept = [size if self.random() < 0.7 else 1 for size in shape]
+        return kept[self.choice([0, 0, self.randint(0, len(shape))]) :]
+
+    def order(self, letters):
+        return "".join(self.sample(letters, len(letters)))
+
+    def stored(self, tensor, storage=None):
+        """The same values at other strides or addresses, with NaN all around them."""
+        storage = storage or self.choice(STORAGES)
+        if storage == "contiguous" or tensor.dim() == 0:
+            return tensor.contiguous()
+        if storage == "transposed":
+            axes = list(reversed(range(tensor.dim())))
+            return tensor.permute(axes).contiguous().permute(axes)
+        poison = math.nan if tensor.is_floating_point() else 1
+        if storage == "misaligned":
+            return tensor.new_full((tensor.numel() + 2,), poison)[1:-1].view(tensor.shape).copy_(tensor)
+        if storage == "gapped":
+            return tensor.new_full((*tensor.shape, 2), poison)[..., 0].copy_(tensor)
+        larger = [size + 1 for size in tensor.shape[:-1]] + [tensor.shape[-1] // 8 * 8 + 8]
+        return tensor.new_full(larger, poison)[tuple(map(slice, tensor.shape))].copy_(tensor)
+
+    def request(self, target, dtype=None, dims=None, longest=None):
+        """Any mix of what the target takes. All that lies past a length is NaN."""
+        dtype = dtype or self.choice(target.dtypes)
+        longest = longest or (70 if target.interpreted else self.choice([40, 300, 300, 700]))
+        letters = self.choice(["sd", "hsd", "bsd", "bhsd", "bhsd", "thd", "thd"])
+        packed = letters == "thd"
+        batch = self.randint(1, 2 if target.interpreted else 5) if packed or "b" in letters else 1
+        shares = [(1, 1), (2, 1), (2, 2)] + ([] if target.interpreted else [(3, 3), (6, 2), (5, 1), (8, 2)])
+        heads, kv_heads = self.choice(shares) if "h" in letters else (1, 1)
+        sizes = [1, 3, 8, 16, 40, 64, 64] + ([] if target.interpreted else [65, 80, 128, 128])
+        dim = self.choice(sizes)
+        dim, v_dim = dims or (dim, self.choice([dim, dim, self.choice(sizes)]))
+
+        request = {"mask": self.mask(longest, batch), "return_lse": self.random() < 0.7}
+        sqs, sks = ([self.length(longest) for _ in range(batch)] for _ in "qk")
+        if self.random() < 0.3:
+            sks = sqs
+        if packed or self.random() < 0.6:
+            twins = [self.randint(0, n) for n in range(batch)]  # so that some sequences are alike
+            sqs, sks = [sqs[n] for n in twins], [sks[n] for n in twins]
+            request |= {"q_lens": sqs, "kv_lens": sks}
+        else:
+            sqs, sks = sqs[:1] * batch, sks[:1] * batch
+        spare = self.choice([0, 3]) if "q_lens" in request and not packed else 0
+        rows, keys = max(sqs) + spare, max(sks) + spare
+
+        layout = "thd" if packed else self.choice([letters, self.order(letters)])
+        request |= {"layout": layout, "v_layout": self.choice([None, self.order(letters)])}
+        tensors = self.qkv(
+            dtype, batch=batch, heads=heads, kv_heads=kv_heads, sq=rows, sk=keys, dim=dim, v_dim=v_dim
+        )
+        for name, lens in (("q", sqs), ("k", sks), ("v", sks)):
+            order = request["v_layout"] or layout if name == "v" else layout
+            request[name] = self.stored(laid_out(tensors[name], order, lens))
+
+        if self.random() < 0.2:
+            request["scale"] = self.choice([0.0, -0.2, 0.05, 0.3])
+        if self.random() < 0.2:
+            request["softcap"] = self.choice([0.5, 5.0, 50.0])
+        if self.random() < 0.25:
+            request["sink_logits"] = self.stored(2 * self.normal(heads))
+        scores = [batch] * (packed or "b" in letters) + [heads] * ("h" in letters) + [rows, keys]
+        return request | self._biases(target, scores, batch, heads)
+
+    def _biases(self, target, scores, batch, heads):
+        request = {}
+        kind = self.choice(["none", "none", "default", "slopes"] + ["values"] * 2 * target.dense)
+        if kind == "default":
+            request["bias"] = "alibi"
+        if kind == "slopes":
+            shape = self.choice([(heads,), (1, heads), (batch, heads)])
+            request["alibi_slopes"] = self.stored(self.normal(*shape).abs() / 8)
+        if kind == "values":
+            dtype = self.choice([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+            values = self.normal(*self.broadcasting(scores), dtype=dtype)
+            request["bias_values"] = self.stored(
+                values.masked_fill(values < self.choice([-9, -1]), -math.inf)
+            )
+        if target.dense and self.random() < 0.25:
+            visible = self.normal(*self.broadcasting(scores)) < self.choice([-1.5, 0.5, 3])
+            request["mask_values"] = self.stored(visible.to(self.choice([torch.bool, torch.int64])))
+        if target.dense and self.random() < 0.25:
+            request["return_probs"] = True
+        return request
+
+
+def laid_out(tensor, layout, lens=None):
+    """Takes `bhsd` to the layout. Given `lens`, it packs the sequences, or fills their padding with NaN."""
+    if "t" in layout:
+        tokens = torch.cat([sequence[:, :n] for sequence, n in zip(tensor, lens, strict=True)], dim=1)
+        return tokens.permute(["htd".index(axis) for axis in layout])
+    tensor = tensor.clone()
+    for sequence, n in enumerate(lens or []):
+        tensor[sequence, :, n:] = math.nan
+    absent = [axis for axis in "bh" if axis not in layout]
+    return tensor.permute(["bhsd".index(axis) for axis in [*absent, *layout]])[(0,) * len(absent)]
