@@ -1,0 +1,102 @@
+"""What is particular to the `cpu` back end: its groups and blocks, and its use of memory."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from attnd_kernels import attention
+from attnd_kernels.backends.cpu import CpuBackend, backend, blocks, groups
+from attnd_kernels.spec.check import check
+from attnd_kernels.spec.problem import TensorInfo
+from tests.kernels.draws import Draw
+from tests.kernels.targets import CPU, F32, assert_accurate
+
+
+class Operators(TorchDispatchMode):
+    """Watches what PyTorch is asked to do."""
+
+    calls = pairs = largest = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        results = operator(*args, **kwargs or {})
+        if "flash" in str(operator):
+            self.calls += 1
+            self.pairs += args[0].shape[:3].numel() * args[1].shape[2]
+        for result in results if isinstance(results, tuple) else [results]:
+            if torch.is_tensor(result):
+                self.largest = max(self.largest, result.untyped_storage().nbytes())
+        return results
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_tight_budget_cuts_batches_heads_and_rows(monkeypatch, seed):
+    draw = Draw(seed)
+    budget = draw.choice([30, 500, 4000])
+    for module in (backend, blocks, groups):
+        monkeypatch.setattr(module, "BUDGET", budget)
+    assert_accurate(CPU, draw.request(CPU, longest=40))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("probs", [False, True])
+def test_scattered_sequences_with_the_same_ranges_share_a_call(packed, probs):
+    draw = Draw(0)
+    lens = [draw.choice([0, 3, 7, 8]) for _ in range(300)]
+    request = draw.qkv(F32, batch=300, kv_heads=1, sq=8, sk=8)
+    if packed:
+        request = {name: draw.normal(sum(lens), 2, 16) for name in "qkv"} | {"layout": "thd"}
+    request |= {"q_lens": lens, "kv_lens": lens, "mask": "b:2,0,1", "bias_values": draw.normal(300, 1, 8, 8)}
+    assert_accurate(CPU, request | {"return_lse": True, "return_probs": probs})
+    with Operators() as operators:
+        attention(**request)
+    assert operators.calls == 3
+
+
+@pytest.mark.parametrize("mask", ["b:127,0", "b:123,0,4", {"type": "chunked", "size": 128}], ids=str)
+def test_hidden_blocks_are_skipped(mask):
+    with Operators() as operators:
+        attention(*torch.zeros(3, 4096, 8), mask=mask)
+    assert 0 < operators.pairs <= 4096 * 128 * 1.5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": "t:-1,5"},
+        {"bias": "alibi"},
+        {"softcap": 5.0},
+        {"mask_values": torch.ones(6000, dtype=torch.bool), "bias_values": torch.zeros(6000, 1)},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_scores_are_never_held_whole(options):
+    with Operators() as operators:
+        attention(*torch.zeros(3, 1, 4, 6000, 1), **options, return_lse=True)
+    assert 0 < operators.largest <= 4 * groups.BUDGET
+
+
+def test_a_float64_bias_keeps_its_precision():
+    bias = torch.tensor([1e12, 1e12 + 1], dtype=torch.float64)
+    out = attention(torch.zeros(1, 1), torch.zeros(2, 1), torch.tensor([[0.0], [1.0]]), bias_values=bias)
+    assert float(out) == pytest.approx(1 / (1 + math.exp(-1)))
+
+
+def test_a_finite_slope_hides_no_key():
+    q, k, v = torch.zeros(1, 1), torch.zeros(9, 1), torch.ones(9, 1)
+    assert attention(q, k, v, mask="g:1,1", alibi_slopes=torch.tensor([3e38])).tolist() == [[1]]
+
+
+def test_autocast_does_not_narrow_the_products():
+    request = Draw(0).qkv(F32) | {"softcap": 5.0}
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = attention(**request)
+    assert torch.equal(inside, attention(**request))
+
+
+def test_tensors_on_another_device_are_refused():
+    problem = check(dict.fromkeys("qkv", TensorInfo((2, 2), "float32")))
+    here, elsewhere = torch.zeros(2, 2), torch.zeros(2, 2, device="meta")
+    assert CpuBackend().refusal(problem, {"q": here, "k": here, "v": here}) is None
+    assert "v is on meta" in CpuBackend().refusal(problem, {"q": here, "k": here, "v": elsewhere})
