@@ -81,7 +81,9 @@ def from_text(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """Text that fits no type stays text, for `validate` to refuse."""
     options = {}
     for name, raw in pairs:
-        if (text := raw.strip()) not in ("", "null"):
+        text = raw.strip()
+        # A blank spec is how a form says "none". A bare `?return_lse` means something, so it is refused.
+        if text != "null" and (text or name not in ("mask", "bias")):
             check_name(name)
             options[name] = _value(name, text)
     return options

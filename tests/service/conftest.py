@@ -1,0 +1,21 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.service.harness")
+
+from tests.service.harness import Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def server():
+    """On the GPU if there is one. Tests leave it idle and ready."""
+    with Server() as running:
+        yield running
+        assert running.metric("attnd_engine_restarts_total") == 0
+        assert running.metric("attnd_requests_total", status="500") == 0
+        running.wait_queued(0)
+        assert running.metric("attnd_queue_bytes") == 0
+
+
+@pytest.fixture(scope="session")
+def info(server):
+    return server.http.get("/v1/info").json()

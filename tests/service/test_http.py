@@ -1,0 +1,127 @@
+"""Headers, routes, info and metrics."""
+
+import importlib.metadata
+import socket
+
+import psutil
+import pytest
+import torch
+
+from tests.service.harness import EXAMPLE, assert_error, random_qkv
+
+STAGES = ["receive", "decode", "queue", "transfer", "kernel", "encode"]
+
+
+def test_unknown_routes_and_methods(server):
+    for path in ("/v1/attentions", "/v1/attention/", "/redoc", "/%0d%0ax"):
+        assert_error(server.http.post(path, json=EXAMPLE), 404, "not_found", "/docs")
+    for method, path, allowed in [("GET", "/v1/attention", "POST"), ("POST", "/v1/info", "GET")]:
+        response = server.http.request(method, path)
+        assert_error(response, 405, "invalid_request", method, allowed)
+        assert response.headers["allow"] == allowed
+
+
+def test_a_compressed_body_is_refused_by_name(server):
+    response = server.post(b"\x1f\x8b", headers={"content-encoding": "gzip"})
+    assert_error(response, 400, "unreadable_body", "Content-Encoding")
+
+
+@pytest.mark.parametrize(
+    "path", ["/health/live", "/health/ready", "/v1/info", "/metrics", "/docs", "/openapi.json"]
+)
+def test_every_answer_is_stamped(server, path):
+    first, second = server.http.get(path), server.http.get(path)
+    assert first.status_code == 200
+    assert first.headers["x-request-id"] != second.headers["x-request-id"]
+    assert first.headers["x-attnd-replica"] == f"{socket.gethostname().partition('.')[0]}-{server.port}"
+
+
+def test_a_callers_request_id_is_kept_if_it_is_sane(server):
+    for sent, kept in [("trace-17", True), ("x" * 200, False), ("two words", False)]:
+        assert (server.post(EXAMPLE, headers={"x-request-id": sent}).headers["x-request-id"] == sent) == kept
+
+
+def test_a_call_pinned_to_another_replica_is_refused(server):
+    own = server.http.get("/health/live").headers["x-attnd-replica"]
+    assert server.post(EXAMPLE, headers={"x-attnd-replica": own}).status_code == 200
+    assert_error(server.post(EXAMPLE, headers={"x-attnd-replica": "other-1"}), 421, "wrong_replica", own)
+
+
+def test_server_timing_accounts_for_the_request(server):
+    response = server.post(EXAMPLE)
+    stages = dict(entry.split(";dur=") for entry in response.headers["server-timing"].split(", "))
+    assert list(stages) == STAGES
+    assert (
+        0
+        < float(stages["kernel"])
+        < sum(map(float, stages.values()))
+        < 1000 * response.elapsed.total_seconds()
+    )
+
+
+def test_info(server, info):
+    on_gpu = torch.cuda.is_available()
+    backend = (
+        "cpu" if not on_gpu else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "portable"
+    )
+    assert info == {
+        "version": importlib.metadata.version("attnd"),
+        "device": "cuda:0" if on_gpu else "cpu",
+        "backend": backend,
+        "fallback": None,
+        "limits": {
+            "max_body_bytes": 2**30,
+            "max_json_bytes": 2**28,
+            "max_flops": 2**50 if on_gpu else 2**42,
+            "max_queue_bytes": 2**32,
+            "max_queue_requests": 4096,
+        },
+    }
+    assert (
+        server.metric("attnd_build_info", **{name: info[name] for name in ("version", "device", "backend")})
+        == 1
+    )
+
+
+def test_metrics_count_one_request(server):
+    wanted = [
+        ("attnd_requests_total", {"route": "/v1/attention", "status": "200"}, 1),
+        ("attnd_request_duration_seconds_count", {"route": "/v1/attention"}, 1),
+        *[("attnd_stage_duration_seconds_count", {"stage": stage}, 1) for stage in STAGES],
+        ("attnd_batch_requests_count", {}, 1),
+        ("attnd_batch_requests_sum", {}, 1),
+        ("attnd_flops_total", {}, 4 * 55 * 2 * 64),  # a causal 10 by 10 shows 55 pairs
+    ]
+    server.wait_queued(0)
+    before = [server.metric(name, **labels) for name, labels, _ in wanted]
+    server.attend(random_qkv(10), mask="t")
+    for (name, labels, rise), value in zip(wanted, before, strict=True):
+        assert server.metric(name, **labels) - value == rise, name
+    assert server.metric("attnd_stage_duration_seconds_sum", stage="kernel") > 0
+
+
+def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
+    server.post(EXAMPLE)
+    server.http.get("/no/such/12345")
+    samples = server.samples()
+    histograms = ("request_duration_seconds", "stage_duration_seconds", "batch_requests")
+    counters = ("requests", "flops", "kernel_compiles", "engine_restarts")
+    assert {sample.name for sample in samples} == {
+        *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
+        *(f"attnd_{name}_total" for name in counters),
+        *("attnd_queue_requests", "attnd_queue_bytes", "attnd_build_info"),
+    }
+    assert not any("12345" in sample.labels.get("route", "") for sample in samples)
+    assert server.metric("attnd_requests_total", route="unmatched", status="404") >= 1
+    assert (
+        min(float(s.labels["le"]) for s in samples if s.name.endswith("request_duration_seconds_bucket"))
+        == 50e-6
+    )
+
+
+def test_only_the_engine_loads_torch(server):
+    def loads_torch(process):
+        return any("libtorch" in region.path for region in process.memory_maps())
+
+    assert loads_torch(server.engine())
+    assert not any(map(loads_torch, [psutil.Process(server.process.pid), *server.children("codec_process")]))

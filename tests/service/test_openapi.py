@@ -1,0 +1,84 @@
+"""/openapi.json agrees with what the server takes and gives."""
+
+import pytest
+
+from tests.cases import ATTENTION
+from tests.service.harness import EXAMPLE, SAFETENSORS
+
+jsonschema = pytest.importorskip("jsonschema")
+
+FLAT = {"dtype": "float16", "shape": [1, 1], "data": [1]}
+ACCEPTED = [
+    *(case["request"] for case in ATTENTION),
+    dict.fromkeys("qkv", FLAT)
+    | {"mask_values": {"dtype": "bool", "shape": [1], "data": [False]}, "return_lse": True},
+    dict.fromkeys("qkv", FLAT | {"data": "ADw="}) | {"return_probs": True, "bias": {"type": "alibi"}},
+    EXAMPLE | {"mask": {"type": "window", "left": None, "right": 0, "sink_tokens": 1, "align": None}},
+    EXAMPLE | {"mask": {"type": "generic", "y": 1, "x": 1}, "bias": None, "timeout_ms": 100_000},
+]
+REFUSED = [
+    {"q": [[1]], "k": [[1]]},
+    EXAMPLE | {"is_causal": True},
+    EXAMPLE | {"v": [[1, 2], [3, None]]},
+    EXAMPLE | {"v": [[1, 2], [3, "4"]]},
+    EXAMPLE | {"v": FLAT | {"dtype": "int8"}},
+    EXAMPLE | {"mask_values": [0.5, 1]},
+    EXAMPLE | {"mask": 3},
+    EXAMPLE | {"mask": {"type": "window", "left": 1}},
+    EXAMPLE | {"bias": {"type": "relative"}},
+    EXAMPLE | {"softcap": -1},
+    EXAMPLE | {"q_lens": [-1]},
+]
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return server.http.get("/openapi.json").json()
+
+
+def validator(document, described):
+    schema = described["content"]["application/json"]["schema"]
+    return jsonschema.Draft202012Validator(schema | {"components": document["components"]})
+
+
+def check_answer(document, response):
+    operation = document["paths"][response.request.url.path][response.request.method.lower()]
+    described = operation["responses"][str(response.status_code)]
+    media_type = response.headers["content-type"].partition(";")[0]
+    assert media_type in described["content"]
+    if media_type == "application/json":
+        validator(document, described).validate(response.json())
+
+
+@pytest.mark.parametrize(
+    ("requests", "status"), [(ACCEPTED, 200), (REFUSED, 422)], ids=["accepted", "refused"]
+)
+def test_requests_and_their_answers(server, document, requests, status):
+    body = validator(document, document["paths"]["/v1/attention"]["post"]["requestBody"])
+    for request in requests:
+        response = server.post(request)
+        assert (response.status_code, body.is_valid(request)) == (status, status == 200), request
+        check_answer(document, response)
+
+
+def test_other_answers(server, document):
+    responses = [
+        *(server.http.get(path) for path, operations in document["paths"].items() if "get" in operations),
+        server.http.get("/v1/explain?mask=t:1,0,1&sq=4&sk=4"),
+        server.http.get("/v1/explain?sq=4&sk=4", headers={"accept": "image/svg+xml"}),
+        server.post(EXAMPLE, headers={"accept": SAFETENSORS}),
+        server.post(EXAMPLE, headers={"x-attnd-replica": "other"}),
+        server.post(EXAMPLE | {"timeout_ms": 1e-6}),
+        server.post(b"{"),
+        server.post(b"[" * 2000),
+    ]
+    assert {response.status_code for response in responses} == {200, 400, 413, 421, 422, 504}
+    for response in responses:
+        check_answer(document, response)
+
+
+def test_the_schemas_are_valid_and_the_example_runs(server, document):
+    schemas = document["components"]["schemas"]
+    for schema in schemas.values():
+        jsonschema.Draft202012Validator.check_schema(schema)
+    assert server.post(schemas["AttentionRequest"]["examples"][0]).status_code == 200
