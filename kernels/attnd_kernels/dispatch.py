@@ -91,4 +91,15 @@ class Dispatcher:
 
 
 def _backends_for(device: torch.device) -> list[Backend]:
-    return [CpuBackend()]
+    # Triton is imported only where it will run: it is slow to load, and exists for Linux alone.
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        return [CpuBackend()]
+    from attnd_kernels.backends.portable.backend import PortableBackend
+
+    if device.type == "cpu":
+        return [CpuBackend(), PortableBackend(device)]
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return [PortableBackend(device), CpuBackend()]
+    from attnd_kernels.backends.hopper.backend import HopperBackend
+
+    return [HopperBackend(device), PortableBackend(device), CpuBackend()]

@@ -1,0 +1,84 @@
+"""Compiles a kernel ahead of its launch, with no specialisation on the values of its arguments."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_driver_lock = Lock()  # Triton builds its driver and launchers on first use, unguarded
+
+
+class Kernel:
+    """A `jit` function with its constants fixed. Its run-time arguments come first, typed by `signature`."""
+
+    def __init__(self, function: Any, signature: Mapping[str, Any], constants: Mapping[str, Any], **options: Any) -> None:
+        self._function = function
+        self._signature = dict(signature)
+        self._constants = dict(constants)
+        # Fusing `score * scale - maximum` behind our back would overflow for huge scores.
+        self._options = {"enable_fp_fusion": False, **options}
+        self._binary: Any = None
+        self._loading = Lock()
+
+    def build(self, capability: int) -> Any:
+        """Triton's compiled kernel for, say, capability 90. Needs no GPU."""
+        source = GluonASTSource if self._function.is_gluon() else ASTSource
+        signature = self._signature | dict.fromkeys(self._constants, "constexpr")
+        ast = source(self._function, signature, self._constants)
+        # Triton's cache key misses constants that a kernel reads from a module, such as `table`'s.
+        key = hashlib.sha256((ast.hash() + _source_digest()).encode()).hexdigest()
+        ast.hash = lambda: key
+        return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
+
+    def load(self, device: torch.device) -> None:
+        with self._loading:
+            if INTERPRETED or self._binary:
+                return
+            major, minor = torch.cuda.get_device_capability(device)
+            binary = self.build(10 * major + minor)
+            with _driver_lock, torch.cuda.device(device):
+                torch.cuda.current_stream().query()  # gives a new thread its CUDA context
+                binary._init_handles()
+            self._binary = binary
+
+    def launch(self, programs: int, stream: int, *arguments: Any) -> None:
+        if INTERPRETED:
+            self._function[(programs,)](*arguments, **self._constants)
+            return
+        binary = self._binary
+        no_hooks = None, None, None
+        grid = programs, 1, 1
+        binary.run(*grid, stream, binary.function, binary.packed_metadata, *no_hooks, *arguments, *self._constants.values())
+
+
+@cache
+def _source_digest() -> str:
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6 interprets a loop's bound as `int(array)`, which NumPy 2.4 refuses for one element."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+if INTERPRETED:
+    _mend_interpreter()

@@ -1,0 +1,103 @@
+"""Digests `mask_values` on the device, so that a mask costs only what it shows.
+
+Each tile is empty, full or mixed. A row of tiles becomes a list of int32 pairs: entry `2 t` counts the
+tiles before tile `t` that are not empty, and entry `2 n + 1` is the n-th such tile, doubled, plus 1 if
+it is mixed. Mixed tiles also get a bit for each key.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from attnd_kernels.backends.gpu.compiler import Kernel
+from attnd_kernels.backends.gpu.work import pointer, vector_pointer
+
+EMPTY, FULL, MIXED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class MaskTiles(NamedTuple):
+    values: torch.Tensor  # [b, h, rows, keys] bool, as `operands.tile_readable` leaves it
+    key_step: int  # 1, or 0 where one tile's width stands for all keys
+    keys: int
+    lists: torch.Tensor  # [b, h, row tiles, 2 * (key tiles + 1)]
+    bits: torch.Tensor  # [b, h, rows, key tiles * words a tile]
+
+
+class MaskClassifier:
+    def __init__(self, rows: int, keys: int) -> None:
+        self._rows, self._keys = rows, keys
+        addresses = dict.fromkeys(("values", "lists", "bits"), "i64")
+        self.kernels = (
+            Kernel(
+                _classify,
+                addresses | {"strides": ("i64",) * 3, "sizes": ("i32",) * 4},
+                {"ROWS": rows, "PADDED_ROWS": triton.next_power_of_2(rows), "KEYS": keys},
+            ),
+            Kernel(_list_tiles, {"lists": "i64", "key_tiles": "i32"}, {"BLOCK": 256}, num_warps=1),
+        )
+
+    def allocate(self, values: torch.Tensor, key_step: int, keys: int) -> MaskTiles:
+        batch, heads, rows, _ = values.shape
+        key_tiles = -(-keys // self._keys)
+        lists = values.new_empty((batch, heads, -(-rows // self._rows), 2 * key_tiles + 2), dtype=torch.int32)
+        bits = values.new_empty((batch, heads, rows, key_tiles * self._keys // 32), dtype=torch.int32)
+        return MaskTiles(values, key_step, keys, lists, bits)
+
+    def launch(self, mask: MaskTiles, stream: int) -> None:
+        batch, heads, row_tiles, entries = mask.lists.shape
+        lists, key_tiles = batch * heads * row_tiles, entries // 2 - 1
+        addresses = mask.values.data_ptr(), mask.lists.data_ptr(), mask.bits.data_ptr()
+        sizes = heads, mask.values.shape[2], mask.keys, mask.key_step
+        self.kernels[0].launch(lists * key_tiles, stream, *addresses, mask.values.stride()[:3], sizes)
+        self.kernels[1].launch(lists, stream, addresses[1], key_tiles)
+
+
+@triton.jit
+def _classify(
+    values: tl.tensor,
+    lists: tl.tensor,
+    bits: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    ROWS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Leaves each tile's kind in its list's even entry. It reads four bools at a time."""
+    heads, rows, keys, key_step = sizes
+    row_tiles, key_tiles = tl.cdiv(rows, ROWS), tl.cdiv(keys, KEYS)
+    key_tile, tile_row = tl.program_id(0) % key_tiles, tl.program_id(0) // key_tiles
+    first_row, plane = tile_row % row_tiles * ROWS, (tile_row // row_tiles).to(tl.int64)
+    height, width = tl.minimum(rows - first_row, ROWS), tl.minimum(keys - key_tile * KEYS, KEYS)
+    width = tl.where(key_step == 0, KEYS, width)
+
+    offset, quad = tl.arange(0, PADDED_ROWS), tl.arange(0, KEYS // 4)[None, :]
+    row, live = (first_row + offset).to(tl.int64), (offset < height)[:, None]
+    start = values + plane // heads * strides[0] + plane % heads * strides[1] + key_tile * KEYS * key_step
+    starts = vector_pointer(start + row * strides[2], tl.int32)
+    quads = tl.load(starts[:, None] + quad, mask=live & (quad < tl.cdiv(width, 16) * 4), other=0)
+    visible = tl.sum((quads * 0x01010101) >> 24)  # the product's top byte is the sum of the four
+
+    kind = tl.where(visible == 0, EMPTY, tl.where(visible == height * width, FULL, MIXED))
+    tl.store(pointer(lists, tl.int32) + (tile_row.to(tl.int64) * (key_tiles + 1) + key_tile) * 2, kind)
+    if kind == MIXED:
+        nibbles = ((quads * 0x01020408) >> 24) << (quad % 8 * 4)  # here it is their four bits
+        words = tl.sum(tl.reshape(nibbles, (PADDED_ROWS, KEYS // 32, 8)), 2)
+        first_word = ((plane * rows + row) * key_tiles + key_tile) * (KEYS // 32)
+        tl.store(pointer(bits, tl.int32) + first_word[:, None] + tl.arange(0, KEYS // 32), words, mask=live)
+
+
+@triton.jit
+def _list_tiles(lists: tl.tensor, key_tiles: tl.tensor, BLOCK: tl.constexpr) -> None:
+    entries = pointer(lists, tl.int32) + tl.program_id(0).to(tl.int64) * (key_tiles + 1) * 2
+    count = 0
+    for first in range(0, key_tiles + 1, BLOCK):
+        tile = first + tl.arange(0, BLOCK)
+        kind = tl.load(entries + 2 * tile, mask=tile < key_tiles, other=EMPTY)
+        shown = (kind != EMPTY).to(tl.int32)
+        place = count + tl.cumsum(shown, 0) - shown
+        tl.store(entries + 2 * tile, place, mask=tile <= key_tiles)
+        tl.store(entries + 2 * place + 1, 2 * tile + (kind == MIXED).to(tl.int32), mask=kind != EMPTY)
+        count += tl.sum(shown)

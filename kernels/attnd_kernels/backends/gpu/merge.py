@@ -1,0 +1,39 @@
+"""Joins the splits of a row's keys, always in the same order."""
+
+import triton
+import triton.language as tl
+
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, within
+from attnd_kernels.backends.gpu.work import address, pointer, read_work, vector_pointer
+
+
+@triton.jit
+def merge_kernel(
+    tables: tl.tuple, bases: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    work = read_work(tables, bases, tl.program_id(0))
+    splits = tl.load(work.sequence + table.SPLITS)
+    stats = address(work, table.STATS, work.head, work.row)
+    partial = address(work, table.PARTIAL, work.head, work.row)
+    stats_stride = tl.load(work.job + table.STRIDES + 3 * table.STATS)
+    partial_stride = tl.load(work.job + table.STRIDES + 3 * table.PARTIAL)
+    column = tl.arange(0, WIDTH)
+    inside = within(work, table.V_HEAD_DIM, column)
+
+    maximum, total, out = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    for first in range(0, splits, BLOCK):
+        split = first + tl.arange(0, BLOCK)
+        live = split < splits
+        pairs = pointer(stats + split * stats_stride, tl.float32)
+        rows = vector_pointer(partial + split * partial_stride, tl.float32)
+        maxima = tl.load(pairs, mask=live, other=LOWEST)
+        parts = tl.load(rows[:, None] + column[None, :], mask=live[:, None] & inside[None, :], other=0.0)
+        top = tl.maximum(maximum, tl.max(maxima))
+        weights, decay = tl.exp2((maxima - top) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
+        total = total * decay + tl.sum(weights * tl.load(pairs + 1, mask=live, other=0.0))
+        out = out * decay + tl.sum(weights[:, None] * parts, 0)
+        maximum = top
+
+    out *= finish(work, work.head, work.row, maximum, total, splits > 0)
+    tl.store(pointer(address(work, table.OUT, work.head, work.row), DTYPE) + column, out.to(DTYPE), mask=inside)

@@ -1,0 +1,135 @@
+"""Brings a request's tensors into the forms that the kernels read. Well-formed ones are not copied."""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.spec.biases import default_slopes
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.views import canonical, like_scores
+
+VECTOR_BYTES = 16
+WIDEST_TILE = 128  # keys
+
+_DENSE_KINDS = {torch.float16: table.DENSE_FLOAT16, torch.bfloat16: table.DENSE_BFLOAT16}
+
+
+class Operand(NamedTuple):
+    tensor: torch.Tensor
+    strides: tuple[int, int, int]  # bytes, for sequence, head and row
+
+
+def operand(tensor: torch.Tensor, layout: str) -> Operand:
+    """A tensor whose axes the layout names."""
+    strides, size = (*tensor.stride(), 0), tensor.element_size()
+    batch, head, row = _places(layout)
+    return Operand(tensor, (strides[batch] * size, strides[head] * size, strides[row] * size))
+
+
+def broadcast(tensor: torch.Tensor) -> Operand:
+    """A tensor with axes for sequence, head and row, where size 1 means all."""
+    size, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
+    batch, head, row = (0 if shape[axis] == 1 else strides[axis] * size for axis in range(3))
+    return Operand(tensor, (batch, head, row))
+
+
+def vector_rows(tensor: torch.Tensor, layout: str) -> Operand:
+    """q, k or v, as rows of whole, aligned vectors. Padding is 0, which changes no product."""
+    found = operand(tensor, layout)
+    axis = layout.index("d")
+    if tensor.stride(axis) == 1 and tensor.shape[axis] % table.ALIGN == 0 and _is_aligned(found):
+        return found
+    return operand(_padded(tensor.movedim(axis, -1), table.ALIGN), layout.replace("d", "") + "d")
+
+
+def allocate_outputs(problem: Problem, like: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[int, Operand]]:
+    """The outputs by name, and as operands. Kernels write neither padding rows nor hidden `probs`."""
+    has_padding = not problem.packed and bool((problem.ranges.sq < problem.rows).any())
+    axis, row_axes = problem.layout.index("d"), problem.layout.replace("d", "")
+    shape = list(problem.outputs["out"].shape)
+    width = shape.pop(axis)
+    out = (like.new_zeros if has_padding else like.new_empty)([*shape, round_up(width, table.ALIGN)])
+    operands = {table.OUT: operand(out, row_axes)}
+    if width % table.ALIGN or axis != len(shape):
+        out = out[..., :width].movedim(-1, axis)
+    outputs = {"out": out}
+    if "lse" in problem.outputs:
+        lse = outputs["lse"] = like.new_empty(shape, dtype=torch.float32)
+        operands[table.LSE] = operand(lse.fill_(-torch.inf) if has_padding else lse, row_axes)
+    if "probs" in problem.outputs:
+        probs = outputs["probs"] = like.new_zeros(problem.outputs["probs"].shape, dtype=torch.float32)
+        operands[table.PROBS] = broadcast(like_scores(probs, problem))
+    return outputs, operands
+
+
+def bias_kind(problem: Problem, inputs: Tensors) -> int:
+    if problem.bias == "elementwise":
+        return _DENSE_KINDS.get(inputs["bias_values"].dtype, table.DENSE_FLOAT32)
+    return {"none": table.NO_BIAS, "alibi": table.ALIBI}[problem.bias]
+
+
+def slopes(problem: Problem, given: torch.Tensor | None, device: torch.device) -> Operand:
+    values = _default_slopes(problem.heads, device) if given is None else given
+    return per_head(values)
+
+
+def per_head(values: torch.Tensor) -> Operand:
+    """`[h]` or `[b, h]`."""
+    return broadcast(canonical(_as_float32(values), "bh"[-values.dim() :], "bhs"))
+
+
+def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor, int]:
+    """`bias_values` or `mask_values` with four axes and aligned rows, and the step along its keys.
+
+    The step is 0 where all keys have one value: a tile's width of it then serves for every tile.
+    """
+    values = like_scores(values, problem)
+    if 0 in values.stride():  # what `expand` repeated is converted and copied once
+        values = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
+    if values.is_floating_point() and values.dtype not in _DENSE_KINDS:
+        values = _as_float32(values)
+    if values.shape[3] == 1:
+        return values.expand(-1, -1, -1, WIDEST_TILE).contiguous(), 0
+    vector = VECTOR_BYTES // values.element_size()
+    if values.stride(3) == 1 and values.shape[3] % vector == 0 and _is_aligned(broadcast(values)):
+        return values, 1
+    return _padded(values, vector), 1
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@cache
+def _places(layout: str) -> tuple[int, int, int]:
+    """Where the sequence, head and row axes stand, or -1. Packed sequences are indexed by token."""
+    if "t" in layout:
+        return layout.index("t"), layout.index("h"), layout.index("t")
+    return layout.find("b"), layout.find("h"), layout.find("s")
+
+
+def _is_aligned(found: Operand) -> bool:
+    batch, head, row = found.strides
+    return (found.tensor.data_ptr() | batch | head | row) % VECTOR_BYTES == 0
+
+
+def _padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
+    *rows, width = tensor.shape
+    copy = (tensor.new_zeros if width % multiple else tensor.new_empty)([*rows, round_up(width, multiple)])
+    copy[..., :width] = tensor
+    return copy
+
+
+def _as_float32(values: torch.Tensor) -> torch.Tensor:
+    if values.dtype == torch.float64:  # only -inf hides a key, so a finite number stays finite
+        limit = torch.finfo(torch.float32).max
+        values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
+    return values.float()
+
+
+@lru_cache(64)
+def _default_slopes(heads: int, device: torch.device) -> torch.Tensor:
+    return torch.tensor(default_slopes(heads), dtype=torch.float32).to(device)

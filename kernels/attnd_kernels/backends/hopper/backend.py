@@ -1,0 +1,107 @@
+"""Launches the Hopper kernel."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from triton.runtime.jit import mangle_type
+
+from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.backend import SIGNATURE, TritonBackend
+from attnd_kernels.backends.gpu.compiler import Kernel
+from attnd_kernels.backends.gpu.job import GpuJob, is_masked
+from attnd_kernels.backends.gpu.launch import Tables
+from attnd_kernels.backends.gpu.operands import bias_kind, round_up
+from attnd_kernels.backends.gpu.sequences import is_short
+from attnd_kernels.backends.hopper import tuning
+from attnd_kernels.backends.hopper.config import Config, Constants
+from attnd_kernels.backends.hopper.copy_engine import descriptor
+from attnd_kernels.backends.hopper.kernel import hopper_kernel
+from attnd_kernels.spec.problem import Problem
+
+# The kernel takes a row's maximum before it scales, and divides ALiBi's slopes by the scale.
+FACTORS = 2.0**-30, 2.0**30
+
+
+class RowShapes(NamedTuple):
+    """What the copy engine's descriptors fix, and so what jobs must agree on to share a launch."""
+
+    head_dim: int
+    v_head_dim: int
+    q_stride: int
+    k_stride: int
+    v_stride: int
+    bias_stride: int
+    out_stride: int
+
+
+class HopperBackend(TritonBackend[Config]):
+    name = "hopper"
+
+    def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
+        if problem.dtype not in ("float16", "bfloat16"):
+            return "takes only float16 and bfloat16"
+        if max(problem.head_dim, problem.v_head_dim) > sum(tuning.WIDTHS[-1]):
+            return f"takes head sizes up to {sum(tuning.WIDTHS[-1])}"
+        if "probs" in problem.outputs:
+            return "does not return probs"
+        if not (FACTORS[0] <= problem.scale <= FACTORS[1] and FACTORS[0] <= (problem.softcap or 1) <= FACTORS[1]):
+            return "takes a scale and a softcap from 2^-30 to 2^30"
+        return None
+
+    def common_variants(self) -> list[Config]:
+        features = (table.NO_BIAS, False), (table.ALIBI, False), (table.NO_BIAS, True)
+        return [
+            tuning.configure(dtype, size, size, bias, False, masked, short)
+            for dtype in ("float16", "bfloat16")
+            for size in (64, 128)
+            for bias, masked in features
+            for short in (False, True)
+        ]
+
+    def prepare(self, problem: Problem, inputs: Tensors) -> GpuJob:
+        job = super().prepare(problem, inputs)
+        found = job.operands
+        strides = [found[name].strides[2] if name in found else 0 for name in _COPIED]
+        sizes = round_up(problem.head_dim, table.ALIGN), round_up(problem.v_head_dim, table.ALIGN)
+        job.batch_key = job.variant, RowShapes(*sizes, *strides)
+        return job
+
+    def _variant(self, problem: Problem, inputs: Tensors) -> Config:
+        features = bias_kind(problem, inputs), problem.softcap > 0, is_masked(problem, inputs), is_short(problem)
+        return tuning.configure(problem.dtype, problem.head_dim, problem.v_head_dim, *features)
+
+    def _make_kernel(self, variant: Config) -> Kernel:
+        any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
+        types = [tuple(map(mangle_type, pieces)) for pieces in _descriptors(variant, any_shapes)]
+        names = "q_from", "k_from", "v_from", "bias_from", "out_to"
+        signature = SIGNATURE | {"count": "i32", "counter": "i64"} | dict(zip(names, types, strict=True))
+        return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, num_warps=4, maxnreg=variant.launch_registers)
+
+    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
+        count, counter = tables.work_count, tables.memory.data_ptr()
+        descriptors = _descriptors(*job.batch_key)  # type: ignore[misc]
+        kernel.launch(min(count, self._lanes), stream, tables.work, bases, count, counter, *descriptors)
+
+
+_COPIED = table.Q, table.K, table.V, table.BIAS, table.OUT
+
+
+@lru_cache(1024)
+def _descriptors(config: Config, shapes: RowShapes) -> list[tuple[Any, ...]]:
+    """For q, k, v, the bias and the output: one for each piece of a row's width."""
+
+    def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int) -> tuple[Any, ...]:
+        return tuple(
+            descriptor(config.dtype, rows, width, min(size - piece * widths[0], width), stride)
+            for piece, width in enumerate(widths)
+        )
+
+    keys = config.keys
+    return [
+        () if config.short else pieces(config.group_rows, config.qk_widths, shapes.head_dim, shapes.q_stride),
+        pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
+        pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
+        (descriptor(config.bias_dtype, config.group_rows, keys, keys, shapes.bias_stride),) if config.dense else (),
+        pieces(config.group_rows, config.v_widths, shapes.v_head_dim, shapes.out_stride) if config.staged else (),
+    ]

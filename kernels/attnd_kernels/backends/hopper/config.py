@@ -1,0 +1,100 @@
+"""All that one build of the kernel fixes."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import triton.language as tl
+
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.backend import triton_dtype
+from attnd_kernels.backends.gpu.job import Tile
+
+_BIAS_DTYPES = {table.DENSE_FLOAT32: "float32", table.DENSE_FLOAT16: "float16", table.DENSE_BFLOAT16: "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Config:
+    # What the request needs.
+    dtype: str
+    qk_widths: tuple[int, ...]  # a head is cut into powers of two: 96 is (64, 32)
+    v_widths: tuple[int, ...]
+    bias: int  # a kind from `table`
+    softcap: bool
+    masked: bool  # has `mask_values`
+    short: bool  # packs heads and splits keys
+
+    # What `tuning` chose for it.
+    groups: int  # warpgroups that compute, each on its own rows
+    keys: int  # in a tile
+    q_slots: int  # buffers in shared memory, like the next two
+    kv_slots: int
+    bias_slots: int
+    staged: bool  # the output leaves through shared memory and the copy engine, not from registers
+    early: bool  # the next scores start before this tile's exponentials; needs registers for both
+    turns: bool  # warpgroups take turns at the matrix units
+
+    group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
+
+    @property
+    def rows(self) -> int:
+        return self.groups * self.group_rows
+
+    @property
+    def each_group(self) -> tuple[int, ...]:
+        return tuple(range(self.groups))
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.rows, self.keys)
+
+    @property
+    def v_width(self) -> int:
+        return sum(self.v_widths)
+
+    @property
+    def dense(self) -> bool:
+        return self.bias in _BIAS_DTYPES
+
+    @property
+    def bias_dtype(self) -> str:
+        return _BIAS_DTYPES[self.bias]
+
+    @property
+    def element(self) -> Any:
+        return triton_dtype(self.dtype)
+
+    @property
+    def bias_element(self) -> Any:
+        return triton_dtype(self.bias_dtype)
+
+    @property
+    def loaders(self) -> int:
+        return 3 if self.dense else 2
+
+    @property
+    def worker_warps(self) -> tuple[int, ...]:
+        """For each role but the first warpgroup's, which is the launch's own."""
+        return (4,) * (self.groups - 1) + (1,) * self.loaders
+
+    @property
+    def worker_registers(self) -> tuple[int, ...]:
+        """For each thread, likewise. Together the roles use all that `launch_registers` reserves."""
+        compute, loader = (160, 32) if self.groups == 3 else (232, 40)
+        return (compute,) * (self.groups - 1) + (loader,) * self.loaders
+
+    @property
+    def launch_registers(self) -> int:
+        return {1: 136, 2: 168, 3: 128}[self.groups]
+
+
+@dataclass(frozen=True)
+class Constants:
+    """A `Config` as the kernel's `C`: Triton's compiler wants each attribute wrapped as a constant."""
+
+    config: Config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "config" or name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self.config, name)
+        return tl.tuple([tl.constexpr(item) for item in value]) if isinstance(value, tuple) else tl.constexpr(value)

@@ -1,0 +1,82 @@
+"""Moves tiles between any address and shared memory, with descriptors that never change.
+
+A descriptor usually describes one tensor, which would tie a launch to one request. Ours span the whole
+address space: their axes are the address's high bits, its low bits, a tile's rows and its columns.
+Only the stride between rows is fixed.
+
+The row axis is one tile long. To move fewer rows, a copy starts part of the way down that axis, at an
+address moved back by as much. The rest then falls off the axis: it loads as zeros, and is not stored.
+So nothing past a sequence's end is ever touched.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from attnd_kernels.backends.gpu.backend import triton_dtype
+
+LOW_BITS = gl.constexpr(34)  # 2^30 steps of 16 bytes
+
+
+class _AddressZero(NamedTuple):
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return 0
+
+
+@lru_cache(1024)
+def descriptor(dtype: str, rows: int, width: int, columns: int, row_stride: int) -> TensorDescriptor:
+    """For tiles of `rows` by `width`, of which the first `columns` exist. `row_stride` is in bytes."""
+    base = _AddressZero(getattr(torch, dtype))
+    block = [1, 1, rows, width]
+    shape = [1 << 24, 1 << (LOW_BITS.value - 4), rows, columns]
+    strides = [stride // base.dtype.itemsize for stride in (1 << LOW_BITS.value, 16, row_stride)]
+    layout = gl.NVMMASharedLayout.get_default_for(block, triton_dtype(dtype))
+    return TensorDescriptor(base, shape, [*strides, 1], block, layout)
+
+
+@gluon.jit
+def _coordinates(
+    descriptor: tma.tensor_descriptor, address: gl.tensor, stride: gl.tensor, rows: gl.tensor, column: gl.tensor
+) -> gl.tuple:
+    height: gl.constexpr = descriptor.block_shape[2]
+    skipped = height - gl.minimum(gl.maximum(rows, 0), height)
+    address -= skipped * stride
+    low = (address >> 4).to(gl.int32) & ((1 << (LOW_BITS - 4)) - 1)
+    return (address >> LOW_BITS).to(gl.int32), low, skipped, column
+
+
+@gluon.jit
+def load_rows(
+    descriptors: gl.tuple,
+    buffers: gl.tuple,
+    slot: gl.tensor,
+    arrived: gl.shared_memory_descriptor,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor = 0,
+) -> None:
+    """Starts loading at most `rows` rows: a piece of their width for each descriptor and buffer."""
+    for piece in gl.static_range(len(descriptors)):
+        at = _coordinates(descriptors[piece], address, stride, rows, column)
+        tile = buffers[piece].index(slot).reshape(descriptors[piece].block_shape)
+        tma.async_copy_global_to_shared(descriptors[piece], at, arrived, tile)
+        address += 2 * descriptors[piece].block_shape[3]
+
+
+@gluon.jit
+def store_rows(
+    descriptors: gl.tuple, buffers: gl.tuple, slot: gl.tensor, address: gl.tensor, stride: gl.tensor, rows: gl.tensor
+) -> None:
+    for piece in gl.static_range(len(descriptors)):
+        at = _coordinates(descriptors[piece], address, stride, rows, 0)
+        tile = buffers[piece].index(slot).reshape(descriptors[piece].block_shape)
+        tma.async_copy_shared_to_global(descriptors[piece], at, tile)
+        address += 2 * descriptors[piece].block_shape[3]

@@ -1,0 +1,98 @@
+"""Rings of slots in shared memory, through which one warp hands tiles to others.
+
+Both sides count the tiles that have passed. Tile `n` uses slot `n % slots`, and a barrier's phase is
+the parity of the lap.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+class Ring(NamedTuple):
+    full: gl.shared_memory_descriptor  # a barrier for each slot
+    empty: gl.shared_memory_descriptor
+    buffers: gl.tuple  # one for each piece of a tile's width, with the slots on its first axis
+
+
+class Shared(NamedTuple):
+    """A program's shared memory. What its configuration does not use is an empty tuple."""
+
+    tickets: Ring  # places in the list of work
+    q: gl.tuple  # a ring for each warpgroup
+    k: Ring
+    v: Ring
+    bias: gl.tuple  # a ring for each warpgroup
+    out: gl.tuple  # buffers with a slot for each warpgroup
+
+
+@gluon.jit
+def tile_buffers(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, widths: gl.tuple) -> gl.tuple:
+    return [
+        gl.allocate_shared_memory(dtype, [slots, rows, width], gl.NVMMASharedLayout.get_default_for([rows, width], dtype))
+        for width in widths
+    ]
+
+
+@gluon.jit
+def make_ring(buffers: gl.tuple, readers: gl.constexpr) -> Ring:
+    slots: gl.constexpr = buffers[0].shape[0]
+    full = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(slots):
+        mbarrier.init(full.index(slot), count=1)
+        mbarrier.init(empty.index(slot), count=readers)
+    return Ring(full, empty, buffers)
+
+
+@gluon.jit
+def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return (n.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap_of(ring: Ring, n: gl.tensor) -> gl.tensor:
+    return (n.to(gl.uint32) // ring.full.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def await_empty(ring: Ring, n: gl.tensor) -> gl.shared_memory_descriptor:
+    """Waits for room for tile `n`, and returns the barrier that will say it is there."""
+    mbarrier.wait(ring.empty.index(slot_of(ring, n)), _lap_of(ring, n) ^ 1)
+    return ring.full.index(slot_of(ring, n))
+
+
+@gluon.jit
+def await_full(ring: Ring, n: gl.tensor) -> None:
+    mbarrier.wait(ring.full.index(slot_of(ring, n)), _lap_of(ring, n))
+
+
+@gluon.jit
+def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.empty.index(slot_of(ring, n)), pred=when)
+
+
+@gluon.jit
+def make_tickets(readers: gl.constexpr) -> Ring:
+    return make_ring((gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),), readers)
+
+
+@gluon.jit
+def send_ticket(tickets: Ring, n: gl.tensor, ticket: gl.tensor) -> None:
+    sent = await_empty(tickets, n)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    tickets.buffers[0].index(slot_of(tickets, n)).store(gl.full([1], ticket, gl.int32, layout))
+    gl.thread_barrier()
+    mbarrier.arrive(sent)
+
+
+@gluon.jit
+def receive_ticket(tickets: Ring, n: gl.tensor) -> gl.tensor:
+    await_full(tickets, n)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    ticket = tickets.buffers[0].index(slot_of(tickets, n)).load(layout).item()
+    gl.thread_barrier()
+    release(tickets, n)
+    return ticket

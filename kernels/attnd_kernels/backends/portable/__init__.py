@@ -1,0 +1,1 @@
+"""Plain Triton: every feature, dtype and head size, on Ampere and later."""

@@ -1,0 +1,65 @@
+"""Launches the portable kernel."""
+
+from typing import NamedTuple
+
+from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.gpu.backend import SIGNATURE, TritonBackend, triton_dtype
+from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
+from attnd_kernels.backends.gpu.job import GpuJob, Tile
+from attnd_kernels.backends.gpu.launch import Tables
+from attnd_kernels.backends.portable import tuning
+from attnd_kernels.backends.portable.kernel import portable_kernel
+from attnd_kernels.spec.problem import Problem
+
+
+class PortableVariant(NamedTuple):
+    dtype: str
+    v_width: int  # and q's and k's
+    rich: bool
+
+    @property
+    def settings(self) -> tuning.Settings:
+        return (tuning.SINGLE if self.dtype == "float32" else tuning.HALF)[self.v_width]
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(*self.settings[:2])
+
+    @property
+    def masked(self) -> bool:
+        return self.rich
+
+    @property
+    def short(self) -> bool:
+        return True
+
+
+class PortableBackend(TritonBackend[PortableVariant]):
+    name = "portable"
+
+    def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
+        return "does not take float64" if problem.dtype == "float64" else None
+
+    def common_variants(self) -> list[PortableVariant]:
+        dtypes = "float32", "float16", "bfloat16"
+        return [PortableVariant(dtype, width, rich) for dtype in dtypes for width in (64, 128) for rich in (True, False)]
+
+    def _variant(self, problem: Problem, inputs: Tensors) -> PortableVariant:
+        width = next(width for width in tuning.WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
+        rich = problem.bias != "none" or problem.softcap > 0 or "mask_values" in inputs or "probs" in problem.outputs
+        return PortableVariant(problem.dtype, width, rich)
+
+    def _make_kernel(self, variant: PortableVariant) -> Kernel:
+        settings = variant.settings
+        constants = {
+            "DTYPE": triton_dtype(variant.dtype),
+            "ROWS": settings.rows,
+            "KEYS": settings.keys,
+            "WIDTH": variant.v_width,
+            "RICH": variant.rich,
+            "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no matrix units
+        }
+        return Kernel(portable_kernel, SIGNATURE, constants, num_warps=settings.warps, num_stages=settings.stages)
+
+    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
+        kernel.launch(tables.work_count, stream, tables.work, bases)
