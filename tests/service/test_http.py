@@ -1,7 +1,7 @@
 """Headers, routes, info and metrics."""
 
-import importlib.metadata
 import socket
+import tomllib
 
 import psutil
 import pytest
@@ -59,13 +59,14 @@ def test_server_timing_accounts_for_the_request(server):
     )
 
 
-def test_info(server, info):
+def test_info(server, info, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     on_gpu = torch.cuda.is_available()
     backend = (
         "cpu" if not on_gpu else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "portable"
     )
     assert info == {
-        "version": importlib.metadata.version("attnd"),
+        "version": project["version"],
         "device": "cuda:0" if on_gpu else "cpu",
         "backend": backend,
         "fallback": None,

@@ -1,5 +1,6 @@
 """The limits and the API key, each on a server that sets it."""
 
+import http.client
 import json
 
 import pytest
@@ -72,6 +73,17 @@ def test_the_body_limit_is_exact(small):
     for wrap in (bytes, lambda body: iter([body[:70_000], body[70_000:]])):  # with a length, and chunked
         assert_answer(small.post(wrap(fits)), out=EXAMPLE_OUT)
         assert_error(small.post(wrap(fits + b" ")), 413, "too_large", "--max-body-bytes")
+
+
+@pytest.mark.parametrize("connection", ["close", "keep-alive"])
+def test_a_refusal_reaches_a_client_that_is_still_sending(small, connection):
+    headers = {"authorization": f"Bearer {KEY}", "connection": connection}
+    for body, status in [(bytes(30_000_000), 413), (json.dumps(EXAMPLE), 200), (b"{", 400)]:
+        client = http.client.HTTPConnection("127.0.0.1", small.port, timeout=30)
+        client.request("POST", "/v1/attention", body, headers)
+        answer = client.getresponse()
+        assert (answer.status, "error" in json.load(answer)) == (status, status != 200)
+        client.close()
 
 
 def test_a_small_request_with_a_large_answer(small):

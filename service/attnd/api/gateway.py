@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from attnd.api.linger import lingering
 from attnd.api.service import Service
 from attnd.errors import STATUS, ServiceError, shown
 
@@ -43,6 +44,8 @@ class Gateway:
         if not _USABLE_ID.fullmatch(request_id):
             request_id = b"%b-%x" % (self._id_prefix, next(self._id_numbers))
         status = None
+        if headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0":
+            receive, send = lingering(receive, send)
 
         async def send_stamped(message: Message) -> None:
             nonlocal status

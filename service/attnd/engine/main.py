@@ -10,6 +10,8 @@ from attnd.errors import StartupError
 
 def main() -> None:
     parent = Parent()
+    # By default torch's idle threads spin, on cores that the HTTP process needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         # Only now: importing torch takes seconds, during which the parent may die.
         from attnd.engine.loop import Loop

@@ -90,7 +90,7 @@ def _rewrite(text: bytes) -> bytes:
         ) from None
     except json.JSONDecodeError as error:
         raise unreadable(
-            f"the body is neither safetensors nor JSON: {error.msg.removesuffix(' at').lower()} "
+            f"the body is neither safetensors nor JSON: {_cause(error)} "
             f"at line {error.lineno}, column {error.colno}"
         ) from None
     if not isinstance(document, dict):
@@ -106,6 +106,22 @@ def _rewrite(text: bytes) -> bytes:
                 f"{shown(name)} holds a number out of the range of float64, which ends at 1.7977e+308"
             ) from None
     return f"{{{','.join(parts)}}}".encode()
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Names the usual slips, for which the parser says only what it expected."""
+    ahead = error.doc[error.pos : error.pos + 8]
+    if not ahead:
+        return "it ends early"
+    if ahead.startswith(("//", "/*", "#")):
+        return "it has a comment"
+    if ahead.startswith("```"):
+        return "it has a Markdown fence"
+    if ahead.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+        return "it has a trailing comma"
+    if ahead.startswith(("inf", "-inf", "nan", "True", "False", "None")):
+        return "it has Python's spelling of Infinity, NaN, true, false or null"
+    return error.msg.removesuffix(" at").lower()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
