@@ -19,3 +19,14 @@ def server():
 @pytest.fixture(scope="session")
 def info(server):
     return server.http.get("/v1/info").json()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A shared server outlives the test, so its log is not in the captured output."""
+    report = yield
+    if report.failed and report.when == "call":
+        for value in item.funcargs.values():
+            if isinstance(running := value[0] if isinstance(value, tuple) and value else value, Server):
+                report.sections.append(("server log", running.log()[-2500:]))
+    return report

@@ -20,8 +20,8 @@ TEXTS = [
     "bridge keeper had no authority over water in any form. He watched from his empty booth and kept a "
     "careful list of all that he was owed. In spring he presented it to the council, who thanked him, filed "
     "it with the lists of his father and his grandfather, and voted, as they did every year, to look into "
-    "the matter as soon as the weather allowed. By then the ice had gone, the traders were crossing the "
-    "bridge again, and he was far too busy to remind them.",
+    "the matter as soon as the weather allowed. By then the ice had gone, and he was far too busy to "
+    "remind them.",
 ]
 
 

@@ -63,7 +63,7 @@ class Server:
         self.process.wait()
         self.threads.shutdown(cancel_futures=True)
         self.http.close()
-        print(self.log())  # pytest shows it after a failure
+        print(self.log()[-4000:])  # pytest shows it after a failure
         self._log.close()
 
     def _alive(self):
@@ -75,7 +75,10 @@ class Server:
             return file.read()
 
     def wait_ready(self):
-        wait_until(lambda: self._alive() and self.http.get("/health/ready").is_success, READY_SECONDS)
+        try:
+            wait_until(lambda: self.http.get("/health/ready").is_success, READY_SECONDS)
+        except (httpx.TransportError, AssertionError):
+            raise AssertionError(f"the server did not get ready:\n{self.log()[-4000:]}") from None
 
     def post(self, body, **keywords):
         """A dict goes as JSON; bytes, or an iterator of them, go as they are."""

@@ -126,5 +126,5 @@ def test_abandoned_work_is_never_launched(server):
 
 def test_a_broken_upload_gives_its_memory_back(server):
     with server.open_request(b'{"q": [', declared=1_000_000):
-        wait_until(lambda: server.metric("attnd_queue_bytes") == 1_000_000)
+        wait_until(lambda: server.metric("attnd_queue_bytes") >= 1_000_000)
     wait_until(lambda: server.metric("attnd_queue_bytes") == 0)

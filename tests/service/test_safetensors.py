@@ -1,6 +1,7 @@
 """safetensors bodies and answers, against the real library."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -76,6 +77,17 @@ def test_alignment_changes_no_bit(server, dtype):
     outs = [tensors_of(server.post(rewritten(pack(tensors), padding=n)))["out"] for n in (0, 1, 2, 7, 8)]
     assert_near(outs[0], expected(tensors))
     assert all(torch.equal(out, outs[0]) for out in outs)
+
+
+def test_a_body_that_trickles_in_lands_unaligned(server):
+    body = rewritten(pack(random_qkv(33)), padding=3)
+
+    def pieces():
+        yield body[:2]
+        time.sleep(0.1)
+        yield body[2:]
+
+    assert tensors_of(server.post(pieces()))["out"].equal(tensors_of(server.post(body))["out"])
 
 
 def test_layouts_come_back_as_they_went(server):

@@ -12,6 +12,7 @@ from attnd.errors import too_large, unreadable
 from attnd.wire import json_reader, safetensors
 
 _PIECE_BYTES = 1 << 20
+_ALIGNMENT = 64  # divides 256, so the first byte of a header's length decides the padding
 
 
 def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
@@ -27,19 +28,23 @@ def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
 
 
 async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int) -> Block:
-    block = lease.take(min(limit, 64 << 10) if size is None else size)
-    filled, more = 0, True
+    block = lease.take(_ALIGNMENT + (min(limit, 64 << 10) if size is None else size))
+    start = filled = 0
+    more = True
     while more:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         chunk, more = message.get("body", b""), message.get("more_body", False)
+        if not filled and safetensors.recognises(chunk):
+            # With its data aligned, the CPU back end computes on the body where it lies.
+            start = -(safetensors.PREFIX_BYTES + chunk[0]) % _ALIGNMENT
         end = filled + len(chunk)
         if end > limit:
             raise too_large(f"the body has over {limit} bytes, which is --max-body-bytes")
-        if end > block.size:
-            block = await _grow(arena, lease, block, filled, min(2 * end, limit))
-        view = arena.view(block)
+        if start + end > block.size:
+            block = await _grow(arena, lease, block, start + filled, start + min(2 * end, limit))
+        view = arena.view(block)[start:]
         view[filled:end] = chunk
         filled = end
         past_json = (size or filled) > json_reader.MAX_BYTES and filled >= safetensors.PREFIX_BYTES
@@ -47,7 +52,9 @@ async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int |
             raise too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")
     if not filled:
         raise unreadable("the body is empty, but must be JSON or safetensors with q, k and v")
-    return block if filled == block.size else lease.shrink(block, filled)
+    if size is None:
+        lease.shrink(block, start + filled)
+    return Block(block.offset + start, filled)
 
 
 async def send_body(send: Send, body: memoryview) -> None:
