@@ -55,7 +55,8 @@ def check(
     if softcap < 0:
         raise InvalidRequest(f"softcap is {softcap}, but must not be negative")
 
-    before, after = tensors["q"].shape[: layout.index("d")], tensors["q"].shape[layout.index("d") + 1 :]
+    shape, d_axis = tensors["q"].shape, layout.index("d")
+    before, after = shape[:d_axis], shape[d_axis + 1 :]
     wide = "float64" if dtype == "float64" else "float32"
     outputs = {"out": TensorInfo((*before, v.dim, *after), dtype)}
     if _flag("return_lse", return_lse):

@@ -49,6 +49,10 @@ class KeyRanges(NamedTuple):
             return sum(_area(min, *one) for one in zip(*(field.tolist() for field in fields), strict=True))
         return sum(_area(np.minimum, *fields).tolist())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Every request crosses to the engine's process, and one array pickles faster than eight.
+        return KeyRanges._make, (np.array(self),)
+
 
 def _area(least: Callable[[Any, Any], Any], *fields: Any) -> Any:
     """The visible pairs of each sequence, given integers and `min`, or arrays and `np.minimum`."""
