@@ -77,6 +77,16 @@ def test_scores_are_never_held_whole(options):
     assert 0 < operators.largest <= 4 * groups.BUDGET
 
 
+@pytest.mark.parametrize("mask", ["b:127,0", "t:3,40", "g:-20,90", "t:0,0"])
+@pytest.mark.parametrize("v_dim", [8, 16, 24])
+def test_a_sliding_window_takes_a_few_calls(mask, v_dim):
+    request = Draw(0).qkv(F32, heads=4, kv_heads=2, sq=1000, sk=1050, v_dim=v_dim) | {"mask": mask}
+    assert_accurate(CPU, request | {"return_lse": True}, strict=True)
+    with Operators() as operators:
+        attention(**request)
+    assert operators.calls <= 4
+
+
 def test_a_float64_bias_keeps_its_precision():
     bias = torch.tensor([1e12, 1e12 + 1], dtype=torch.float64)
     out = attention(torch.zeros(1, 1), torch.zeros(2, 1), torch.tensor([[0.0], [1.0]]), bias_values=bias)

@@ -8,10 +8,12 @@ import torch
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
 from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
-from attnd_kernels.backends.cpu.operators import Result, fused, scores_of, weigh
+from attnd_kernels.backends.cpu.operators import Result, fused, scores_of, sliding, weigh
 from attnd_kernels.backends.cpu.scores import ScoreChanges, joined, narrowed
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
+
+Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a block's q, k and v
 
 _ALL = slice(None)
 
@@ -48,7 +50,9 @@ class _Attention:
         self.q = canonical(_aligned(inputs["q"]), problem.layout)
         self.k = canonical(_aligned(inputs["k"]), problem.layout)
         self.v = canonical(_aligned(inputs["v"]), problem.v_layout)
-        self.out = canonical(outputs["out"].zero_(), problem.layout)
+        self.out = canonical(outputs["out"], problem.layout)
+        if not problem.packed and (problem.ranges.sq < problem.rows).any():
+            self.out.zero_()
         self.lse = self.probs = self.sinks = None
         if "lse" in outputs:
             self.lse = canonical(outputs["lse"].fill_(-math.inf), problem.layout.replace("d", ""))
@@ -60,6 +64,7 @@ class _Attention:
         if "sink_logits" in inputs:
             self.sinks = narrowed(inputs["sink_logits"], self.changes.dtype)[:, None, None]
         self.fusable = not problem.softcap and self.probs is None and self.sinks is None
+        self.mask_only = self.fusable and not self.changes
         # The flash operator sums bfloat16 in float32. It does float16 too, but slower than float32.
         native = self.fusable and self.q.dtype == torch.bfloat16 and not wide
         self.operand_dtype = torch.bfloat16 if native else self.changes.dtype
@@ -73,6 +78,8 @@ class _Attention:
         if self.lse is not None and self.sinks is not None:  # what rows that see no key are left with
             by_sequence(self.lse, sq, problem.packed)[group.q_at] = narrowed(self.sinks, self.lse.dtype)
         whole = seeing_rows(group.ranges)
+        if whole is None or len(whole.start) < sq:
+            by_sequence(self.out, sq, problem.packed)[group.q_at] = 0
         if whole is None:
             return
         q = by_sequence(self.q, sq, problem.packed)[group.q_at]
@@ -82,26 +89,31 @@ class _Attention:
         seen = slice(whole.spans[0].start, whole.spans[-1].stop)
         q, k, v = (part.to(self.operand_dtype) for part in (q, k[:, :, seen], v[:, :, seen]))
 
-        def keys_of(tensor: torch.Tensor, heads: slice, block: Block) -> torch.Tensor:
+        def operands(block: Block, heads: slice = _ALL, kv_heads: slice = _ALL) -> Operands:
             spans = [slice(span.start - seen.start, span.stop - seen.start) for span in block.spans]
-            return joined([tensor[:, heads, span] for span in spans], 2)
+            its_k, its_v = (joined([part[:, kv_heads, span] for span in spans], 2) for part in (k, v))
+            return q[:, heads, block.rows], its_k, its_v
 
-        if self.fusable and not self.changes:
-            full = whole.is_full()
-            if full or (problem.scale > 0 and whole.is_triangle()):
-                operands = q[:, :, whole.rows], keys_of(k, _ALL, whole), keys_of(v, _ALL, whole)
-                self._store(group, _ALL, whole, fused(*operands, problem.scale, causal=not full))
-                return
-        for block in whole.split():
-            for heads, kv_heads in self._head_runs(group, block):
-                operands = q[:, heads, block.rows], keys_of(k, kv_heads, block), keys_of(v, kv_heads, block)
-                self._store(group, heads, block, self._attend(group, heads, block, *operands))
+        if self.mask_only and ((full := whole.is_full()) or (problem.scale > 0 and whole.is_triangle())):
+            self._store(group, _ALL, whole, fused(*operands(whole), problem.scale, causal=not full))
+            return
+        height = whole.height()
+        begin, end = whole.sliding(height) if self.mask_only and group.size == 1 else (0, 0)
+        if begin < end:
+            run = whole.part(begin, end)
+            added = self.changes.added(group, _ALL, run.part(0, height))
+            self._store(group, _ALL, run, sliding(*operands(run), problem.scale, added))
+        for rest in (whole.part(0, begin), whole.part(end, sq)):
+            for block in rest.split(height):
+                for heads, kv_heads in self._head_runs(group, block):
+                    result = self._attend(group, heads, block, *operands(block, heads, kv_heads))
+                    self._store(group, heads, block, result)
 
     def _head_runs(self, group: Group, block: Block) -> Iterator[tuple[slice, slice]]:
         """Query heads whose scores fit the budget together, each run with its key heads."""
         heads, share = self.problem.heads, self.problem.heads // self.problem.kv_heads
         scores = group.size * len(block.start) * sum(span.stop - span.start for span in block.spans)
-        most = heads if self.fusable and not self.changes else max(BUDGET // scores, 1)
+        most = heads if self.mask_only else max(BUDGET // scores, 1)
         first = 0
         while first < heads:
             if most >= share:  # whole key heads

@@ -59,15 +59,26 @@ class Block(NamedTuple):
             late = keys[first_stop:] >= self.stop[:, None]
             scores[..., first_stop:].masked_fill_(torch.from_numpy(late), -math.inf)
 
-    def split(self) -> Iterator["Block"]:
-        """Shorter blocks. Those under a narrow mask are shortest, as their edges are most of their keys."""
+    def height(self) -> int:
+        """The rows to take at a time: fewest under a narrow mask, where a block's edges are most of it."""
         widest = int((self.stop - np.maximum(self.start - self.sinks, 0)).max())
         height = 64 if widest <= 512 else 256
-        height = max(1, min(height, BUDGET // max(widest, 1)))
+        return max(1, min(height, BUDGET // max(widest, 1)))
+
+    def part(self, begin: int, end: int) -> "Block":
+        return Block(self.start[begin:end], self.stop[begin:end], self.first_row + begin, self.sinks)
+
+    def split(self, height: int) -> Iterator["Block"]:
         # Last first: a causal mask's scratch then shrinks, and reuses memory that is already mapped.
         for row in reversed(range(0, len(self.start), height)):
-            rows = slice(row, row + height)
-            yield Block(self.start[rows], self.stop[rows], self.first_row + row, self.sinks)
+            yield self.part(row, row + height)
+
+    def sliding(self, height: int) -> tuple[int, int]:
+        """A run of whole blocks in which a window moves one key with each row; perhaps an empty one."""
+        (moves,) = ((np.diff(self.start) == 1) & (np.diff(self.stop) == 1)).nonzero()
+        if self.sinks or len(moves) < 2 * height or moves[-1] - moves[0] >= len(moves):
+            return 0, 0
+        return int(moves[0]), int(moves[0]) + (len(moves) + 1) // height * height
 
     def _same_start(self) -> bool:
         return bool(self.start[-1] <= max(self.sinks, self.start[0]))

@@ -37,6 +37,23 @@ def fused(
     return Result(out[..., :v_dim].reshape(n, heads, rows, v_dim), lse.reshape(n, heads, rows, 1))
 
 
+def sliding(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, added: torch.Tensor) -> Result:
+    """One sequence's blocks under a sliding window, as a batch: `added` is the mask of each.
+
+    One call instead of many matters on a busy machine, where each waits for its slowest thread.
+    """
+    height, width = added.shape[2:]
+
+    def stacked(tensor: torch.Tensor, length: int) -> torch.Tensor:
+        return tensor[0].unfold(1, length, height).permute(1, 0, 3, 2)
+
+    # Widened first: a copy of the overlapping windows would not be linear in the length.
+    dim, v_dim = max(q.shape[3], v.shape[3]), v.shape[3]
+    q, k, v = (_widened(tensor, dim) for tensor in (q, k, v))
+    out, lse, _ = fused(stacked(q, height), stacked(k, width), stacked(v, width), scale, added)
+    return Result(*(part.transpose(0, 1).flatten(1, 2)[None] for part in (out[..., :v_dim], lse)))
+
+
 def scores_of(q: torch.Tensor, k: torch.Tensor, scale: float, softcap: float) -> torch.Tensor:
     n, heads, rows, dim = q.shape
     scores = (q.reshape(n, k.shape[1], -1, dim) @ k.mT).view(n, heads, rows, -1).mul_(scale)
