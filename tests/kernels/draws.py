@@ -93,6 +93,8 @@ class Draw(random.Random):
         shares = [(1, 1), (2, 1), (2, 2)] + ([] if target.interpreted else [(3, 3), (6, 2), (5, 1), (8, 2)])
         heads, kv_heads = self.choice(shares) if "h" in letters else (1, 1)
         sizes = [1, 3, 8, 16, 40, 64, 64] + ([] if target.interpreted else [65, 80, 128, 128])
+        if target.device == "cuda":  # one bucket of head sizes for each dtype, as every pair costs compiles
+            sizes = [97, 120, 128, 128] if dtype == torch.bfloat16 else sizes[:7]
         dim = self.choice(sizes)
         dim, v_dim = dims or (dim, self.choice([dim, dim, self.choice(sizes)]))
 
@@ -119,7 +121,7 @@ class Draw(random.Random):
             request[name] = self.stored(laid_out(tensors[name], order, lens))
 
         if self.random() < 0.2:
-            request["scale"] = self.choice([0.0, -0.2, 0.05, 0.3])
+            request["scale"] = self.choice([0.05, 0.3] + [0.0, -0.2] * target.any_scale)
         if self.random() < 0.2:
             request["softcap"] = self.choice([0.5, 5.0, 50.0])
         if self.random() < 0.25:
@@ -129,7 +131,7 @@ class Draw(random.Random):
 
     def _biases(self, target, scores, batch, heads):
         request = {}
-        kind = self.choice(["none", "none", "default", "slopes"] + ["values"] * 2 * target.dense)
+        kind = self.choice(["none", "none", "default", "slopes", "values", "values"])
         if kind == "default":
             request["bias"] = "alibi"
         if kind == "slopes":
@@ -141,10 +143,10 @@ class Draw(random.Random):
             request["bias_values"] = self.stored(
                 values.masked_fill(values < self.choice([-9, -1]), -math.inf)
             )
-        if target.dense and self.random() < 0.25:
+        if self.random() < 0.25:
             visible = self.normal(*self.broadcasting(scores)) < self.choice([-1.5, 0.5, 3])
             request["mask_values"] = self.stored(visible.to(self.choice([torch.bool, torch.int64])))
-        if target.dense and self.random() < 0.25:
+        if target.probs and self.random() < 0.25:
             request["return_probs"] = True
         return request
 

@@ -18,7 +18,8 @@ class Target(NamedTuple):
     device: str
     dtypes: tuple[torch.dtype, ...]  # the most precise first
     max_head_dim: int = 512
-    dense: bool = True  # takes bias_values, mask_values and return_probs
+    probs: bool = True
+    any_scale: bool = True  # or else a scale and a softcap from 2^-30 to 2^30
     interpreted: bool = False  # and so a thousand times slower
 
     def attention(self, **request):
@@ -33,7 +34,7 @@ if HAS_GPU:
     PORTABLE = Target("portable", "cuda", (F32, F16, BF16))
 else:  # the interpreter has no real bfloat16
     PORTABLE = Target("portable", "cpu", (F32, F16), interpreted=True)
-HOPPER = Target("hopper", "cuda", (F16, BF16), max_head_dim=128, dense=False)
+HOPPER = Target("hopper", "cuda", (F16, BF16), max_head_dim=256, probs=False, any_scale=False)
 TARGETS = (CPU, PORTABLE, HOPPER)
 
 
@@ -45,7 +46,16 @@ def param(target, *values, label=None):
 
 
 each_target = pytest.mark.parametrize("target", [param(target) for target in TARGETS])
-each_dense_target = pytest.mark.parametrize("target", [param(target) for target in TARGETS if target.dense])
+each_target_of_any_scale = pytest.mark.parametrize("target", [param(t) for t in TARGETS if t.any_scale])
+each_target_with_and_without_probs = pytest.mark.parametrize(
+    ("target", "probs"),
+    [
+        param(t, probs, label="probs" * probs)
+        for t in TARGETS
+        for probs in (False, True)
+        if t.probs or not probs
+    ],
+)
 each_target_and_dtype = pytest.mark.parametrize(
     ("target", "dtype"),
     [param(t, dtype, label=str(dtype).removeprefix("torch.")) for t in TARGETS for dtype in t.dtypes],

@@ -22,6 +22,9 @@ def prepare(target, request):
         inputs["mask_values"] = inputs["mask_values"].bool()
     dispatcher = dispatcher_for(request["q"].device)
     job = dispatcher.prepare(problem, inputs, target.name)
+    if target.name == "cpu":  # it promises to write every element, whatever the memory held
+        for output in job.outputs.values():
+            output.fill_(torch.nan)
     return job if dispatcher.is_compiled(job) else dispatcher.compile(job)
 
 

@@ -8,7 +8,6 @@ from attnd_kernels import InvalidRequest, attention, reference
 from tests.cases import ATTENTION, REFUSED
 from tests.kernels.targets import F32, F64, TARGETS, named, param
 
-DENSE = {"bias_values", "mask_values", "return_probs"}
 ONLY_OVER_HTTP = {"PyTorch's name for an option", "null inside a tensor"}
 
 
@@ -42,7 +41,7 @@ def assert_answer(results, case, dtype):
         param(target, case, label=case["name"])
         for target in TARGETS
         for case in ATTENTION
-        if target.dense or not DENSE & case["request"].keys()
+        if target.probs or "probs" not in case["answer"]
     ],
 )
 def test_back_end_gives_the_exact_answer(target, case):

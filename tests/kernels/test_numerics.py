@@ -13,9 +13,10 @@ from tests.kernels.targets import (
     F32,
     F64,
     assert_accurate,
-    each_dense_target,
     each_target,
     each_target_and_dtype,
+    each_target_of_any_scale,
+    each_target_with_and_without_probs,
 )
 
 each_path = pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def counting(dtype, sq, sk):
     }
 
 
-@each_target
+@each_target_of_any_scale
 @each_path
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 def test_zero_and_negative_scale(target, options, scale):
@@ -83,8 +84,9 @@ def test_extreme_sink_logits(target, sink):
 
 
 @each_target
-@pytest.mark.parametrize("softcap", [1e-30, 1e-3, 1e4, 1e30])
-def test_extreme_softcaps(target, softcap):
+@pytest.mark.parametrize("power", [-1, -0.1, 0.13, 1])
+def test_extreme_softcaps(target, power):
+    softcap = (1e30 if target.any_scale else 2.0**30) ** power
     request = Draw(0, target.device).qkv(target.dtypes[0], heads=1)
     out, lse = target.attention(**request, softcap=softcap, return_lse=True)
     scores = softcap * torch.tanh(request["q"].double() @ request["k"].double().mT / 4 / softcap)
@@ -93,10 +95,9 @@ def test_extreme_softcaps(target, softcap):
     assert_close(lse.double(), scores.logsumexp(-1), **tolerance)
 
 
-@each_dense_target
+@each_target_with_and_without_probs
 @pytest.mark.parametrize("bias_dtype", [F16, BF16, F32, F64], ids=str)
 @pytest.mark.parametrize("sk", [4, 1100])
-@pytest.mark.parametrize("probs", [False, True])
 def test_a_bias_at_the_limit_of_its_dtype_is_just_a_number(target, bias_dtype, sk, probs):
     limits = torch.finfo(bias_dtype)
     bias = torch.full((4, sk), limits.min, dtype=bias_dtype)
@@ -106,28 +107,33 @@ def test_a_bias_at_the_limit_of_its_dtype_is_just_a_number(target, bias_dtype, s
     weights = (bias == bias.amax(1, keepdim=True)).float()
     weights /= weights.sum(1, keepdim=True)
 
-    request = counting(F32, 4, sk)
+    request = counting(target.dtypes[0], 4, sk)
     out, lse, *rest = target.attention(**request, bias_values=bias, return_lse=True, return_probs=probs)
-    assert_close(out.cpu(), weights @ request["v"], rtol=1e-5, atol=0)
+    assert_close(
+        out.float().cpu(), weights @ request["v"].float(), rtol=max(1e-5, torch.finfo(out.dtype).eps), atol=0
+    )
     assert lse.isfinite().all()
-    assert float(lse[1]) == 0
+    assert float(lse[1]) == pytest.approx(0, abs=1e-6)
     if probs:
         assert_close(rest[0].cpu(), weights)
 
 
-@each_dense_target
+@each_target
 def test_a_bias_is_not_narrowed_to_the_dtype_of_q(target):
     bias = torch.tensor([100_000.0, 100_000.0 + 1])  # past float16's range, and equal in bfloat16
     out = target.attention(**counting(F16, 1, 2), bias_values=bias)
     assert float(out) == pytest.approx(1 / (1 + math.exp(-1)), abs=1e-3)
 
 
-@each_dense_target
+@each_target_with_and_without_probs
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("probs", [False, True])
 def test_a_bias_has_no_say_where_the_key_is_hidden(target, poison, probs):
     draw = Draw(0, target.device)
-    request = draw.qkv(F32, heads=1, sq=20, sk=40) | {"q_lens": [18], "kv_lens": [33], "mask": "t"}
+    request = draw.qkv(target.dtypes[0], heads=1, sq=20, sk=40) | {
+        "q_lens": [18],
+        "kv_lens": [33],
+        "mask": "t",
+    }
     visible = (torch.arange(40, device=target.device) % 5 != 3).expand(20, 40)
     bias = draw.normal(20, 40).masked_fill(~visible.tril(), poison)
     bias[18:] = poison
@@ -140,8 +146,6 @@ def test_a_bias_has_no_say_where_the_key_is_hidden(target, poison, probs):
 @pytest.mark.parametrize("layout", ["bhsd", "bshd", "thd"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_spoilt_head_spoils_no_other(target, options, layout, poison):
-    if target.interpreted and (layout == "bshd" or poison == math.inf):
-        pytest.skip("too slow in the interpreter")
     sqs, sks = ([5, 9, 5], [9, 20, 9]) if target.interpreted else ([70, 131, 70], [99, 200, 99])
     tensors = Draw(0, target.device).qkv(target.dtypes[0], batch=3, sq=max(sqs), sk=max(sks), dim=24)
     spoilt = torch.zeros(3, 2, max(sqs), 1, dtype=torch.bool, device=target.device)

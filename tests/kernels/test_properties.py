@@ -15,7 +15,6 @@ from tests.kernels.targets import (
     F64,
     TARGETS,
     assert_accurate,
-    each_dense_target,
     each_target,
     each_target_and_dtype,
     each_target_and_seed,
@@ -126,7 +125,7 @@ def test_every_layout_gives_the_same_numbers(target, letters):
             "v": laid_out(tensors["v"], v_layout, sks).contiguous(),
         }
         options = {"layout": layout, "v_layout": v_layout, "q_lens": sqs, "kv_lens": sks, "mask": "b"}
-        assert_accurate(target, request | options | {"return_lse": True, "return_probs": target.dense})
+        assert_accurate(target, request | options | {"return_lse": True, "return_probs": target.probs})
 
 
 @each_target
@@ -154,7 +153,7 @@ def test_expanded_inputs(target, axis, names):
 @pytest.mark.parametrize("shape", [{"batch": 0}, {"sq": 0}, {"sk": 0}, {"sq": 0, "sk": 0}], ids=str)
 def test_empty_tensors(target, shape):
     request = Draw(0, target.device).qkv(target.dtypes[0], **shape)
-    options = {"mask": "b", "bias": "alibi", "return_lse": True, "return_probs": target.dense}
+    options = {"mask": "b", "bias": "alibi", "return_lse": True, "return_probs": target.probs}
     assert_accurate(target, request | options)
     assert_accurate(target, request | options | {"sink_logits": torch.tensor([1.0, -2.0])})
 
@@ -165,7 +164,7 @@ def test_no_packed_sequences(target):
     assert target.attention(q=nothing, k=nothing, v=nothing, layout="thd", q_lens=[]).shape == (0, 2, 8)
 
 
-@each_dense_target
+@each_target
 @pytest.mark.parametrize("name", ["bias_values", "mask_values"])
 @pytest.mark.parametrize(
     "shape",
@@ -174,13 +173,13 @@ def test_no_packed_sequences(target):
 )
 def test_every_broadcast(target, name, shape):
     draw = Draw(0, target.device)
-    request = draw.qkv(F32, batch=2, kv_heads=1, sq=9, sk=70)
+    request = draw.qkv(target.dtypes[0], batch=2, kv_heads=1, sq=9, sk=70)
     values = draw.normal(*shape)
     request[name] = values if name == "bias_values" else values < 0.5
     assert_accurate(target, request | {"return_lse": True})
 
 
-@each_dense_target
+@each_target
 @pytest.mark.parametrize("bias_dtype", [F16, BF16, F32, F64], ids=str)
 @pytest.mark.parametrize("rank", [0, 1, 2])
 def test_bias_ranks_and_dtypes(target, bias_dtype, rank):
@@ -203,21 +202,22 @@ def test_slope_ranks_and_dtypes(target, dtype, bias, shape):
     assert_accurate(target, request | {"bias": bias, "kv_lens": [33, 5], "return_lse": True})
 
 
-@each_dense_target
+@each_target
 def test_a_mask_with_empty_full_and_mixed_tiles(target):
     length = 200 if target.interpreted else 900
     document = torch.bucketize(torch.arange(length), torch.tensor([3, 140, 141, 650]))
-    request = Draw(0, target.device).qkv(F32, heads=1, sq=length, sk=length)
+    request = Draw(0, target.device).qkv(target.dtypes[0], heads=1, sq=length, sk=length)
     request |= {"mask": "causal", "mask_values": document[:, None] == document}
-    probs = assert_accurate(target, request | {"return_lse": True, "return_probs": True})["probs"]
-    assert torch.equal(probs[0, 0].cpu() > 0, request["mask_values"].tril())
+    results = assert_accurate(target, request | {"return_lse": True, "return_probs": target.probs})
+    if target.probs:
+        assert torch.equal(results["probs"][0, 0].cpu() > 0, request["mask_values"].tril())
 
 
 @each_target
 def test_padding_rows_ignore_the_sink_logit(target):
     request = Draw(0, target.device).qkv(target.dtypes[0], batch=3, sq=6, sk=9)
     request |= {"q_lens": [2, 0, 6], "kv_lens": [9, 9, 0], "sink_logits": torch.tensor([1.5, -1.0])}
-    results = assert_accurate(target, request | {"return_lse": True, "return_probs": target.dense})
+    results = assert_accurate(target, request | {"return_lse": True, "return_probs": target.probs})
     for name, tensor in results.items():
         for padding in (tensor[0, :, 2:], tensor[1]):
             assert (padding == (-math.inf if name == "lse" else 0)).all(), name
