@@ -34,7 +34,8 @@ class Kernel:
         """Triton's compiled kernel for, say, capability 90. Needs no GPU."""
         source = GluonASTSource if self._function.is_gluon() else ASTSource
         signature = self._signature | dict.fromkeys(self._constants, "constexpr")
-        ast = source(self._function, signature, self._constants)
+        absent = {name: None for name, kind in self._signature.items() if kind == "constexpr"}
+        ast = source(self._function, signature, absent | self._constants)
         # Triton's cache key misses constants that a kernel reads from a module, such as `table`'s.
         key = hashlib.sha256((ast.hash() + _source_digest()).encode()).hexdigest()
         ast.hash = lambda: key

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from triton.runtime.jit import mangle_type
 
 from attnd_kernels.backends.base import Tensors
@@ -15,7 +16,7 @@ from attnd_kernels.backends.gpu.operands import bias_kind, round_up
 from attnd_kernels.backends.gpu.sequences import is_short
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.config import Config, Constants
-from attnd_kernels.backends.hopper.copy_engine import descriptor
+from attnd_kernels.backends.hopper.copy_engine import anchor, descriptor
 from attnd_kernels.backends.hopper.kernel import hopper_kernel
 from attnd_kernels.spec.problem import Problem
 
@@ -73,14 +74,15 @@ class HopperBackend(TritonBackend[Config]):
 
     def _make_kernel(self, variant: Config) -> Kernel:
         any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
-        types = [tuple(map(mangle_type, pieces)) for pieces in _descriptors(variant, any_shapes)]
-        names = "q_from", "k_from", "v_from", "bias_from", "out_to"
-        signature = SIGNATURE | {"count": "i32", "counter": "i64"} | dict(zip(names, types, strict=True))
-        return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, num_warps=4, maxnreg=variant.launch_registers)
+        descriptors = dict(zip(hopper_kernel.arg_names[4:-1], _descriptors(self._device, variant, any_shapes), strict=True))
+        types = {name: mangle_type(value) for name, value in descriptors.items()}
+        signature = SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1), "count": "i32", "counter": "i64"} | types
+        return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, maxnreg=variant.launch_registers)
 
     def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
         count, counter = tables.work_count, tables.memory.data_ptr()
-        descriptors = _descriptors(*job.batch_key)  # type: ignore[misc]
+        descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
+        bases += (anchor(self._device).data_ptr(),)
         kernel.launch(min(count, self._lanes), stream, tables.work, bases, count, counter, *descriptors)
 
 
@@ -88,20 +90,21 @@ _COPIED = table.Q, table.K, table.V, table.BIAS, table.OUT
 
 
 @lru_cache(1024)
-def _descriptors(config: Config, shapes: RowShapes) -> list[tuple[Any, ...]]:
-    """For q, k, v, the bias and the output: one for each piece of a row's width."""
+def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> list[Any]:
+    """As the kernel takes them: two each for q, k and v, one for the bias, and two for the output."""
 
-    def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int) -> tuple[Any, ...]:
-        return tuple(
-            descriptor(config.dtype, rows, width, min(size - piece * widths[0], width), stride)
+    def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int) -> list[Any]:
+        used = [
+            descriptor(device, config.dtype, rows, width, min(size - piece * widths[0], width), stride)
             for piece, width in enumerate(widths)
-        )
+        ]
+        return used + [None] * (2 - len(used))
 
-    keys = config.keys
+    rows, keys = config.group_rows, config.keys
     return [
-        () if config.short else pieces(config.group_rows, config.qk_widths, shapes.head_dim, shapes.q_stride),
-        pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
-        pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
-        (descriptor(config.bias_dtype, config.group_rows, keys, keys, shapes.bias_stride),) if config.dense else (),
-        pieces(config.group_rows, config.v_widths, shapes.v_head_dim, shapes.out_stride) if config.staged else (),
+        *pieces(rows, () if config.short else config.qk_widths, shapes.head_dim, shapes.q_stride),
+        *pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
+        *pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
+        descriptor(device, config.bias_dtype, rows, keys, keys, shapes.bias_stride) if config.dense else None,
+        *pieces(rows, config.v_widths if config.staged else (), shapes.v_head_dim, shapes.out_stride),
     ]

@@ -2,15 +2,15 @@
 
 A descriptor usually describes one tensor, which would tie a launch to one request. Ours span the whole
 address space: their axes are the address's high bits, its low bits, a tile's rows and its columns.
-Only the stride between rows is fixed.
+Only the stride between rows is fixed. Addresses count from an anchor and wrap around at 2^64. The anchor
+is real memory because the engine reads near a descriptor's base when it fills a tile with zeros.
 
 The row axis is one tile long. To move fewer rows, a copy starts part of the way down that axis, at an
 address moved back by as much. The rest then falls off the axis: it loads as zeros, and is not stored.
 So nothing past a sequence's end is ever touched.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
 
 import torch
 from triton.experimental import gluon
@@ -18,27 +18,34 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.backend import triton_dtype
 
+ANCHOR = gl.constexpr(table.OPERANDS)  # the anchor's address follows the operands' among a launch's bases
 LOW_BITS = gl.constexpr(34)  # 2^30 steps of 16 bytes
 
 
-class _AddressZero(NamedTuple):
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return 0
+@cache
+def anchor(device: torch.device) -> torch.Tensor:
+    return torch.zeros(1 << 18, dtype=torch.uint8, device=device)
 
 
 @lru_cache(1024)
-def descriptor(dtype: str, rows: int, width: int, columns: int, row_stride: int) -> TensorDescriptor:
+def descriptor(device: torch.device, dtype: str, rows: int, width: int, columns: int, row_stride: int) -> TensorDescriptor:
     """For tiles of `rows` by `width`, of which the first `columns` exist. `row_stride` is in bytes."""
-    base = _AddressZero(getattr(torch, dtype))
+    base = anchor(device).view(getattr(torch, dtype))
     block = [1, 1, rows, width]
-    shape = [1 << 24, 1 << (LOW_BITS.value - 4), rows, columns]
+    shape = [1 << (64 - LOW_BITS.value), 1 << (LOW_BITS.value - 4), rows, columns]
     strides = [stride // base.dtype.itemsize for stride in (1 << LOW_BITS.value, 16, row_stride)]
     layout = gl.NVMMASharedLayout.get_default_for(block, triton_dtype(dtype))
     return TensorDescriptor(base, shape, [*strides, 1], block, layout)
+
+
+@gluon.jit
+def find_rows(work: wk.Work, operand: gl.constexpr, head: gl.tensor, row: gl.tensor) -> gl.tuple:
+    """The address and the stride that `load_rows` and `store_rows` take."""
+    return wk.address(work, operand, head, row) - work.bases[ANCHOR], wk.row_stride(work, operand)
 
 
 @gluon.jit
@@ -49,7 +56,7 @@ def _coordinates(
     skipped = height - gl.minimum(gl.maximum(rows, 0), height)
     address -= skipped * stride
     low = (address >> 4).to(gl.int32) & ((1 << (LOW_BITS - 4)) - 1)
-    return (address >> LOW_BITS).to(gl.int32), low, skipped, column
+    return (address.to(gl.uint64) >> LOW_BITS).to(gl.int32), low, skipped, column
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from attnd_kernels.backends.hopper.compute import compute
 from attnd_kernels.backends.hopper.loaders import load_bias, load_queries_and_keys, load_values
@@ -15,13 +16,23 @@ def hopper_kernel(
     bases: gl.tuple,
     count: gl.tensor,
     counter: gl.tensor,
-    q_from: gl.tuple,
-    k_from: gl.tuple,
-    v_from: gl.tuple,
-    bias_from: gl.tuple,
-    out_to: gl.tuple,
+    q_from: tensor_descriptor,
+    q_rest_from: tensor_descriptor,
+    k_from: tensor_descriptor,
+    k_rest_from: tensor_descriptor,
+    v_from: tensor_descriptor,
+    v_rest_from: tensor_descriptor,
+    bias_from: tensor_descriptor,
+    out_to: tensor_descriptor,
+    out_rest_to: tensor_descriptor,
     C: gl.constexpr,
 ) -> None:
+    """A descriptor that the configuration does not use is None: Triton cannot pass tuples of them."""
+    q_pieces = (q_from, q_rest_from)[: 0 if C.short else len(C.qk_widths)]
+    k_pieces = (k_from, k_rest_from)[: len(C.qk_widths)]
+    v_pieces = (v_from, v_rest_from)[: len(C.v_widths)]
+    out_pieces = (out_to, out_rest_to)[: len(C.v_widths) if C.staged else 0]
+
     q = [make_ring(tile_buffers(C.element, C.q_slots, C.group_rows, C.qk_widths), 1) for _ in C.each_group]
     bias, out = (), ()
     if C.dense:
@@ -39,12 +50,12 @@ def hopper_kernel(
     plan = tables, bases, count
     gl.warp_specialize(
         (
-            (compute, (plan, shared, out_to, 2, C)),
-            (compute, (plan, shared, out_to, 1, C)),
-            (compute, (plan, shared, out_to, 0, C)),
-            (load_queries_and_keys, (plan, counter, shared, q_from, k_from, C)),
-            (load_values, (plan, shared, v_from, C)),
-            (load_bias, (plan, shared, bias_from, C)),
+            (compute, (plan, shared, out_pieces, 2, C)),
+            (compute, (plan, shared, out_pieces, 1, C)),
+            (compute, (plan, shared, out_pieces, 0, C)),
+            (load_queries_and_keys, (plan, counter, shared, q_pieces, k_pieces, C)),
+            (load_values, (plan, shared, v_pieces, C)),
+            (load_bias, (plan, shared, (bias_from,), C)),
         )[3 - C.groups : 3 + C.loaders],
         C.worker_warps,
         C.worker_registers,

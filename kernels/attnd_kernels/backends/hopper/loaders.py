@@ -8,7 +8,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import rings
-from attnd_kernels.backends.hopper.copy_engine import load_rows
+from attnd_kernels.backends.hopper.copy_engine import find_rows, load_rows
 from attnd_kernels.backends.hopper.rings import Ring, Shared
 
 
@@ -47,7 +47,7 @@ def load_bias(plan: gl.tuple, shared: Shared, bias_from: gl.tuple, C: gl.constex
     while ticket < count:
         work = wk.read_work(tables, bases, ticket)
         walk = wk.plan_walk(work, C.rows, C.keys, C.short, C.masked)
-        start, stride = wk.address(work, table.BIAS, work.head, work.row), wk.row_stride(work, table.BIAS)
+        start, stride = find_rows(work, table.BIAS, work.head, work.row)
         rows, keys = gl.load(work.sequence + table.SQ) - work.row, gl.load(work.sequence + table.SK)
         key_step = wk.job_int(work, table.BIAS_STEP)
         for step in range(gl.maximum(walk.steps, 1)):
@@ -75,7 +75,7 @@ def _claim(counter: gl.tensor, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_queries(work: Work, shared: Shared, q_from: gl.tuple, tasks: gl.tensor, C: gl.constexpr) -> None:
-    start, stride = wk.address(work, table.Q, work.head, work.row), wk.row_stride(work, table.Q)
+    start, stride = find_rows(work, table.Q, work.head, work.row)
     rows = gl.load(work.sequence + table.SQ) - work.row
     for group in gl.static_range(C.groups):
         ring, first = shared.q[group], group * C.group_rows
@@ -89,7 +89,7 @@ def _load_key_tiles(
 ) -> gl.tensor:
     """Streams a task's K or V. This is the one place that knows where keys live."""
     walk = wk.plan_walk(work, C.rows, C.keys, C.short, C.masked)
-    start, stride = wk.address(work, operand, wk.key_head(work), 0), wk.row_stride(work, operand)
+    start, stride = find_rows(work, operand, wk.key_head(work), 0)
     keys = gl.load(work.sequence + table.SK)
     for step in range(gl.maximum(walk.steps, 1)):
         key = wk.key_tile(walk, step, C.keys, C.masked)[0]

@@ -9,7 +9,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import softmax
-from attnd_kernels.backends.hopper.copy_engine import store_rows
+from attnd_kernels.backends.hopper.copy_engine import find_rows, store_rows
 from attnd_kernels.backends.hopper.task import Task, accumulator, columns, heads_and_rows
 
 
@@ -57,8 +57,8 @@ def _store_staged(
         buffers[piece].index(GROUP).store(pieces[piece].to(C.element))
     fence_async_shared()
     gl.thread_barrier()
-    address, rows = wk.address(work, table.OUT, work.head, work.row), gl.load(work.sequence + table.SQ) - work.row
-    store_rows(out_to, buffers, GROUP, address, wk.row_stride(work, table.OUT), rows)
+    address, stride = find_rows(work, table.OUT, work.head, work.row)
+    store_rows(out_to, buffers, GROUP, address, stride, gl.load(work.sequence + table.SQ) - work.row)
 
 
 @gluon.jit

@@ -1,0 +1,85 @@
+"""Checks and times several ways to compute one case, side by side."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from attnd_kernels import reference
+from benchmarks.cases import Tensors
+from benchmarks.peers import Call
+
+CALLS = 5  # in one CUDA graph
+ROUNDS = 11
+
+
+@dataclass
+class Result:
+    flops: int
+    bound: float  # the promised accuracy
+    seconds: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def teraflops(self, name: str) -> float:
+        return self.flops / self.seconds[name] / 1e12
+
+
+def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> Result:
+    """Device time from CUDA graphs: the median over rounds, whose order turns so that heat hits all alike."""
+    batch, heads = t.batch, t.case.heads
+    samples = [(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)]
+    exact, plain = (torch.cat([_reference(t, *at, plain) for at in samples]) for plain in (False, True))
+    result = Result(t.flops, reference.error_bound(exact, plain, t.case.dtype))
+
+    graphs = {}
+    stream = torch.cuda.Stream()
+    for name, make in makers.items():
+        try:
+            call = make(t)
+            if call is None:
+                continue
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                call()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=stream):
+                for _ in range(CALLS):
+                    out = call()
+        except Exception as error:
+            result.failures[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+            continue
+        graphs[name] = graph, out, call
+
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    names = list(graphs)
+    for turn in range(ROUNDS):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            graphs[name][0].replay()
+            end.record()
+            end.synchronize()
+            times[name].append(start.elapsed_time(end) / 1e3 / CALLS)
+    for name, (_, out, _) in graphs.items():  # what the timed calls themselves wrote
+        got = torch.cat([t.sequence(out, n)[:, head] for n, head in samples])
+        result.errors[name] = float((got - exact).abs().max())
+        result.seconds[name] = statistics.median(times[name])
+    return result
+
+
+def _reference(t: Tensors, n: int, head: int, plain: bool) -> Tensor:
+    """One head of one sequence."""
+    key_head = head * t.case.kv_heads // t.case.heads
+    q, k, v = t.sequence(t.q, n)[:, head], t.sequence(t.k, n)[:, key_head], t.sequence(t.v, n)[:, key_head]
+    options = {name: value for name, value in t.options.items() if name not in ("layout", "q_lens")}
+    for name in options.keys() & {"alibi_slopes", "sink_logits"}:
+        options[name] = options[name][head, None]
+    if t.case.bias == "relative":
+        options["bias_values"] = options["bias_values"][:, head, None]
+    elif "bias_values" in options:
+        options["bias_values"] = options["bias_values"].expand(t.batch, -1, -1, -1)[n, head]
+    out: Tensor = reference.attention(q, k, v, **options, plain=plain)
+    return out
