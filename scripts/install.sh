@@ -1,0 +1,39 @@
+#!/bin/sh
+# Installs attnd into .venv, editable: install.sh PYTHON cpu|cuda [EXTRA]
+set -eu
+cd "$(dirname "$0")/.."
+python=$1 build=$2 extra=${3:-}
+
+fail() {
+    echo "attnd: $*" >&2
+    exit 1
+}
+
+case $build in
+    cpu) torch=torch==2.13.0+cpu ;;
+    cuda) torch=torch==2.11.0 ;; # the release that the kernels ran on; pyproject.toml pins Triton
+    *) fail "TORCH is '$build', but must be cpu or cuda" ;;
+esac
+
+if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
+    advice="name one, as in 'make serve PYTHON=python3.12'"
+    version=$("$python" --version 2>&1) || fail "'$python' does not run, and Python 3.11 or later is needed: $advice"
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+        fail "'$python' is $version, but 3.11 or later is needed: $advice"
+    "$python" -m venv .venv
+fi
+
+pip() {
+    .venv/bin/python -m pip --disable-pip-version-check "$@"
+}
+
+echo "attnd: installing into .venv, with the $build build of torch ($torch)"
+# The usual torch for Linux brings gigabytes of CUDA. Only "+cpu" rules that out, and most indexes lack it.
+if [ "$build" = cpu ] && ! pip install --quiet --no-deps "$torch" 2>.venv/torch.log; then
+    echo "attnd: pip did not get $torch (see .venv/torch.log), so it comes from PyTorch's CPU index"
+    pip install --quiet 'uv>=0.8'
+    .venv/bin/uv pip install --python .venv/bin/python --torch-backend=cpu --no-deps "$torch" ||
+        fail "found no $torch: give pip a source that has it, or take the CUDA build (several GB) with TORCH=cuda"
+fi
+# Naming torch again keeps the resolver from swapping it for another build.
+pip install --quiet --editable ".${extra:+[$extra]}" "$torch"
