@@ -59,7 +59,8 @@ def attention(
         full = _to(tensor, score_axes[len(score_axes) - tensor.dim() :], "bhqk").expand(scores_shape)
         return full[n, :, : sqs[n], : sks[n]]
 
-    if alibi_slopes is None and _is_alibi(bias):
+    bias = _bias_object(bias)
+    if alibi_slopes is None and bias["type"] == "alibi":
         alibi_slopes = torch.tensor(paper_slopes(heads), dtype=torch.float64, device=q.device)
 
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float64)
@@ -77,7 +78,11 @@ def attention(
             s = softcap * torch.tanh(s / softcap)
         s = s.to(torch.promote_types(dtype, torch.float32))  # a bias is not narrowed to q's dtype
         visible, distance = structure(mask, sq, sk, n, q.device)
-        if bias_values is not None:
+        if bias_values is not None and bias["type"] == "relative":
+            settings = bias.get("max_distance", 128), bias.get("bidirectional", True)
+            buckets = t5_buckets(distance, len(bias_values), *settings)
+            s = s + _finite_as(bias_values, s.dtype).T[:, buckets]
+        elif bias_values is not None:
             s = s + _finite_as(of_sequence(bias_values, n), s.dtype)
         if alibi_slopes is not None:
             s = s - alibi_slopes.to(s.dtype).expand(len(sqs), heads)[n, :, None, None] * distance.abs()
@@ -148,6 +153,21 @@ def paper_slopes(heads: int) -> list[float]:
     return slopes if whole == heads else slopes + paper_slopes(2 * whole)[::2][: heads - whole]
 
 
+def t5_buckets(distance: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
+    """The row of a relative bias's table for each distance `j - p`.
+
+    Its float32 arithmetic is a part of the definition, and is done on the CPU: a GPU rounds otherwise.
+    """
+    distinct, place = distance.unique(return_inverse=True)
+    d = distinct.long().cpu()
+    side = buckets // 2 if bidirectional else buckets
+    exact = side // 2
+    size = d.abs() if bidirectional else (-d).clamp(min=0)
+    share = torch.log(size.clamp(min=exact).float() / exact) / math.log(max_distance / exact)
+    bucket = torch.where(size < exact, size, exact + (share * (side - exact)).long()).clamp(max=side - 1)
+    return (bucket + side * (bidirectional & (d > 0))).to(distance.device)[place]
+
+
 def _as_object(mask: Spec | None) -> Mapping[str, Any]:
     if isinstance(mask, Mapping):
         return mask
@@ -171,11 +191,12 @@ def _as_object(mask: Spec | None) -> Mapping[str, Any]:
     )
 
 
-def _is_alibi(bias: Spec | None) -> bool:
+def _bias_object(bias: Spec | None) -> Mapping[str, Any]:
     if isinstance(bias, str) and bias.lstrip().startswith("{"):
         bias = json.loads(bias)
-    word = bias["type"] if isinstance(bias, Mapping) else str(bias)
-    return word.strip().lower().startswith(("2", "a"))
+    if isinstance(bias, Mapping):
+        return {name: value for name, value in bias.items() if value is not None}
+    return {"type": "alibi" if str(bias).strip().lower().startswith(("2", "a")) else "as its tensors imply"}
 
 
 def _finite_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

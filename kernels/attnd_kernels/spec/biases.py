@@ -1,23 +1,27 @@
 """Bias specs, and ALiBi's slopes."""
 
+import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnd_kernels.spec.errors import InvalidRequest, shown
 from attnd_kernels.spec.parsing import INTEGER, Parser, object_type, parse_integer
-
-BiasKind = Literal["none", "elementwise", "alibi"]
+from attnd_kernels.spec.problem import BiasKind
+from attnd_kernels.spec.relative import Relative, read_relative
 
 
 class Bias(NamedTuple):
     kind: BiasKind
     rank: int | None = None  # as written: how many of the head and batch axes its tensor has in full
+    relative: Relative | None = None
 
     def canonical(self) -> str:
+        if self.relative:
+            return json.dumps({"type": self.kind, **self.relative._asdict()}, separators=(",", ":"))
         name = {"none": "n", "elementwise": "e", "alibi": "alibi"}[self.kind]
         return f"{name}[{self.rank}]" if self.rank else name
 
@@ -30,7 +34,7 @@ _WORDS = {
     **dict.fromkeys(("2", "a", "alibi"), ALIBI),
 }
 _RANKED = re.compile(rf"(e|elementwise|a|alibi)\s*(?::{INTEGER}|\[{INTEGER}\])")
-_FIELDS = {"elementwise": (), "alibi": (), "relative": ("max_distance", "bidirectional")}
+_FIELDS = {"elementwise": (), "alibi": (), "relative": Relative._fields}
 
 
 def default_slopes(heads: int) -> NDArray[np.float64]:
@@ -59,11 +63,7 @@ def _from_string(text: str) -> Bias:
 
 def _from_object(fields: Mapping[str, Any]) -> Bias:
     kind = object_type("bias", fields, _FIELDS)
-    if kind == "relative":
-        raise InvalidRequest(
-            'bias.type is "relative", which is not supported yet: expand its table into an elementwise bias'
-        )
-    return _WORDS[kind]
+    return Bias("relative", relative=read_relative(fields)) if kind == "relative" else _WORDS[kind]
 
 
 parse_bias = Parser("bias", _from_string, _from_object)

@@ -79,6 +79,7 @@ def check(
         scale=scale,
         softcap=softcap,
         bias=the_bias.kind,
+        relative=the_bias.relative,
         outputs=outputs,
     )
 

@@ -21,13 +21,16 @@ def resolve_bias(spec: object, tensors: Mapping[str, TensorInfo]) -> Bias:
             )
         return ELEMENTWISE if values else ALIBI if slopes else NO_BIAS
     bias = parse_bias(spec)
+    kind = "elementwise" if bias.relative else bias.kind  # both take bias_values
     for name, came, user in (("bias_values", values, "elementwise"), ("alibi_slopes", slopes, "alibi")):
-        if came and bias.kind != user:
+        if came and kind != user:
             raise InvalidRequest(
                 f'{name} came, but bias {bias.kind} would not use it: drop it, or set "{user}"'
             )
     if bias.kind == "elementwise" and not values:
         raise InvalidRequest("bias_values is missing, but an elementwise bias needs it")
+    if bias.relative and not values:
+        raise InvalidRequest("bias_values is missing, but a relative bias needs it, as [buckets, heads]")
     return bias
 
 
@@ -35,7 +38,11 @@ def check_extras(tensors: Mapping[str, TensorInfo], bias: Bias, probs: Shape, ba
     """`probs` is that output's shape, whether or not it is asked for."""
     if values := tensors.get("bias_values"):
         _require_float("bias_values", values)
-        _require_broadcast("bias_values", values.shape, probs)
+        if bias.relative:
+            _require_table(values.shape, heads)
+            bias.relative.check_buckets(values.shape[0])
+        else:
+            _require_broadcast("bias_values", values.shape, probs)
         if bias.rank is not None:
             _require_rank("bias_values", values.shape, bias, _ranked_shape(bias.rank, probs, batch, heads))
     if slopes := tensors.get("alibi_slopes"):
@@ -82,6 +89,14 @@ def _require_broadcast(name: str, shape: Shape, probs: Shape) -> None:
     ):
         raise InvalidRequest(
             f"{name} has shape {_text(shape)}, but must broadcast to the scores' {_text(probs)}"
+        )
+
+
+def _require_table(shape: Shape, heads: int) -> None:
+    if len(shape) != 2 or shape[1] != heads:
+        raise InvalidRequest(
+            f"bias_values has shape {_text(shape)}, but a relative bias needs [buckets, {heads}], "
+            "a column for each query head"
         )
 
 

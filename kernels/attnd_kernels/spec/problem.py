@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from attnd_kernels.spec.ranges import KeyRanges
+from attnd_kernels.spec.relative import Relative
+
+BiasKind = Literal["none", "elementwise", "alibi", "relative"]
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 
@@ -30,7 +33,8 @@ class Problem:
     ranges: KeyRanges
     scale: float
     softcap: float  # 0 for none
-    bias: Literal["none", "elementwise", "alibi"]
+    bias: BiasKind
+    relative: Relative | None  # the settings of a relative bias
     outputs: dict[str, TensorInfo]  # "out", then "lse" and "probs" if asked for
     _area: int | None = field(default=None, init=False, repr=False)
 

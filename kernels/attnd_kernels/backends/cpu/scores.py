@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.cpu.blocks import Block
 from attnd_kernels.backends.cpu.groups import Group
 from attnd_kernels.spec.biases import default_slopes
@@ -19,7 +20,7 @@ class ScoreChanges:
     def __init__(self, problem: Problem, inputs: Tensors, dtype: torch.dtype) -> None:
         """`dtype` is that of the scores: float32 or float64."""
         self.dtype = dtype
-        self._bias = like_scores(inputs["bias_values"], problem) if "bias_values" in inputs else None
+        self._bias = like_scores(inputs["bias_values"], problem) if problem.bias == "elementwise" else None
         self._visible = like_scores(inputs["mask_values"], problem) if "mask_values" in inputs else None
         self._slopes: torch.Tensor | None = None
         if problem.bias == "alibi":
@@ -27,9 +28,14 @@ class ScoreChanges:
             slopes = torch.from_numpy(default_slopes(problem.heads)) if given is None else given
             self._slopes = narrowed(slopes, dtype).reshape(-1, problem.heads, 1, 1)
             self._steep = bool((self._slopes.abs() > torch.finfo(dtype).max / LENGTH_LIMIT / 2).any())
+        self._relative: tuple[torch.Tensor, torch.Tensor] | None = None
+        if relative := problem.relative:
+            values = inputs["bias_values"]
+            buckets = bucket_table(relative, len(values), horizon(relative, longest_sequence(problem)))
+            self._relative = values.T.to(dtype), buckets
 
     def __bool__(self) -> bool:
-        return not (self._bias is None and self._visible is None and self._slopes is None)
+        return any(part is not None for part in (self._bias, self._visible, self._slopes, self._relative))
 
     def added(self, group: Group, heads: slice, block: Block) -> torch.Tensor:
         """The bias, and -inf where a key is hidden: `[n or 1, h or 1, rows, keys]`, to be read only."""
@@ -41,6 +47,11 @@ class ScoreChanges:
             added = distance.abs_().to(self.dtype) * -_part(self._slopes, group, heads, block)
             if self._steep:  # a finite slope hides no key
                 added.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
+        elif self._relative is not None:
+            values, buckets = self._relative
+            first = block.first_row + int(group.ranges.shift[0])
+            positions = range(first, first + size[0])
+            added = joined([_diagonals(values[heads], buckets, positions, s) for s in block.spans], 2)[None]
         elif self._bias is not None:
             bias = _part(self._bias, group, heads, block)
             as_it_is = bias.dtype == self.dtype and bias.shape[2:] == size and bias.stride(3) == 1
@@ -66,6 +77,14 @@ def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def joined(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), axis)
+
+
+def _diagonals(values: torch.Tensor, buckets: torch.Tensor, positions: range, keys: slice) -> torch.Tensor:
+    """A relative bias as `[h, rows, keys]`. Each diagonal is looked up once, and rows are copied from that."""
+    reach = len(buckets) // 2
+    distance = torch.arange(keys.start - positions[-1], keys.stop - positions[0], device="cpu")
+    line = values.index_select(1, buckets[distance.clamp_(-reach, reach) + reach])
+    return line.unfold(1, keys.stop - keys.start, 1).flip(1).contiguous()
 
 
 def _part(tensor: torch.Tensor, group: Group, heads: slice, block: Block) -> torch.Tensor:

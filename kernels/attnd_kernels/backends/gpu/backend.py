@@ -105,7 +105,7 @@ class TritonBackend(Backend, Generic[V]):
             self._merger(variant.dtype, variant.v_width).launch(tables.merge_count, stream, tables.merges, bases)
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             # The graph will read these long after the caches that own them have moved on.
-            self._in_graphs += [tables, *(job.operands.get(table.SLOPES) for job in batch)]
+            self._in_graphs += [tables, *(job.cached for job in batch)]
         return None
 
 

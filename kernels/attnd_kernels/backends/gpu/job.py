@@ -33,6 +33,7 @@ class GpuJob(Job):
     sequences: bytes  # its rows of the sequence table
     mask: MaskTiles | None
     shares_bias: bool  # whether all its sequences read one large bias
+    cached: torch.Tensor | None  # what its bias reads that a cache may own
 
 
 def make_job(
@@ -53,9 +54,14 @@ def make_job(
     if "sink_logits" in inputs:
         operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
 
-    bias_step, reach, shares_bias = 1, 0, False
+    bias_step, reach, shares_bias, cached = 1, 0, False, None
     if problem.bias == "alibi":
         operands[table.SLOPES] = forms.slopes(problem, inputs.get("alibi_slopes"), q.device)
+        cached = operands[table.SLOPES].tensor
+    elif problem.relative:
+        operands[table.BIAS], reach, cached = forms.by_distance(
+            problem, problem.relative, inputs["bias_values"]
+        )
     elif problem.bias == "elementwise":
         values, bias_step = forms.tile_readable(inputs["bias_values"], problem)
         operands[table.BIAS] = forms.broadcast(values)
@@ -85,7 +91,9 @@ def make_job(
         strides[3 * name : 3 * name + 3] = found.strides
         present |= 1 << name
     kind = forms.bias_kind(problem, inputs)
-    fields = _FIELDS.pack(*strides, present, *head_dims, kind, bias_step, reach, problem.scale, problem.softcap)
+    fields = _FIELDS.pack(
+        *strides, present, *head_dims, kind, bias_step, reach, problem.scale, problem.softcap
+    )
     return GpuJob(
         problem=problem,
         inputs=inputs,
@@ -100,6 +108,7 @@ def make_job(
         sequences=rows.tobytes(),
         mask=mask,
         shares_bias=shares_bias,
+        cached=cached,
     )
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from attnd_kernels.backends.base import Tensors
+from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.relative import Relative
 from attnd_kernels.views import canonical, like_scores
 
 VECTOR_BYTES = 16
@@ -20,6 +22,12 @@ _DENSE_KINDS = {torch.float16: table.DENSE_FLOAT16, torch.bfloat16: table.DENSE_
 class Operand(NamedTuple):
     tensor: torch.Tensor
     strides: tuple[int, int, int]  # bytes, for sequence, head and row
+
+
+class RelativeBias(NamedTuple):
+    values: Operand  # float32 [heads, 2 * (reach + RELATIVE_MARGIN) + 1], with distance 0 in the middle
+    reach: int  # from here on the bias is constant, or there is no pair
+    buckets: torch.Tensor  # what `values` was gathered by
 
 
 def operand(tensor: torch.Tensor, layout: str) -> Operand:
@@ -45,7 +53,9 @@ def vector_rows(tensor: torch.Tensor, layout: str) -> Operand:
     return operand(_padded(tensor.movedim(axis, -1), table.ALIGN), layout.replace("d", "") + "d")
 
 
-def allocate_outputs(problem: Problem, like: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[int, Operand]]:
+def allocate_outputs(
+    problem: Problem, like: torch.Tensor
+) -> tuple[dict[str, torch.Tensor], dict[int, Operand]]:
     """The outputs by name, and as operands. Kernels write neither padding rows nor hidden `probs`."""
     has_padding = not problem.packed and bool((problem.ranges.sq < problem.rows).any())
     axis, row_axes = problem.layout.index("d"), problem.layout.replace("d", "")
@@ -68,12 +78,22 @@ def allocate_outputs(problem: Problem, like: torch.Tensor) -> tuple[dict[str, to
 def bias_kind(problem: Problem, inputs: Tensors) -> int:
     if problem.bias == "elementwise":
         return _DENSE_KINDS.get(inputs["bias_values"].dtype, table.DENSE_FLOAT32)
-    return {"none": table.NO_BIAS, "alibi": table.ALIBI}[problem.bias]
+    return {"none": table.NO_BIAS, "alibi": table.ALIBI, "relative": table.RELATIVE}[problem.bias]
 
 
 def slopes(problem: Problem, given: torch.Tensor | None, device: torch.device) -> Operand:
     values = _default_slopes(problem.heads, device) if given is None else given
     return per_head(values)
+
+
+def by_distance(problem: Problem, relative: Relative, values: torch.Tensor) -> RelativeBias:
+    """Spreads `[buckets, heads]` over the distances: one launch, and one more unless it is float32."""
+    longest = longest_sequence(problem)
+    buckets, reach = _device_buckets(relative, values.shape[0], horizon(relative, longest), values.device)
+    if reach > longest:
+        buckets, reach = buckets[reach - longest : longest - reach], longest
+    spread = _as_float32(values).T.index_select(1, buckets)
+    return RelativeBias(Operand(spread, (0, 4 * spread.stride(0), 0)), reach, buckets)
 
 
 def per_head(values: torch.Tensor) -> Operand:
@@ -128,6 +148,16 @@ def _as_float32(values: torch.Tensor) -> torch.Tensor:
         limit = torch.finfo(torch.float32).max
         values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
     return values.float()
+
+
+@lru_cache(16)
+def _device_buckets(
+    relative: Relative, buckets: int, horizon: int, device: torch.device
+) -> tuple[torch.Tensor, int]:
+    """`bucket_table` with its margins, and its reach."""
+    inner = bucket_table(relative, buckets, horizon)
+    before, after = (end.expand(table.RELATIVE_MARGIN) for end in (inner[0], inner[-1]))
+    return torch.cat([before, inner, after]).to(device), len(inner) // 2
 
 
 @lru_cache(64)
