@@ -25,6 +25,7 @@ def each(tensor):
 PADDED = {"q": info(2, 4, 3, 8), "k": info(2, 2, 5, 8), "v": info(2, 2, 5, 6)}
 PACKED = {"q": info(7, 4, 8), "k": info(9, 2, 8), "v": info(9, 2, 6)}
 PACKED |= {"layout": "thd", "q_lens": [3, 0, 4], "kv_lens": [1, 2, 6]}
+RELATIVE = {"type": "relative"}
 WINDOW = {"type": "window", "left": 1, "right": 0, "align": "top_left"}
 
 
@@ -158,7 +159,20 @@ def test_accepted(changes, bias):
         ({"mask": {"type": "prefix", "length": [1], "align": "top_left"}}, "mask.length lists 1 lengths"),
         ({"bias": False}, "invalid bias value: false"),
         ({"bias": {"type": "alibi", "slopes": [1]}}, 'bias has the field "slopes"'),
-        ({"bias": {"type": "relative", "max_distance": 128}}, "not supported yet"),
+        ({"bias": RELATIVE}, "bias_values is missing, but a relative bias"),
+        ({"bias": RELATIVE, "alibi_slopes": info(4)}, "alibi_slopes came, but bias relative"),
+        ({"bias": RELATIVE, "bias_values": info(4, 32)}, "[4, 32], but a relative bias needs [buckets, 4]"),
+        ({"bias": RELATIVE, "bias_values": info(32, 1)}, "needs [buckets, 4]"),
+        ({"bias": RELATIVE, "bias_values": info(1, 32, 4)}, "needs [buckets, 4]"),
+        ({"bias": RELATIVE, "bias_values": info(32, 4, dtype="int64")}, "bias_values is int64"),
+        ({"bias": RELATIVE, "bias_values": info(3, 4)}, "a bidirectional relative bias needs at least 4"),
+        ({"bias": RELATIVE | {"bidirectional": False}, "bias_values": info(1, 4)}, "needs at least 2"),
+        ({"bias": RELATIVE | {"max_distance": 8}, "bias_values": info(32, 4)}, "must be above 8"),
+        ({"bias": RELATIVE | {"max_distance": -128}}, "bias.max_distance is -128"),
+        ({"bias": RELATIVE | {"max_distance": 128.0}}, "bias.max_distance is 128.0"),
+        ({"bias": RELATIVE | {"max_distance": 10**400}}, "must be below 2^63"),
+        ({"bias": RELATIVE | {"bidirectional": "false"}}, 'bias.bidirectional is "false"'),
+        ({"bias": RELATIVE | {"num_buckets": 32}}, 'bias has the field "num_buckets"'),
         ({"bias": "n", "alibi_slopes": info(4)}, "alibi_slopes came, but bias none"),
         ({"bias_values": info(5), "alibi_slopes": info(4)}, "one bias"),
         ({"bias_values": info(5, dtype="bool")}, "bias_values is bool"),

@@ -8,6 +8,7 @@ from tests.service.harness import EXAMPLE, SAFETENSORS
 jsonschema = pytest.importorskip("jsonschema")
 
 FLAT = {"dtype": "float16", "shape": [1, 1], "data": [1]}
+TABLE = {"bias_values": [[0], [1], [2], [3]]}
 ACCEPTED = [
     *(case["request"] for case in ATTENTION),
     dict.fromkeys("qkv", FLAT)
@@ -15,6 +16,9 @@ ACCEPTED = [
     dict.fromkeys("qkv", FLAT | {"data": "ADw="}) | {"return_probs": True, "bias": {"type": "alibi"}},
     EXAMPLE | {"mask": {"type": "window", "left": None, "right": 0, "sink_tokens": 1, "align": None}},
     EXAMPLE | {"mask": {"type": "generic", "y": 1, "x": 1}, "bias": None, "timeout_ms": 100_000},
+    EXAMPLE | TABLE | {"bias": {"type": "relative"}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "max_distance": None, "bidirectional": False}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "max_distance": 2**63 - 1, "bidirectional": True}},
 ]
 REFUSED = [
     {"q": [[1]], "k": [[1]]},
@@ -25,7 +29,10 @@ REFUSED = [
     EXAMPLE | {"mask_values": [0.5, 1]},
     EXAMPLE | {"mask": 3},
     EXAMPLE | {"mask": {"type": "window", "left": 1}},
-    EXAMPLE | {"bias": {"type": "relative"}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "max_distance": 1}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "max_distance": 2**63}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "bidirectional": "true"}},
+    EXAMPLE | TABLE | {"bias": {"type": "relative", "num_buckets": 4}},
     EXAMPLE | {"softcap": -1},
     EXAMPLE | {"q_lens": [-1]},
 ]

@@ -56,7 +56,11 @@ def test_unknown_names_get_advice(server, name, advice):
         ({"mask": {"type": "window", "left": 1}}, "mask.right"),
         ({"mask": {"type": "causal", "left": 1}}, "left"),
         ({"mask": {"type": "chunked", "size": 0}}, "mask.size"),
-        ({"bias": {"type": "relative", "max_distance": 128, "bidirectional": True}}, "not supported yet"),
+        ({"bias": {"type": "relative"}}, "bias_values is missing"),
+        ({"bias": {"type": "relative", "max_distance": 128.5}}, "bias.max_distance is 128.5"),
+        ({"bias": {"type": "relative", "bidirectional": 1}}, "bias.bidirectional is 1"),
+        ({"bias": {"type": "relative"}, "bias_values": [1, 2, 3, 4]}, "needs [buckets, 1]"),
+        ({"bias": {"type": "relative"}, "bias_values": [[1], [2]]}, "needs at least 4"),
     ],
 )
 def test_bad_options(server, options, fragment):

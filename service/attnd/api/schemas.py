@@ -77,9 +77,22 @@ class AlibiBias(Strict):
     type: Literal["alibi"]
 
 
+class RelativeBias(Strict):
+    """Adds the row of `bias_values` that T5's bucket for the key's distance picks."""
+
+    type: Literal["relative"]
+    max_distance: int | None = Field(
+        None, ge=2, lt=2**63, description="Keys from this distance on share a bucket. Default 128."
+    )
+    bidirectional: bool | None = Field(
+        None, description="True, the default, for an encoder; false for a decoder."
+    )
+
+
 MaskObject = CausalMask | WindowMask | GenericMask | PrefixMask | ChunkedMask
 Mask = str | Literal[0, 1, 2] | Annotated[MaskObject, Field(discriminator="type")]
-Bias = str | Literal[0, 1, 2] | Annotated[ElementwiseBias | AlibiBias, Field(discriminator="type")]
+BiasObject = ElementwiseBias | AlibiBias | RelativeBias
+Bias = str | Literal[0, 1, 2] | Annotated[BiasObject, Field(discriminator="type")]
 Lengths = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
 
 
@@ -146,7 +159,9 @@ class AttentionRequest(Options):
     q: Tensor
     k: Tensor
     v: Tensor
-    bias_values: Tensor | None = Field(None, description="Added to the scores; broadcasts to probs.")
+    bias_values: Tensor | None = Field(
+        None, description="Added to the scores; broadcasts to probs. For a relative bias: [buckets,h]."
+    )
     alibi_slopes: Tensor | None = Field(None, description="[h], [1,h] or [b,h].")
     mask_values: Flags | MaskTensor | None = Field(None, description="ANDed with mask; broadcasts to probs.")
     sink_logits: Tensor | None = Field(None, description="[h]; joins the softmax's denominator.")

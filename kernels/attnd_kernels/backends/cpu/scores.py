@@ -80,7 +80,7 @@ def joined(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
 
 
 def _diagonals(values: torch.Tensor, buckets: torch.Tensor, positions: range, keys: slice) -> torch.Tensor:
-    """A relative bias as `[h, rows, keys]`. Each diagonal is looked up once, and rows are copied from that."""
+    """A relative bias as `[h, rows, keys]`. Each diagonal is looked up once; rows are copies."""
     reach = len(buckets) // 2
     distance = torch.arange(keys.start - positions[-1], keys.stop - positions[0], device="cpu")
     line = values.index_select(1, buckets[distance.clamp_(-reach, reach) + reach])
