@@ -15,10 +15,11 @@ class Settings(NamedTuple):
     precision: str = "ieee"
 
 
+# For Ampere, Triton also keeps four float32 tiles of scores in shared memory, which bounds rows * keys.
 HALF = {
-    64: Settings(128, 64, 8, 3),
-    128: Settings(128, 64, 8, 2),
-    256: Settings(64, 32, 4, 2),
+    64: Settings(64, 64, 4, 2),
+    128: Settings(64, 32, 4, 3),
+    256: Settings(64, 32, 4, 1),
     512: Settings(32, 32, 8, 1),
 }
 SINGLE = {
