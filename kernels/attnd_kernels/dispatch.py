@@ -24,12 +24,13 @@ class Dispatcher:
     the same `batch_key`.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, backends: Sequence[Backend] | None = None) -> None:
+        """`backends` replaces those that the device would get."""
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
-        self._backends = {backend.name: backend for backend in _backends_for(device)}
+        self._backends = {backend.name: backend for backend in backends or _backends_for(device)}
 
     @property
     def backend(self) -> str:
@@ -45,17 +46,24 @@ class Dispatcher:
         return CPU if problem.dtype == "float64" else self.device
 
     def prepare(self, problem: Problem, inputs: Tensors, backend: str | None = None) -> Job:
-        """Makes a job on the fastest back end that takes the request, or on the one named."""
+        """Makes a job on the fastest back end that takes the request, or on the one named.
+
+        A named back end is compiled here, so that a fallback can never swap it for another.
+        """
         usable = self._usable()
         if backend is None:
             return next(b for b in usable if b.refusal(problem, inputs) is None).prepare(problem, inputs)
         chosen = next((b for b in usable if b.name == backend), None)
         if chosen is None:
             names = ", ".join(b.name for b in usable)
-            raise InvalidRequest(f"backend is {backend!r}, but {self.device} has only {names}")
+            why = self.fallback if backend in self._backends else f"{self.device} has only {names}"
+            raise InvalidRequest(f"backend is {backend!r}, but {why}")
         if refusal := chosen.refusal(problem, inputs):
             raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
-        return chosen.prepare(problem, inputs)
+        job = chosen.prepare(problem, inputs)
+        if not (chosen.is_compiled(job.variant) or self._compile(chosen, job.variant)):
+            raise InvalidRequest(f"backend is {backend!r}, but {self.fallback}")
+        return job
 
     def is_compiled(self, job: Job) -> bool:
         return self._backends[job.backend].is_compiled(job.variant)
@@ -79,6 +87,8 @@ class Dispatcher:
         return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
 
     def _compile(self, backend: Backend, variant: Hashable) -> bool:
+        if backend not in self._usable():  # it failed on another variant meanwhile
+            return False
         try:
             backend.compile(variant)
         except Exception as error:
