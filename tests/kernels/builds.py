@@ -1,0 +1,35 @@
+"""Compiles kernels with no GPU, and reports on them. Its process must not have TRITON_INTERPRET set."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+
+from attnd_kernels.backends.gpu.compiler import INTERPRETED
+
+
+class Build(NamedTuple):
+    shared_bytes: int
+    ptx: str
+
+
+def build(backend_class, variant, capability):
+    """The variant's kernel, then those that run before and after it."""
+    assert not INTERPRETED
+    kernels = backend_class(torch.device("cpu")).kernels(variant)
+    binaries = [kernel.build(capability) for kernel in kernels]
+    assert all(binary.asm["cubin"] for binary in binaries)
+    return [Build(binary.metadata.shared, binary.asm["ptx"]) for binary in binaries]
+
+
+def assembler_log(ptx):
+    """What ptxas says of an sm_90 kernel. Triton throws that away."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ptx")
+        source.write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", source]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr

@@ -1,0 +1,116 @@
+"""What can be known of the GPU kernels with no GPU: that they compile, fit, and use the right units."""
+
+import itertools
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.hopper import tuning
+from attnd_kernels.backends.hopper.backend import HopperBackend
+from attnd_kernels.backends.portable.backend import PortableBackend, PortableVariant
+from tests.kernels import builds
+
+# For one program. sm_80 itself has more, but sm_86 and sm_89 run the same code in 99 KB.
+SHARED_BYTES = {90: 227 << 10, 80: 99 << 10}
+BARRIER_BYTES = 2 << 10  # all that hopper keeps in shared memory besides tiles
+DENSE_BYTES = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}
+
+
+def hopper(dtype, head_dim, v_head_dim=None, bias=table.NO_BIAS, softcap=False, masked=False, short=False):
+    return tuning.configure(dtype, head_dim, v_head_dim or head_dim, bias, softcap, masked, short)
+
+
+HOPPER_VARIANTS = {
+    "plain 64": hopper("float16", 64),
+    "plain 128": hopper("bfloat16", 128),
+    "alibi, softcap, 80": hopper("float16", 80, bias=table.ALIBI, softcap=True),
+    "relative, 96": hopper("bfloat16", 96, bias=table.RELATIVE),
+    "bfloat16 bias, masked": hopper("bfloat16", 128, bias=table.DENSE_BFLOAT16, masked=True),
+    "float32 bias, 256": hopper("float16", 256, bias=table.DENSE_FLOAT32),
+    "short, 192 by 128": hopper("bfloat16", 192, 128, short=True),
+    "short, float16 bias, masked": hopper("float16", 64, bias=table.DENSE_FLOAT16, masked=True, short=True),
+}
+PORTABLE_VARIANTS = [
+    (90, "bfloat16", 128, True),
+    (90, "float16", 512, False),
+    (90, "float32", 64, True),
+    (90, "float32", 256, False),
+    (80, "float16", 64, False),
+    (80, "bfloat16", 128, False),
+    (80, "bfloat16", 256, False),
+    (80, "float16", 512, True),
+    (80, "float32", 128, True),
+    (80, "float32", 512, True),
+]
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """A process of its own, since Triton chooses between compiling and interpreting on import."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(int).result()  # starts the process
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def tile_bytes(config):
+    qk, v = sum(config.qk_widths), sum(config.v_widths)
+    by_row = config.rows * (config.q_slots * qk + config.staged * v)
+    by_key = config.keys * (config.k_slots * qk + config.v_slots * v)
+    bias = config.bias_slots * config.rows * config.keys * DENSE_BYTES.get(config.bias, 0)
+    return 2 * (by_row + by_key) + bias
+
+
+def matrix_instructions(ptx):
+    return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", ptx))
+
+
+@pytest.mark.parametrize("name", HOPPER_VARIANTS)
+def test_hopper(compiler, name):
+    config = HOPPER_VARIANTS[name]
+    kernel, *others = compiler(builds.build, HopperBackend, config, 90)
+    assert len(others) == 2 * config.masked + config.short
+    assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[90]
+    # This makes the arithmetic of the next test true of the kernels that are not compiled here.
+    assert 0 <= kernel.shared_bytes - tile_bytes(config) <= BARRIER_BYTES
+
+    assert {found.split(".")[0] for found in matrix_instructions(kernel.ptx)} == {"wgmma"}
+    copies = set(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.(shared|global)", kernel.ptx))
+    assert copies == ({"shared", "global"} if config.staged else {"shared"})
+
+    # Where ptxas cannot prove that a wgmma's registers are left alone, it waits after each one.
+    # The results stay right, and only this remark shows that all overlap is lost.
+    log = compiler(builds.assembler_log, kernel.ptx)
+    assert "Used" in log
+    assert "serialized" not in log
+
+
+def test_every_hopper_configuration_fits():
+    sizes = range(8, 257, 8)
+    kinds = table.NO_BIAS, table.ALIBI, table.RELATIVE, *DENSE_BYTES
+    flags = [(False, True)] * 3
+    for request in itertools.product(("float16", "bfloat16"), sizes, sizes, kinds, *flags):
+        config = tuning.configure.__wrapped__(*request)
+        assert sum(config.qk_widths) >= request[1] and sum(config.v_widths) >= request[2], request
+        assert tile_bytes(config) + BARRIER_BYTES <= SHARED_BYTES[90], request
+
+
+@pytest.mark.parametrize(("capability", "dtype", "width", "rich"), PORTABLE_VARIANTS)
+def test_portable(compiler, capability, dtype, width, rich):
+    variant = PortableVariant(dtype, width, rich)
+    kernel, *others = compiler(builds.build, PortableBackend, variant, capability)
+    assert f".target sm_{capability}" in kernel.ptx
+    assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[capability]
+
+    used = matrix_instructions(kernel.ptx)
+    if dtype == "float32":
+        assert "tf32" not in kernel.ptx
+        assert bool(used) == (variant.settings.precision == "bf16x6")
+    else:
+        assert used
+    operands = ".f16.f16" if dtype == "float16" else ".bf16.bf16"
+    assert all(f".f32{operands}" in found for found in used), "sums must be taken in float32"

@@ -1,0 +1,237 @@
+"""The order of a launch's work, read back from its tables as a kernel would read it."""
+
+import ctypes
+import itertools
+import random
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from attnd_kernels.backends.gpu import launch, plan, sequences, table
+from attnd_kernels.backends.gpu.job import NO_ADDRESSES, Tile, make_job
+from attnd_kernels.spec.check import check
+from attnd_kernels.spec.problem import TensorInfo
+
+ROWS, LANES, DIM = 128, 132, 8
+KEY_BYTES = 2 * DIM * 2
+WAVE_KEYS = 8192
+
+each_seed = pytest.mark.parametrize("seed", range(12))
+
+
+@pytest.fixture(autouse=True)
+def small_waves(monkeypatch):
+    """So that small requests fill several."""
+    monkeypatch.setattr(plan, "WAVE_BYTES", WAVE_KEYS * KEY_BYTES)
+    launch._upload_once.cache_clear()
+    yield
+    launch._upload_once.cache_clear()
+
+
+def job_for(q_lens, kv_lens, heads=1, kv_heads=1, bias_shape=None, **options):
+    batch, sq, sk = len(q_lens), max(q_lens, default=0), max(kv_lens, default=0)
+    shapes = {"q": (batch, heads, sq, DIM)} | dict.fromkeys("kv", (batch, kv_heads, sk, DIM))
+    if bias_shape:
+        shapes["bias_values"] = bias_shape
+    infos = {name: TensorInfo(shape, "float16") for name, shape in shapes.items()}
+    inputs = {name: torch.empty(shape, dtype=torch.float16) for name, shape in shapes.items()}
+    problem = check(infos, q_lens=q_lens, kv_lens=kv_lens, **options)
+    return make_job(problem, inputs, "portable", None, Tile(ROWS, 64), LANES, classifier=None)
+
+
+def random_job(draw, short=None):
+    short = draw.random() < 0.3 if short is None else short
+    batch, (heads, kv_heads) = draw.randint(1, 5), draw.choice([(1, 1), (4, 4), (6, 2), (8, 1), (12, 12)])
+    q_lens = [0, 1, 3, 50, ROWS] if short else [0, 1, ROWS - 1, ROWS, ROWS + 1, 700, 1500]
+    kv_lens = [0, 1, 300, 1024, 9000, 20000] if short else [0, 1, 200, 700, 1500, 3000, 9000]
+    q_lens, kv_lens = draw.choices(q_lens, k=batch), draw.choices(kv_lens, k=batch)
+    if short:
+        q_lens[0], kv_lens[0] = draw.randint(1, 40), draw.randint(4000, 20000)
+    chunked = {"type": "chunked", "size": 3000, "align": "bottom_right"}
+    mask = draw.choice([None, "b", "b:2000,0", "b:2000,0,4", chunked, *([] if short else ["t", "t:90,90"])])
+    return job_for(q_lens, kv_lens, heads, kv_heads, mask=mask)
+
+
+def random_batch(seed):
+    draw = random.Random(seed)
+    return [random_job(draw) for _ in range(draw.choice([1, 3, 6]))]
+
+
+class Launch(NamedTuple):
+    sequences: list[list[int]]
+    work: list[list[int]]
+    merges: list[list[int]]
+
+
+def launched(jobs):
+    tables, _ = launch.tables_for(jobs, ROWS, stream=0)
+
+    def read(address, count, fields):
+        start = address - tables.memory.data_ptr()
+        assert 0 <= start <= start + 4 * count * fields <= len(tables.memory)
+        return np.frombuffer(ctypes.string_at(address, 4 * count * fields), np.int32).reshape(-1, fields)
+
+    count = sum(len(job.sequences) for job in jobs) // (4 * table.SEQUENCE_FIELDS)
+    return Launch(
+        read(tables.work[1], count, table.SEQUENCE_FIELDS).tolist(),
+        read(tables.work[2], tables.work_count, table.WORK_FIELDS).tolist(),
+        read(tables.merges[2], tables.merge_count, table.WORK_FIELDS).tolist(),
+    )
+
+
+def rows_of(found, head, first):
+    """The heads and rows that a tile computes."""
+    pack = found[table.PACK]
+    offsets = range(first, min(first + ROWS, found[table.SQ] * pack))
+    return [(head + offset % pack, offset // pack) for offset in offsets]
+
+
+@each_seed
+def test_every_row_of_every_head_is_in_one_tile_for_each_split(seed):
+    jobs = random_batch(seed)
+    tables = launched(jobs)
+    splits, covered = {}, Counter()
+    for job, sequence, head, first in tables.work:
+        found = tables.sequences[sequence]
+        rows = rows_of(found, head, first)
+        assert rows, "a tile lies past its sequence"
+        assert len({head // found[table.GROUP] for head, _ in rows}) == 1, "a tile has two key heads"
+        splits[job, found[table.INDEX]] = found[table.SPLITS]
+        covered.update((job, found[table.INDEX], found[table.SPLIT], *place) for place in rows)
+    assert covered == Counter(
+        (n, index, *place)
+        for n, job in enumerate(jobs)
+        for index, sq in enumerate(job.problem.ranges.sq.tolist())
+        for place in itertools.product(range(splits.get((n, index), 1)), range(job.problem.heads), range(sq))
+    )
+
+
+@each_seed
+def test_within_one_wave_the_longest_go_first(seed, monkeypatch):
+    monkeypatch.setattr(plan, "WAVE_BYTES", 1 << 40)
+    draw = random.Random(seed)
+    masks = {None: lambda row, sk: sk, "t": lambda row, sk: min(row + 1, sk)}
+    chosen = draw.choices(list(masks), k=5)
+    lengths = [[draw.randint(1, 12) * ROWS for _ in range(6)] for _ in chosen]
+    jobs = [job_for(n[:3], n[3:], 4, 2, mask=mask) for n, mask in zip(lengths, chosen, strict=True)]
+    tables = launched(jobs)
+    keys = [
+        masks[chosen[job]](first + ROWS - 1, tables.sequences[sequence][table.SK])
+        for job, sequence, _, first in tables.work
+    ]
+    assert len(set(keys)) > 1
+    assert keys == sorted(keys, reverse=True)
+
+
+def test_each_wave_starts_again_from_its_longest():
+    sk = WAVE_KEYS  # a wave is one key head, and so two query heads
+    work = launched([job_for([sk], [sk], 6, 3, mask="t")]).work
+    assert [(head, first) for _, _, head, first in work] == [
+        (head, first)
+        for wave in (0, 2, 4)
+        for first in range(sk - ROWS, -1, -ROWS)
+        for head in (wave, wave + 1)
+    ]
+
+
+@each_seed
+def test_the_keys_in_use_at_once_are_bounded(seed):
+    """A key head is in use from its first tile to its last."""
+    draw = random.Random(seed)
+    tables = launched([random_job(draw) for _ in range(8)])
+    places = defaultdict(list)
+    for place, (_, sequence, head, _) in enumerate(tables.work):
+        places[sequence, head // tables.sequences[sequence][table.GROUP]].append(place)
+    in_use, sizes = np.zeros(len(tables.work), int), []
+    for (sequence, _), its in places.items():
+        found = tables.sequences[sequence]
+        sizes.append(found[table.SK] // found[table.SPLITS])
+        in_use[its[0] : its[-1] + 1] += sizes[-1]
+    # Waves are cut at multiples of their size, and the section that straddles a cut stays whole.
+    bound = WAVE_KEYS + max(WAVE_KEYS, *sizes)
+    assert sum(sizes) > 2 * bound, "any order would pass"
+    assert in_use.max() <= bound
+
+
+def test_sequences_that_share_a_bias_go_head_by_head():
+    sq, batch, heads = 3 * ROWS, 4, 3
+    lengths = [sq] * batch
+    work = launched([job_for(lengths, lengths, heads, heads, (1, heads, sq, sq), mask="t")]).work
+    assert [(head, first, sequence) for _, sequence, head, first in work] == list(
+        itertools.product(range(heads), (2 * ROWS, ROWS, 0), range(batch))
+    )
+
+
+@each_seed
+def test_splits_depend_on_the_request_alone(seed):
+    alone = launched([random_job(random.Random(seed), short=True)])
+    assert alone.merges
+    before, after = random_batch(100 + seed), random_batch(200 + seed)
+    together = launched([*before, random_job(random.Random(seed), short=True), *after])
+
+    def tiles(tables, of_job):
+        return sorted((tables.sequences[n], *rest) for job, n, *rest in tables.work if job == of_job)
+
+    assert tiles(together, len(before)) == tiles(alone, 0)
+
+
+@each_seed
+def test_each_split_row_is_merged_once(seed):
+    draw = random.Random(seed)
+    jobs = [random_job(draw, short) for short in (True, False, True)]
+    tables = launched(jobs)
+    wanted = {
+        (job, sequence - tables.sequences[sequence][table.SPLIT], *place)
+        for job, sequence, head, first in tables.work
+        if tables.sequences[sequence][table.SPLITS] > 1
+        for place in rows_of(tables.sequences[sequence], head, first)
+    }
+    assert wanted
+    assert sorted(map(tuple, tables.merges)) == sorted(wanted)
+    for job, first in {(job, sequence) for job, sequence, _, _ in tables.merges}:
+        # The merge steps through the scratch from the first split's place.
+        found = tables.sequences[first]
+        parts = [part[table.PART] for part in tables.sequences[first : first + found[table.SPLITS]]]
+        assert parts == list(range(found[table.PART], found[table.PART] + found[table.SPLITS]))
+        assert parts[-1] < len(jobs[job].operands[table.PARTIAL].tensor)
+
+
+def test_one_row_over_many_keys_fills_the_device():
+    tables = launched([job_for([1], [100_000], 8, 2)])
+    assert LANES // 2 < len(tables.work) <= 4 * LANES
+
+
+@pytest.mark.parametrize(
+    ("sq", "sk", "options"),
+    [
+        (sequences.SHORT_ROWS + 1, 9000, {}),
+        (1, sequences.LONG_KEYS - 1, {}),
+        (1, 9000, {"mask": "b:100,0"}),
+        (1, 9000, {"return_probs": True}),
+    ],
+    ids=["many rows", "few keys", "few visible keys", "probs"],
+)
+def test_what_is_not_split(sq, sk, options):
+    tables = launched([job_for([sq], [sk], **options)])
+    assert len(tables.sequences) == 1 and tables.work and not tables.merges
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize(("q_lens", "kv_lens"), [([], []), ([0, 0], [0, 0]), ([0], [5000])])
+def test_no_rows_make_no_work(q_lens, kv_lens, copies):
+    tables = launched([job_for(q_lens, kv_lens) for _ in range(copies)])
+    assert tables.work == tables.merges == []
+
+
+def test_like_requests_share_tables_on_one_stream_only():
+    first, second = (job_for([300], [400], mask="b") for _ in range(2))
+    tables, bases = launch.tables_for([first], ROWS, stream=0)
+    again, other_bases = launch.tables_for([second], ROWS, stream=0)
+    assert again is tables
+    assert (bases[table.Q], other_bases[table.Q]) == tuple(j.inputs["q"].data_ptr() for j in (first, second))
+    assert launch.tables_for([second], ROWS, stream=1)[0] is not tables
+    assert launch.tables_for([job_for([300], [400], mask="t")], ROWS, stream=0)[0] is not tables
+    assert launch.tables_for([first, second], ROWS, stream=0)[1] == NO_ADDRESSES
