@@ -1,0 +1,207 @@
+"""What shows only on a real GPU: sizes past CUDA's limits, stray reads, streams and graphs."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from attnd_kernels import reference
+from attnd_kernels.backends.gpu.launch import CACHED_PLANS
+from tests.kernels.draws import Draw
+from tests.kernels.fences import fenced
+from tests.kernels.targets import BF16, F64, HOPPER, PORTABLE, assert_accurate, param
+
+pytestmark = pytest.mark.gpu
+each_gpu_target = pytest.mark.parametrize("target", [param(PORTABLE), param(HOPPER)])
+
+DEVICE = "cuda"
+DIM = 128  # in bfloat16, like the other tests, so that these need no kernels of their own
+
+
+@pytest.fixture(autouse=True)
+def memory_returned():
+    """Other processes share the GPU."""
+    torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=BF16, device=DEVICE)
+
+
+def qkv(batch, heads, kv_heads, sq, sk):
+    return {"q": normal(batch, heads, sq, DIM)} | {name: normal(batch, kv_heads, sk, DIM) for name in "kv"}
+
+
+def requests():
+    """One for each way that a kernel reads or writes. No length is whole tiles, and no tensor is copied."""
+    sq, sk = 301, 336
+    found = {
+        "causal": qkv(2, 4, 2, sq, sk) | {"mask": "b"},
+        "one row, one key": qkv(1, 1, 1, 1, 1),
+        "rows that see nothing": qkv(2, 4, 2, sq, 45) | {"mask": "b:20,0"},
+        "padding": qkv(3, 4, 2, sq, sk) | {"mask": "b", "q_lens": [sq, 17, sq], "kv_lens": [0, 100, sk]},
+        "split keys": qkv(2, 8, 2, 3, 5003) | {"mask": "b"},
+        "alibi": qkv(2, 4, 2, sq, sk) | {"alibi_slopes": torch.rand(2, 4, device=DEVICE) / 8},
+        "dense bias": qkv(2, 4, 2, sq, sk) | {"bias_values": normal(2, 4, sq, sk)},
+        "mask values": qkv(2, 4, 2, sq, sk) | {"mask_values": normal(2, 1, sq, sk) > 0},
+    }
+    return {name: request | {"return_lse": True} for name, request in found.items()}
+
+
+def assert_right(out, **request):
+    exact, plain = reference.attention(**request), reference.attention(**request, plain=True)
+    error, bound = float((out - exact).abs().max()), reference.error_bound(exact, plain, BF16)
+    assert error <= bound, f"off by {error:.2e}, past {bound:.2e}"
+
+
+def assert_same_bits(results, wanted, name):
+    assert all(torch.equal(*pair) for pair in zip(results, wanted, strict=True)), f"{name}: the bits differ"
+
+
+def isolated(function, *arguments):
+    """In a new process: a CUDA fault here would otherwise fail every later test."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *arguments).result()
+
+
+@each_gpu_target
+def test_a_batch_of_65536(target):
+    """One more than a grid's second and third axes hold."""
+    tensors = qkv(65536, 2, 1, 3, 5)
+    out = target.attention(**tensors, mask="b")
+    # The reference loops over sequences, so it gets them as heads.
+    assert_right(out.flatten(0, 1)[None], **{n: x.flatten(0, 1)[None] for n, x in tensors.items()}, mask="b")
+
+
+@each_gpu_target
+def test_offsets_past_2_to_the_31(target):
+    """Each axis in turn is the outermost, so that its index times its stride is what would overflow."""
+    many, few, length = 1100, 64, 256
+    memory = {name: normal(many * few * length * DIM) for name in "qkv"}
+    assert (length - 8) * many * few * DIM > 2**31
+    for order, shape, options in [
+        ("bhsd", (many, few, length), {}),
+        ("hbsd", (many, few, length), {}),
+        ("sbhd", (length, many, few), {}),
+        ("bshd", (many, length, few), {"layout": "thd", "q_lens": [length] * many}),
+    ]:
+        tensors = {name: x.view(*shape, DIM) for name, x in memory.items()}
+        sent = {name: x.flatten(0, 1) if options else x for name, x in tensors.items()}
+        tensors["out"] = target.attention(**sent, **{"layout": order, "mask": "t"} | options).view(
+            *shape, DIM
+        )
+        for end in slice(2), slice(-2, None):
+            corner = {n: x.permute(*map(order.index, "bhsd"))[end, end].clone() for n, x in tensors.items()}
+            assert_right(**corner, mask="t")
+        del tensors
+
+
+@each_gpu_target
+def test_bias_offsets_past_2_to_the_31(target):
+    memory = normal(34 * 8192 * 8192)
+    for batch, heads, length in (34, 1, 8192), (1, 34, 8192), (1, 1, 47616):
+        bias = memory[: batch * heads * length**2].view(batch, heads, length, length)
+        q, k, v = qkv(batch, heads, heads, length, length).values()
+        out = target.attention(q=q, k=k, v=v, bias_values=bias)
+        assert bias[-1, -1, -200:].storage_offset() > 2**31
+        for plane, rows in ((0, 0), slice(200)), ((-1, -1), slice(-200, None)):
+            part = {"q": q[plane][rows], "k": k[plane], "v": v[plane], "bias_values": bias[plane][rows]}
+            assert_right(out[plane][rows], **part)
+
+
+def run_between_fences(target):
+    for name, request in requests().items():
+        wanted = target.attention(**request)
+        for at_end in True, False:
+            print(name, "at the end" if at_end else "at the start", flush=True)  # a fault names nothing
+            moved = {n: fenced(x, at_end) if torch.is_tensor(x) else x for n, x in request.items()}
+            assert_same_bits(target.attention(**moved), wanted, name)
+
+
+@each_gpu_target
+def test_nothing_outside_a_tensor_is_read(target):
+    isolated(run_between_fences, target)
+
+
+@each_gpu_target
+def test_outputs_are_written_whole(target):
+    for name, request in requests().items():
+        wanted = assert_accurate(target, request).values()
+        torch.use_deterministic_algorithms(True, warn_only=True)  # all new memory then holds NaN
+        try:
+            assert request["q"].new_empty(8).isnan().all()
+            results = target.attention(**request)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert_same_bits(results, wanted, name)
+
+
+@each_gpu_target
+def test_every_launch_gives_the_same_bits(target):
+    """With many more tiles than multiprocessors, which one takes which differs from launch to launch."""
+    crowded = qkv(4, 16, 4, 1500, 1500) | {"mask": "t", "return_lse": True}
+    for name, request in (requests() | {"crowded": crowded}).items():
+        wanted = assert_accurate(target, request).values()
+        for results in [target.attention(**request) for _ in range(20)]:
+            assert_same_bits(results, wanted, name)
+
+
+@each_gpu_target
+@pytest.mark.parametrize("shape", [(2, 16, 4, 1500, 1500), (2, 8, 2, 3, 5003)], ids=["long", "split keys"])
+def test_two_streams_at_once(target, shape):
+    """The requests are alike, so the streams would share a plan and its counter if anything could."""
+    pair = [qkv(*shape) | {"mask": "b", "return_lse": True} for _ in range(2)]
+    wanted = [assert_accurate(target, request).values() for request in pair]
+    streams, results = [torch.cuda.Stream() for _ in pair], []
+    for _ in range(2):  # the first round allocates, which can make one stream wait for the other
+        results.clear()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(200_000_000)  # cycles: both queues fill before either starts
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for _ in range(20):
+            for n, stream in enumerate(streams):
+                with torch.cuda.stream(stream):
+                    results.append((n, target.attention(**pair[n])))
+        torch.cuda.synchronize()
+        for n, result in results:
+            assert_same_bits(result, wanted[n], f"stream {n}")
+
+
+def capture_and_replay(target, planned):
+    captured, stream = [], torch.cuda.Stream()
+    for name, request in requests().items():
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream if planned else torch.cuda.current_stream()):
+            target.attention(**request)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            captured.append((name, request, graph, target.attention(**request)))
+
+    for _ in range(2):
+        # Pushes the graphs' plans out of the cache, and reuses any memory that they let go of.
+        for sq in range(1, CACHED_PLANS + 10):
+            target.attention(**qkv(2, 4, 2, 3 * sq, 50))
+        for name, request, graph, results in captured:
+            for tensor in "qkv":
+                request[tensor].normal_()
+            graph.replay()
+            assert_same_bits(results, assert_accurate(target, request).values(), name)
+
+
+@each_gpu_target
+@pytest.mark.parametrize("planned", [True, False], ids=["warmed on its stream", "warmed on another"])
+def test_a_graph_replays_with_new_inputs(target, planned):
+    isolated(capture_and_replay, target, planned)
+
+
+def test_float64_comes_back_to_the_gpu():
+    draw = Draw(0, DEVICE)
+    request = draw.qkv(F64, batch=2, heads=4, kv_heads=2, sq=70, sk=90, dim=64)
+    request |= {"bias_values": draw.normal(4, 70, 90, dtype=F64), "mask_values": draw.normal(70, 90) > -1}
+    request |= {"mask": "b", "return_lse": True, "return_probs": True}
+    results = assert_accurate(PORTABLE._replace(name=None), request)
+    assert [(x.device.type, x.dtype) for x in results.values()] == [(DEVICE, F64)] * 3
