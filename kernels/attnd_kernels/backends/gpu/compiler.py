@@ -64,7 +64,8 @@ class Kernel:
 
 @cache
 def _source_digest() -> str:
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    backends = Path(__file__).parent.parent
+    files = sorted(file for package in ("gpu", "hopper", "portable") for file in (backends / package).glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

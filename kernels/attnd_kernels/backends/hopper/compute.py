@@ -20,9 +20,10 @@ from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper import rings, softmax
-from attnd_kernels.backends.hopper.results import scale_rows, store_results
+from attnd_kernels.backends.hopper.results import finish_rows, store_output
 from attnd_kernels.backends.hopper.rings import Shared
-from attnd_kernels.backends.hopper.task import Task, accumulator, columns, heads_and_rows, open_task
+from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows, scale_rows
+from attnd_kernels.backends.hopper.tasks import Task, await_task, read_task
 
 
 class Pending(NamedTuple):
@@ -34,42 +35,58 @@ class Pending(NamedTuple):
     maximum: gl.tensor
 
 
+class Running(NamedTuple):
+    """What the matrix units are working on."""
+
+    products: gl.tensor
+    out: gl.tuple
+    weights: gl.tensor  # they read these registers, which must outlive the product
+
+
 @gluon.jit
-def compute(plan: gl.tuple, shared: Shared, out_to: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr) -> None:
+def compute(bases: gl.tuple, shared: Shared, out_to: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr) -> None:
     if GROUP == C.groups - 1:
         _pass_turn(GROUP, C)
     # `tasks` numbers the present task and `tile` the pending tile, both from the program's start.
-    tasks, tile, more = 0, 0, True
-    task = open_task(plan, gl.program_id(0), GROUP, C)
-    _fetch_queries(task, shared, tasks, GROUP, C)
+    tasks, tile = 0, 0
+    more = await_task(shared.tasks, tasks)
+    _fetch_queries(bases, shared, tasks, GROUP, C)
+    task = read_task(shared.tasks, tasks, bases, GROUP, C)
     rings.await_full(shared.k, tile)
     products = warpgroup_mma_wait(0, deps=[_start_products(shared, tasks, tile, GROUP, C)])
-    first = _weigh(products, softmax.no_maximum(task, C), task, 0, shared, tasks, tile, GROUP, C)
-    pending = _narrow(first, C)
+    pending = _narrow(_weigh(products, softmax.no_maximum(task, C), task, 0, shared, tasks, tile, GROUP, C), C)
 
     while more:
+        task = read_task(shared.tasks, tasks, bases, GROUP, C)
         out = [gl.zeros([C.group_rows, width], gl.float32, accumulator(width)) for width in C.v_widths]
         sums = gl.zeros_like(pending.sums)
         for step in range(1, task.walk.steps):
-            pending, out, sums = _step(pending, out, sums, pending.maximum, task, step, shared, tasks, tile, GROUP, C)
+            running, sums = _start_step(pending, out, sums, shared, tasks, tile, GROUP, C)
+            pending, out = _end_step(running, pending.maximum, task, step, shared, tasks, tile, GROUP, C)
+            if not (C.x & 1):
+                out = scale_rows(out, pending.decay)
             tile += 1
-
         if C.q_slots > 1:
             rings.release(shared.q[GROUP], tasks)
-        ended, maximum = task, pending.maximum
-        ticket = rings.receive_ticket(shared.tickets, tasks)
-        more = ticket < plan[2]
-        tasks += 1
+
+        more = await_task(shared.tasks, tasks + 1)
         if more:
-            task = open_task(plan, ticket, GROUP, C)
-            _fetch_queries(task, shared, tasks, GROUP, C)
-            fresh = softmax.no_maximum(task, C)
-            pending, out, sums = _step(pending, out, sums, fresh, task, 0, shared, tasks, tile, GROUP, C)
+            _fetch_queries(bases, shared, tasks + 1, GROUP, C)
+            running, sums = _start_step(pending, out, sums, shared, tasks + 1, tile, GROUP, C)
+            factor = _here(finish_rows(task, pending.maximum, sums, C))
+            following = read_task(shared.tasks, tasks + 1, bases, GROUP, C)
+            fresh = softmax.no_maximum(following, C)
+            pending, out = _end_step(running, fresh, following, 0, shared, tasks + 1, tile, GROUP, C)
         else:
-            weights, running, sums = _start_output(pending, out, sums, shared, tile, C)
-            out = _await_output(running, weights)
+            rings.await_full(shared.v, tile)
+            weights, running_out, sums = _start_output(pending, out, sums, shared, tile, C)
+            factor = finish_rows(task, pending.maximum, sums, C)
+            out = _await_output(running_out, weights)
+        ended = read_task(shared.tasks, tasks, bases, GROUP, C)  # again, rather than hold it in registers
+        store_output(ended, scale_rows(out, factor), shared.out, out_to, GROUP, C)
+        rings.release(shared.tasks, tasks)
+        tasks += 1
         tile += 1
-        store_results(ended, out, maximum, sums, shared.out, out_to, GROUP, C)
 
     if C.staged:
         tma.store_wait(0)
@@ -78,10 +95,35 @@ def compute(plan: gl.tuple, shared: Shared, out_to: gl.tuple, GROUP: gl.constexp
 
 
 @gluon.jit
-def _step(
+def _start_step(
     pending: Pending,
     out: gl.tuple,
     sums: gl.tensor,
+    shared: Shared,
+    tasks: gl.tensor,
+    tile: gl.tensor,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Starts the next tile's products, and adds the pending tile to `out` and `sums`."""
+    rings.await_full(shared.k, tile + 1)
+    if C.x & 2:
+        rings.await_full(shared.v, tile)
+    _take_turn(GROUP, C)
+    products = _start_products(shared, tasks, tile + 1, GROUP, C)
+    if C.x & 4:
+        _pass_turn(GROUP, C)
+    if not (C.x & 2):
+        rings.await_full(shared.v, tile)
+    weights, running_out, sums = _start_output(pending, out, sums, shared, tile, C)
+    if not (C.x & 4):
+        _pass_turn(GROUP, C)
+    return Running(products, running_out, weights), sums
+
+
+@gluon.jit
+def _end_step(
+    running: Running,
     maximum: gl.tensor,
     task: Task,
     step: gl.tensor,
@@ -91,18 +133,13 @@ def _step(
     GROUP: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """Adds the pending tile to `out` and `sums`, and makes the task's given step the pending one."""
-    rings.await_full(shared.k, tile + 1)
-    _take_turn(GROUP, C)
-    running_products = _start_products(shared, tasks, tile + 1, GROUP, C)
-    weights, running_out, sums = _start_output(pending, out, sums, shared, tile, C)
-    _pass_turn(GROUP, C)
-    products = warpgroup_mma_wait(len(out), deps=[running_products])
+    """Makes the task's given step the pending one, and returns it with the output so far."""
+    products = warpgroup_mma_wait(len(running.out), deps=[running.products])
     following = _weigh(products, maximum, task, step, shared, tasks, tile + 1, GROUP, C)
     rings.await_full(shared.v, tile)  # long true: its branch keeps ptxas from waiting for `out` any sooner
-    out = _await_output(running_out, weights)
+    out = _await_output(running.out, running.weights)
     rings.release(shared.v, tile)
-    return _narrow(following, C), out, sums
+    return _narrow(following, C), out
 
 
 @gluon.jit
@@ -151,8 +188,13 @@ def _here(value: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _narrow(pending: Pending, C: gl.constexpr) -> Pending:
     """Apart from `_weigh`, as the narrow weights reuse the registers that the running product reads."""
-    weights = pending.weights if C.early else pending.weights.to(C.element)
+    weights = pending.weights if C.early else _as_operand(pending.weights, C.v_widths[0], C)
     return Pending(weights, pending.sums, pending.decay, pending.maximum)
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, width: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights.to(C.element), gl.DotOperandLayout(0, accumulator(width), 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -164,10 +206,9 @@ def _start_output(
         weights = gl.exp2(_here(weights))
         new_sums = _here(softmax.thread_sums(weights))
     sums = softmax.accumulate(sums, pending.decay, new_sums)
-    out = scale_rows(out, pending.decay)
-    weights = weights.to(C.element)
-    operands = [gl.convert_layout(weights, gl.DotOperandLayout(0, part.type.layout, 2), True) for part in out]
-    rings.await_full(shared.v, tile)
+    if C.x & 1:
+        out = scale_rows(out, pending.decay)
+    operands = [_as_operand(weights, width, C) for width in C.v_widths]
     running = ()
     for piece in gl.static_range(len(out)):
         v = shared.v.buffers[piece].index(rings.slot_of(shared.v, tile))
@@ -181,16 +222,17 @@ def _await_output(running: gl.tuple, weights: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _fetch_queries(task: Task, shared: Shared, tasks: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> None:
+def _fetch_queries(bases: gl.tuple, shared: Shared, tasks: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> None:
     queries = shared.q[GROUP]
     if C.short:  # the copy engine cannot interleave heads, so the warpgroup gathers its own rows
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
-        head, row = heads_and_rows(task.work, layout, C)
+        work = read_task(shared.tasks, tasks, bases, GROUP, C).work
+        head, row = heads_and_rows(work, layout, C)
         gl.thread_barrier()
         for piece in gl.static_range(len(C.qk_widths)):
             column = columns(C.qk_widths[piece], layout) + piece * C.qk_widths[0]
-            inside = wk.is_live(task.work, row)[:, None] & sc.within(task.work, table.HEAD_DIM, column)
-            q = gl.load(sc.tile_pointers(task.work, table.Q, head, row, column, C.element), mask=inside, other=0.0)
+            inside = wk.is_live(work, row)[:, None] & sc.within(work, table.HEAD_DIM, column)
+            q = gl.load(sc.tile_pointers(work, table.Q, head, row, column, C.element), mask=inside, other=0.0)
             queries.buffers[piece].index(0).store(q)
         fence_async_shared()
         gl.thread_barrier()

@@ -26,12 +26,14 @@ class Config:
     # What `tuning` chose for it.
     groups: int  # warpgroups that compute, each on its own rows
     keys: int  # in a tile
-    q_slots: int  # buffers in shared memory, like the next two
-    kv_slots: int
+    q_slots: int  # buffers in shared memory, like the next three
+    k_slots: int
+    v_slots: int
     bias_slots: int
     staged: bool  # the output leaves through shared memory and the copy engine, not from registers
     early: bool  # the next scores start before this tile's exponentials; needs registers for both
     turns: bool  # warpgroups take turns at the matrix units
+    x: int = 0
 
     group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
 
@@ -69,18 +71,19 @@ class Config:
 
     @property
     def loaders(self) -> int:
-        return 3 if self.dense else 2
+        """Warps: for keys, for values, and for queries unless the warpgroups gather their own."""
+        return 2 if self.short else 3
 
     @property
     def worker_warps(self) -> tuple[int, ...]:
         """For each role but the first warpgroup's, which is the launch's own."""
-        return (4,) * (self.groups - 1) + (1,) * self.loaders
+        return (4,) * (self.groups - 1) + (1,) * (1 + self.loaders)
 
     @property
     def worker_registers(self) -> tuple[int, ...]:
         """For each thread, likewise. Together the roles use all that `launch_registers` reserves."""
         compute, loader = (160, 32) if self.groups == 3 else (232, 40)
-        return (compute,) * (self.groups - 1) + (loader,) * self.loaders
+        return (compute,) * (self.groups - 1) + (loader,) * (1 + self.loaders)
 
     @property
     def launch_registers(self) -> int:

@@ -68,7 +68,7 @@ def load_rows(
     address: gl.tensor,
     stride: gl.tensor,
     rows: gl.tensor,
-    column: gl.tensor = 0,
+    column: gl.tensor,
 ) -> None:
     """Starts loading at most `rows` rows: a piece of their width for each descriptor and buffer."""
     for piece in gl.static_range(len(descriptors)):

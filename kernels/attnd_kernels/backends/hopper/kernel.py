@@ -2,12 +2,13 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from attnd_kernels.backends.hopper.compute import compute
-from attnd_kernels.backends.hopper.loaders import load_bias, load_queries_and_keys, load_values
-from attnd_kernels.backends.hopper.rings import Shared, make_ring, make_tickets, tile_buffers
+from attnd_kernels.backends.hopper.loaders import load_keys, load_queries, load_values
+from attnd_kernels.backends.hopper.rings import Shared, tile_buffers, tile_ring
+from attnd_kernels.backends.hopper.tasks import schedule, task_ring
 
 
 @gluon.jit
@@ -33,30 +34,29 @@ def hopper_kernel(
     v_pieces = (v_from, v_rest_from)[: len(C.v_widths)]
     out_pieces = (out_to, out_rest_to)[: len(C.v_widths) if C.staged else 0]
 
-    q = [make_ring(tile_buffers(C.element, C.q_slots, C.group_rows, C.qk_widths), 1) for _ in C.each_group]
+    q = [tile_ring(C.element, C.q_slots, C.group_rows, C.qk_widths, 1) for _ in C.each_group]
+    k = tile_ring(C.element, C.k_slots, C.keys, C.qk_widths, C.groups)
+    v = tile_ring(C.element, C.v_slots, C.keys, C.v_widths, C.groups)
     bias, out = (), ()
     if C.dense:
-        bias = [
-            make_ring(tile_buffers(C.bias_element, C.bias_slots, C.group_rows, (C.keys,)), 1)
-            for _ in C.each_group
-        ]
+        bias = [tile_ring(C.bias_element, C.bias_slots, C.group_rows, (C.keys,), 1) for _ in C.each_group]
     if C.staged:
         out = tile_buffers(C.element, C.groups, C.group_rows, C.v_widths)
-    k = make_ring(tile_buffers(C.element, C.kv_slots, C.keys, C.qk_widths), C.groups)
-    v = make_ring(tile_buffers(C.element, C.kv_slots, C.keys, C.v_widths), C.groups)
-    shared = Shared(make_tickets(C.groups + C.loaders - 1), q, k, v, bias, out)
+    wanted = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(wanted, count=1)
+    shared = Shared(task_ring(C.groups + C.loaders), wanted, q, k, v, bias, out)
     fence_async_shared()
 
-    plan = tables, bases, count
     gl.warp_specialize(
         (
-            (compute, (plan, shared, out_pieces, 2, C)),
-            (compute, (plan, shared, out_pieces, 1, C)),
-            (compute, (plan, shared, out_pieces, 0, C)),
-            (load_queries_and_keys, (plan, counter, shared, q_pieces, k_pieces, C)),
-            (load_values, (plan, shared, v_pieces, C)),
-            (load_bias, (plan, shared, (bias_from,), C)),
-        )[3 - C.groups : 3 + C.loaders],
+            (compute, (bases, shared, out_pieces, 2, C)),
+            (compute, (bases, shared, out_pieces, 1, C)),
+            (compute, (bases, shared, out_pieces, 0, C)),
+            (schedule, (tables, bases, count, counter, shared, C)),
+            (load_keys, (bases, shared, k_pieces, (bias_from,)[: 1 if C.dense else 0], C)),
+            (load_values, (bases, shared, v_pieces, C)),
+            (load_queries, (bases, shared, q_pieces, C)),
+        )[3 - C.groups : 4 + C.loaders],
         C.worker_warps,
         C.worker_registers,
     )

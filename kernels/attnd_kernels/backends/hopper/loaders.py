@@ -10,93 +10,97 @@ from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import rings
 from attnd_kernels.backends.hopper.copy_engine import find_rows, load_rows
 from attnd_kernels.backends.hopper.rings import Ring, Shared
+from attnd_kernels.backends.hopper.tasks import await_task, read_task
+
+NOTICE = gl.constexpr(3)  # key tiles still to load when the next task is asked for
 
 
 @gluon.jit
-def load_queries_and_keys(
-    plan: gl.tuple, counter: gl.tensor, shared: Shared, q_from: gl.tuple, k_from: gl.tuple, C: gl.constexpr
-) -> None:
-    """Also claims the program's work: the next tile in the plan, once this one's keys are all on their way."""
-    tables, bases, count = plan
-    ticket, tasks, tiles = gl.program_id(0), 0, 0
-    while ticket < count:
-        work = wk.read_work(tables, bases, ticket)
-        if not C.short:
-            _load_queries(work, shared, q_from, tasks, C)
-        tiles = _load_key_tiles(work, table.K, shared.k, k_from, tiles, C)
-        ticket = _claim(counter, count)
-        rings.send_ticket(shared.tickets, tasks, ticket)
+def load_queries(bases: gl.tuple, shared: Shared, q_from: gl.tuple, C: gl.constexpr) -> None:
+    tasks = 0
+    while await_task(shared.tasks, tasks):
+        work = read_task(shared.tasks, tasks, bases, 0, C).work
+        address, stride = find_rows(work, table.Q, work.head, work.row)
+        _load_for_groups(shared.q, tasks, q_from, address, stride, _rows_left(work), 0, C)
+        rings.release(shared.tasks, tasks)
         tasks += 1
 
 
 @gluon.jit
-def load_values(plan: gl.tuple, shared: Shared, v_from: gl.tuple, C: gl.constexpr) -> None:
-    tables, bases, count = plan
-    ticket, tasks, tiles = gl.program_id(0), 0, 0
-    while ticket < count:
-        tiles = _load_key_tiles(wk.read_work(tables, bases, ticket), table.V, shared.v, v_from, tiles, C)
-        ticket = rings.receive_ticket(shared.tickets, tasks)
-        tasks += 1
-
-
-@gluon.jit
-def load_bias(plan: gl.tuple, shared: Shared, bias_from: gl.tuple, C: gl.constexpr) -> None:
-    tables, bases, count = plan
-    size: gl.constexpr = C.bias_element.primitive_bitwidth // 8
-    ticket, tasks, tiles = gl.program_id(0), 0, 0
-    while ticket < count:
-        work = wk.read_work(tables, bases, ticket)
-        walk = wk.plan_walk(work, C.rows, C.keys, C.short, C.masked)
-        start, stride = find_rows(work, table.BIAS, work.head, work.row)
-        rows, keys = gl.load(work.sequence + table.SQ) - work.row, gl.load(work.sequence + table.SK)
-        key_step = wk.job_int(work, table.BIAS_STEP)
-        for step in range(gl.maximum(walk.steps, 1)):
-            key = wk.key_tile(walk, step, C.keys, C.masked)[0]
-            # Columns are cut short as rows are, but only by whole vectors.
-            skipped = gl.minimum(gl.maximum(key + C.keys - keys, 0), C.keys) & -(16 // size)
-            address = start + (key * key_step - skipped).to(gl.int64) * size
-            for group in gl.static_range(C.groups):
-                ring, first = shared.bias[group], group * C.group_rows
-                arrived, slot = _reserve(ring, tiles)
-                load_rows(bias_from, ring.buffers, slot, arrived, address + first * stride, stride, rows - first, skipped)
+def load_keys(bases: gl.tuple, shared: Shared, k_from: gl.tuple, bias_from: gl.tuple, C: gl.constexpr) -> None:
+    """And a dense bias, whose tiles are needed at the same time."""
+    tasks, tiles = 0, 0
+    while await_task(shared.tasks, tasks):
+        task = read_task(shared.tasks, tasks, bases, 0, C)
+        steps = gl.maximum(task.walk.steps, 1)
+        mbarrier.arrive(shared.wanted, pred=steps <= NOTICE + 1)
+        keys = _find_keys(task.work, table.K)
+        for step in range(steps):
+            key = wk.key_tile(task.walk, step, C.keys, C.masked)[0]
+            _load_key_tile(shared.k, tiles, k_from, keys, key)
+            mbarrier.arrive(shared.wanted, pred=(step > 0) & (step + NOTICE + 1 == steps))
+            if C.dense:
+                _load_bias_tile(task.work, shared, tiles, bias_from, key, C)
             tiles += 1
-        ticket = rings.receive_ticket(shared.tickets, tasks)
+        rings.release(shared.tasks, tasks)
         tasks += 1
 
 
 @gluon.jit
-def _claim(counter: gl.tensor, count: gl.tensor) -> gl.tensor:
-    """There is one claim for each tile of work, so the counter wraps to 0 with the launch's last."""
-    pointer = wk.pointer(counter, gl.int32)
-    claim = gl.atomic_add(pointer, 1, sem="relaxed")
-    gl.store(pointer, 0, mask=claim == count - 1)
-    return gl.num_programs(0) + claim
+def load_values(bases: gl.tuple, shared: Shared, v_from: gl.tuple, C: gl.constexpr) -> None:
+    tasks, tiles = 0, 0
+    while await_task(shared.tasks, tasks):
+        task = read_task(shared.tasks, tasks, bases, 0, C)
+        values = _find_keys(task.work, table.V)
+        for step in range(gl.maximum(task.walk.steps, 1)):
+            _load_key_tile(shared.v, tiles, v_from, values, wk.key_tile(task.walk, step, C.keys, C.masked)[0])
+            tiles += 1
+        rings.release(shared.tasks, tasks)
+        tasks += 1
 
 
 @gluon.jit
-def _load_queries(work: Work, shared: Shared, q_from: gl.tuple, tasks: gl.tensor, C: gl.constexpr) -> None:
-    start, stride = find_rows(work, table.Q, work.head, work.row)
-    rows = gl.load(work.sequence + table.SQ) - work.row
-    for group in gl.static_range(C.groups):
-        ring, first = shared.q[group], group * C.group_rows
-        arrived, slot = _reserve(ring, tasks)
-        load_rows(q_from, ring.buffers, slot, arrived, start + first * stride, stride, rows - first)
-
-
-@gluon.jit
-def _load_key_tiles(
-    work: Work, operand: gl.constexpr, ring: Ring, source: gl.tuple, tiles: gl.tensor, C: gl.constexpr
-) -> gl.tensor:
-    """Streams a task's K or V. This is the one place that knows where keys live."""
-    walk = wk.plan_walk(work, C.rows, C.keys, C.short, C.masked)
+def _find_keys(work: Work, operand: gl.constexpr) -> gl.tuple:
+    """This and the next are all that know where K and V live."""
     start, stride = find_rows(work, operand, wk.key_head(work), 0)
-    keys = gl.load(work.sequence + table.SK)
-    for step in range(gl.maximum(walk.steps, 1)):
-        key = wk.key_tile(walk, step, C.keys, C.masked)[0]
-        arrived, slot = _reserve(ring, tiles)
-        load_rows(source, ring.buffers, slot, arrived, start + key * stride, stride, keys - key)
-        tiles += 1
-    return tiles
+    return start, stride, gl.load(work.sequence + table.SK)
+
+
+@gluon.jit
+def _load_key_tile(ring: Ring, n: gl.tensor, source: gl.tuple, keys: gl.tuple, key: gl.tensor) -> None:
+    start, stride, length = keys
+    _load(ring, n, source, start + key * stride, stride, length - key, 0)
+
+
+@gluon.jit
+def _load_bias_tile(work: Work, shared: Shared, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr) -> None:
+    size: gl.constexpr = C.bias_element.primitive_bitwidth // 8
+    start, stride = find_rows(work, table.BIAS, work.head, work.row)
+    # Columns are cut short as rows are, but only by whole vectors.
+    skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(16 // size)
+    address = start + (key * wk.job_int(work, table.BIAS_STEP) - skipped).to(gl.int64) * size
+    _load_for_groups(shared.bias, n, source, address, stride, _rows_left(work), skipped, C)
+
+
+@gluon.jit
+def _rows_left(work: Work) -> gl.tensor:
+    return gl.load(work.sequence + table.SQ) - work.row
+
+
+@gluon.jit
+def _load_for_groups(
+    group_rings: gl.tuple,
+    n: gl.tensor,
+    source: gl.tuple,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    for group in gl.static_range(C.groups):
+        first = group * C.group_rows
+        _load(group_rings[group], n, source, address + first * stride, stride, rows - first, column)
 
 
 @gluon.constexpr_function
@@ -105,8 +109,9 @@ def _slot_bytes(buffers: list[gl.shared_memory_descriptor]) -> int:
 
 
 @gluon.jit
-def _reserve(ring: Ring, n: gl.tensor) -> gl.tuple:
-    """Waits for a slot, and tells its barrier how many bytes will come."""
+def _load(
+    ring: Ring, n: gl.tensor, source: gl.tuple, address: gl.tensor, stride: gl.tensor, rows: gl.tensor, column: gl.tensor
+) -> None:
     arrived = rings.await_empty(ring, n)
     mbarrier.expect(arrived, _slot_bytes(ring.buffers))
-    return arrived, rings.slot_of(ring, n)
+    load_rows(source, ring.buffers, rings.slot_of(ring, n), arrived, address, stride, rows, column)

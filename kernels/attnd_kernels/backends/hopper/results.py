@@ -9,56 +9,46 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import softmax
-from attnd_kernels.backends.hopper.copy_engine import find_rows, store_rows
-from attnd_kernels.backends.hopper.task import Task, accumulator, columns, heads_and_rows
+from attnd_kernels.backends.hopper.copy_engine import store_rows
+from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows
+from attnd_kernels.backends.hopper.tasks import Task
 
 
 @gluon.jit
-def scale_rows(pieces: gl.tuple, factor: gl.tensor) -> gl.tuple:
-    return [
-        piece * gl.convert_layout(factor, gl.SliceLayout(1, piece.type.layout), assert_trivial=True)[:, None]
-        for piece in pieces
-    ]
-
-
-@gluon.jit
-def store_results(
-    task: Task,
-    out: gl.tuple,
-    maximum: gl.tensor,
-    sums: gl.tensor,
-    buffers: gl.tuple,
-    out_to: gl.tuple,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
+def finish_rows(task: Task, maximum: gl.tensor, sums: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """All that does not need the output: stores `lse` or a split's sums, and returns each row's factor."""
     work = task.work
     head, row = heads_and_rows(work, accumulator(C.keys), C)
     live = wk.is_live(work, row)
-    highest, total, correction = softmax.conclude(maximum, sums, task, C)
-    if gl.load(work.sequence + table.SPLITS) > 1 if C.short else False:
+    highest, total, factor = softmax.conclude(maximum, sums, task, C)
+    if _is_split(work) if C.short else False:
         sc.store_stats(work, head, row, highest, total, live)
-        _store_directly(work, table.PARTIAL, scale_rows(out, correction), gl.float32, C)
     else:
-        pieces = scale_rows(out, correction * sc.finish(work, head, row, highest, total, live))
-        if C.staged:
-            _store_staged(work, pieces, buffers, out_to, GROUP, C)
-        else:
-            _store_directly(work, table.OUT, pieces, C.element, C)
+        factor *= sc.finish(work, head, row, highest, total, live)
+    return factor
 
 
 @gluon.jit
-def _store_staged(
-    work: Work, pieces: gl.tuple, buffers: gl.tuple, out_to: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr
+def store_output(
+    task: Task, pieces: gl.tuple, buffers: gl.tuple, out_to: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr
 ) -> None:
-    tma.store_wait(0)  # the last task's output has left the buffers
-    gl.thread_barrier()
-    for piece in gl.static_range(len(pieces)):
-        buffers[piece].index(GROUP).store(pieces[piece].to(C.element))
-    fence_async_shared()
-    gl.thread_barrier()
-    address, stride = find_rows(work, table.OUT, work.head, work.row)
-    store_rows(out_to, buffers, GROUP, address, stride, gl.load(work.sequence + table.SQ) - work.row)
+    if C.staged:
+        tma.store_wait(0)  # the last task's output has left the buffers
+        gl.thread_barrier()
+        for piece in gl.static_range(len(pieces)):
+            buffers[piece].index(GROUP).store(pieces[piece].to(C.element))
+        fence_async_shared()
+        gl.thread_barrier()
+        store_rows(out_to, buffers, GROUP, task.out[0], task.out[1], task.out[2])
+    elif _is_split(task.work) if C.short else False:
+        _store_directly(task.work, table.PARTIAL, pieces, gl.float32, C)
+    else:
+        _store_directly(task.work, table.OUT, pieces, C.element, C)
+
+
+@gluon.jit
+def _is_split(work: Work) -> gl.tensor:
+    return gl.load(work.sequence + table.SPLITS) > 1
 
 
 @gluon.jit

@@ -20,7 +20,8 @@ class Ring(NamedTuple):
 class Shared(NamedTuple):
     """A program's shared memory. What its configuration does not use is an empty tuple."""
 
-    tickets: Ring  # places in the list of work
+    tasks: Ring
+    wanted: gl.shared_memory_descriptor  # a barrier: it is time to claim another task
     q: gl.tuple  # a ring for each warpgroup
     k: Ring
     v: Ring
@@ -37,14 +38,18 @@ def tile_buffers(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, w
 
 
 @gluon.jit
-def make_ring(buffers: gl.tuple, readers: gl.constexpr) -> Ring:
-    slots: gl.constexpr = buffers[0].shape[0]
+def make_ring(buffers: gl.tuple, slots: gl.constexpr, readers: gl.constexpr) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(slots):
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(empty.index(slot), count=readers)
     return Ring(full, empty, buffers)
+
+
+@gluon.jit
+def tile_ring(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, widths: gl.tuple, readers: gl.constexpr) -> Ring:
+    return make_ring(tile_buffers(dtype, slots, rows, widths), slots, readers)
 
 
 @gluon.jit
@@ -72,27 +77,3 @@ def await_full(ring: Ring, n: gl.tensor) -> None:
 @gluon.jit
 def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
     mbarrier.arrive(ring.empty.index(slot_of(ring, n)), pred=when)
-
-
-@gluon.jit
-def make_tickets(readers: gl.constexpr) -> Ring:
-    return make_ring((gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),), readers)
-
-
-@gluon.jit
-def send_ticket(tickets: Ring, n: gl.tensor, ticket: gl.tensor) -> None:
-    sent = await_empty(tickets, n)
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    tickets.buffers[0].index(slot_of(tickets, n)).store(gl.full([1], ticket, gl.int32, layout))
-    gl.thread_barrier()
-    mbarrier.arrive(sent)
-
-
-@gluon.jit
-def receive_ticket(tickets: Ring, n: gl.tensor) -> gl.tensor:
-    await_full(tickets, n)
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    ticket = tickets.buffers[0].index(slot_of(tickets, n)).load(layout).item()
-    gl.thread_barrier()
-    release(tickets, n)
-    return ticket

@@ -15,7 +15,8 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
 from attnd_kernels.backends.hopper import rings
-from attnd_kernels.backends.hopper.task import Task, accumulator, columns, heads_and_rows
+from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows
+from attnd_kernels.backends.hopper.tasks import Task
 
 HUGE = gl.constexpr(2.0**26)  # below it, the shared factor is between 1/4 and 4
 
@@ -35,7 +36,8 @@ def to_scores(
     if C.bias == table.ALIBI:
         own, fixed = sc.column_parts(column)
         distance = gl.abs((sc.distance_to(work, row, key)[:, None] + own).to(gl.float32) + fixed.to(gl.float32))
-        scores = gl.fma(distance, task.slope[:, None] if C.short else task.slope, scores)
+        slope = (-sc.per_head(work, table.SLOPES, head) / task.unit)[:, None] if C.short else task.slope
+        scores = gl.fma(distance, slope, scores)
     elif C.bias == table.RELATIVE:
         scores = _add_relative(scores, task, head, row, key, column, C)
     elif C.dense:

@@ -21,4 +21,4 @@ def configure(dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bo
         size = 256 * (q_slots * sum(qk) + staged * sum(v)) + 2 * keys * kv_slots * (sum(qk) + sum(v)) + bias_slots * 128 * keys * bias_size
         if size <= SHARED_BYTES and keys + sum(v) <= 320:
             break
-    return Config(dtype, qk, v, bias, softcap, masked, short, 2, keys, q_slots, kv_slots, bias_slots, staged, False, True)
+    return Config(dtype, qk, v, bias, softcap, masked, short, 2, keys, q_slots, kv_slots, kv_slots, bias_slots, staged, sum(v) == 64, sum(v) != 64)
