@@ -14,11 +14,6 @@ if "PYTEST_XDIST_WORKER_COUNT" in os.environ:  # the workers share the cores
     torch.set_num_threads(max(torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1))
 
 
-def pytest_configure(config):
-    # The interpreter computes in NumPy, which warns of the infinities that kernels rely on.
-    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):

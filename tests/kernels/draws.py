@@ -5,9 +5,22 @@ import random
 
 import torch
 
+from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS, Variant, width
+
 TILES = (16, 32, 64, 128, 192, 256)
 EDGES = (0, 1, *(tile + step for tile in TILES for step in (-1, 0, 1)))
 STORAGES = ("contiguous", "transposed", "gapped", "misaligned", "inside")
+MASKS = {
+    "none": None,
+    "top-left": "t",
+    "bottom-right": "b",
+    "window": "b:63,0",
+    "two-sided": "t:17,64",
+    "sink tokens": "b:30,0,33",
+    "generic": "g:-15,65",
+    "prefix": {"type": "prefix", "length": 65, "align": "bottom_right"},
+    "chunked": {"type": "chunked", "size": 48, "align": "bottom_right"},
+}
 
 
 class Draw(random.Random):
@@ -59,6 +72,14 @@ class Draw(random.Random):
             ]
         )
 
+    def relative(self, heads, dtype=torch.float32):
+        """A relative bias and its table."""
+        buckets, bidirectional = self.choice([4, 5, 7, 32, 32, 33, 320]), self.random() < 0.5
+        exact = buckets // (4 if bidirectional else 2)
+        max_distance = exact + self.choice([1, 10, 120, 120, 1000, 2**40])
+        bias = {"type": "relative", "max_distance": max_distance, "bidirectional": bidirectional}
+        return {"bias": bias, "bias_values": 2 * self.normal(buckets, heads, dtype=dtype)}
+
     def broadcasting(self, shape):
         """A shape that broadcasts to `shape`."""
         kept = [size if self.random() < 0.7 else 1 for size in shape]
@@ -83,25 +104,50 @@ class Draw(random.Random):
         larger = [size + 1 for size in tensor.shape[:-1]] + [tensor.shape[-1] // 8 * 8 + 8]
         return tensor.new_full(larger, poison)[tuple(map(slice, tensor.shape))].copy_(tensor)
 
-    def request(self, target, dtype=None, dims=None, longest=None):
+    def variant(self, target, dtype=None, dims=None):
+        """Which features a request has, and its head sizes unless `dims` fixes them."""
+        dtype = str(dtype or self.choice(target.dtypes)).removeprefix("torch.")
+        if target.name == "hopper":
+            listed = [variant for variant in HOPPER_VARIANTS if variant.dtype == dtype]
+            return self.choice([v for v in listed if not dims or v[1:3] == tuple(map(width, dims))])
+        if target.compiled:  # one width for each dtype, as every pair costs compiles
+            widths = [128 if dtype == "bfloat16" else 64]
+        else:
+            widths = [64] if target.interpreted else [64, 64, 64, 80, 128]
+        none, alibi, relative, *dense = BIAS_NAMES
+        return Variant(
+            dtype,
+            self.choice(widths),
+            self.choice(widths),
+            bias=self.choice([none, none, alibi, alibi, relative, relative, *dense]),
+            softcap=self.random() < 0.2,
+            masked=self.random() < 0.25,
+            short=self.random() < 0.15 and not target.interpreted,
+        )
+
+    def request(self, target, dtype=None, dims=None, longest=None, variant=None):
         """Any mix of what the target takes. All that lies past a length is NaN."""
-        dtype = dtype or self.choice(target.dtypes)
+        variant = variant or self.variant(target, dtype, dims)
+        dtype, short = getattr(torch, variant.dtype), variant.short and not longest
         longest = longest or (70 if target.interpreted else self.choice([40, 300, 300, 700]))
         letters = self.choice(["sd", "hsd", "bsd", "bhsd", "bhsd", "thd", "thd"])
         packed = letters == "thd"
         batch = self.randint(1, 2 if target.interpreted else 5) if packed or "b" in letters else 1
         shares = [(1, 1), (2, 1), (2, 2)] + ([] if target.interpreted else [(3, 3), (6, 2), (5, 1), (8, 2)])
         heads, kv_heads = self.choice(shares) if "h" in letters else (1, 1)
-        sizes = [1, 3, 8, 16, 40, 64, 64] + ([] if target.interpreted else [65, 80, 128, 128])
-        if target.device == "cuda":  # one bucket of head sizes for each dtype, as every pair costs compiles
-            sizes = [97, 120, 128, 128] if dtype == torch.bfloat16 else sizes[:7]
-        dim = self.choice(sizes)
-        dim, v_dim = dims or (dim, self.choice([dim, dim, self.choice(sizes)]))
+        dim, v_dim = dims or (self.choice(HEAD_SIZES[largest]) for largest in variant[1:3])
+        if not dims and variant.head_dim == variant.v_head_dim and self.random() < 0.6:
+            v_dim = dim
 
-        request = {"mask": self.mask(longest, batch), "return_lse": self.random() < 0.7}
+        request = {"mask": self.mask(2000 if short else longest, batch), "return_lse": self.random() < 0.7}
         sqs, sks = ([self.length(longest) for _ in range(batch)] for _ in "qk")
-        if self.random() < 0.3:
+        if short:  # with its padding, at most 128 rows against at least 1024 keys
+            sqs = [self.length(self.choice([4, 125])) for _ in sqs]
+            sks = [self.randint(1024, 3000), *(self.length(3000) for _ in sks[1:])]
+        elif self.random() < 0.3:
             sks = sqs
+        if short or (variant.masked and target.name == "hopper"):  # an empty request takes another build
+            sqs[0], sks[0] = max(sqs[0], 1), max(sks[0], 1)
         if packed or self.random() < 0.6:
             twins = [self.randint(0, n) for n in range(batch)]  # so that some sequences are alike
             sqs, sks = [sqs[n] for n in twins], [sks[n] for n in twins]
@@ -122,28 +168,32 @@ class Draw(random.Random):
 
         if self.random() < 0.2:
             request["scale"] = self.choice([0.05, 0.3] + [0.0, -0.2] * target.any_scale)
-        if self.random() < 0.2:
+        if variant.softcap:
             request["softcap"] = self.choice([0.5, 5.0, 50.0])
         if self.random() < 0.25:
             request["sink_logits"] = self.stored(2 * self.normal(heads))
         scores = [batch] * (packed or "b" in letters) + [heads] * ("h" in letters) + [rows, keys]
-        return request | self._biases(target, scores, batch, heads)
+        return request | self._biases(target, variant, scores, batch, heads)
 
-    def _biases(self, target, scores, batch, heads):
+    def _biases(self, target, variant, scores, batch, heads):
         request = {}
-        kind = self.choice(["none", "none", "default", "slopes", "values", "values"])
-        if kind == "default":
+        kind = BIAS_NAMES[variant.bias]
+        if kind == "alibi" and self.random() < 0.5:
             request["bias"] = "alibi"
-        if kind == "slopes":
+        elif kind == "alibi":
             shape = self.choice([(heads,), (1, heads), (batch, heads)])
             request["alibi_slopes"] = self.stored(self.normal(*shape).abs() / 8)
-        if kind == "values":
+        elif kind == "relative":
             dtype = self.choice([torch.float32, torch.float16, torch.bfloat16, torch.float64])
+            request = self.relative(heads, dtype)
+            request["bias_values"] = self.stored(request["bias_values"])
+        elif kind != "none":
+            dtype = self.choice([torch.float32, torch.float64]) if kind == "float32" else getattr(torch, kind)
             values = self.normal(*self.broadcasting(scores), dtype=dtype)
             request["bias_values"] = self.stored(
                 values.masked_fill(values < self.choice([-9, -1]), -math.inf)
             )
-        if self.random() < 0.25:
+        if variant.masked:
             visible = self.normal(*self.broadcasting(scores)) < self.choice([-1.5, 0.5, 3])
             request["mask_values"] = self.stored(visible.to(self.choice([torch.bool, torch.int64])))
         if target.probs and self.random() < 0.25:

@@ -1,5 +1,6 @@
 """The back ends that this machine can run, what each takes, and how to hold one to the reference."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from attnd_kernels import attention, reference
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+# The interpreter computes in NumPy, which warns of the infinities that kernels rely on.
+INTERPRETER_WARNINGS = "ignore:(divide by zero|overflow|invalid value|All-NaN .*) encountered:RuntimeWarning"
 
 
 class Target(NamedTuple):
@@ -21,6 +24,11 @@ class Target(NamedTuple):
     probs: bool = True
     any_scale: bool = True  # or else a scale and a softcap from 2^-30 to 2^30
     interpreted: bool = False  # and so a thousand times slower
+
+    @property
+    def compiled(self):
+        """Whether each new kind of request costs a compile."""
+        return self.name != "cpu" and not self.interpreted
 
     def attention(self, **request):
         return attention(**self.moved(request), backend=self.name)
@@ -40,12 +48,15 @@ TARGETS = (CPU, PORTABLE, HOPPER)
 
 def param(target, *values, label=None):
     marks = [pytest.mark.gpu] if target.device == "cuda" else []
+    if target.interpreted:
+        marks.append(pytest.mark.filterwarnings(INTERPRETER_WARNINGS))
     if target is HOPPER:
         marks.append(pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm_90 GPU"))
     return pytest.param(target, *values, marks=marks, id=target.name + (f"-{label}" if label else ""))
 
 
 each_target = pytest.mark.parametrize("target", [param(target) for target in TARGETS])
+each_triton_target = pytest.mark.parametrize("target", [param(PORTABLE), param(HOPPER)])
 each_target_of_any_scale = pytest.mark.parametrize("target", [param(t) for t in TARGETS if t.any_scale])
 each_target_with_and_without_probs = pytest.mark.parametrize(
     ("target", "probs"),
@@ -65,6 +76,19 @@ each_target_and_dtype = pytest.mark.parametrize(
 def each_target_and_seed(count, interpreted):
     seeds = [(t, seed) for t in TARGETS for seed in range(interpreted if t.interpreted else count)]
     return pytest.mark.parametrize(("target", "seed"), [param(t, seed, label=str(seed)) for t, seed in seeds])
+
+
+def each_target_and_mix(**choices):
+    """Every mix of the arguments' values. The interpreter gets every third."""
+    mixes = list(itertools.product(*choices.values()))
+    return pytest.mark.parametrize(
+        ("target", *choices),
+        [
+            param(t, *mix, label="-".join(map(str, mix)))
+            for t in TARGETS
+            for mix in mixes[:: 3 if t.interpreted else 1]
+        ],
+    )
 
 
 def named(results, request):

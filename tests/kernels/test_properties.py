@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from attnd_kernels import reference
-from tests.kernels.draws import EDGES, STORAGES, Draw, laid_out
+from tests.kernels.draws import EDGES, MASKS, STORAGES, Draw, laid_out
 from tests.kernels.targets import (
     BF16,
     F16,
     F32,
     F64,
+    HOPPER,
     TARGETS,
     assert_accurate,
     each_target,
@@ -20,18 +21,9 @@ from tests.kernels.targets import (
     each_target_and_seed,
     param,
 )
+from tests.kernels.variants import HOPPER_VARIANTS, Variant, width
 
-MASKS = {
-    "none": None,
-    "top-left": "t",
-    "bottom-right": "b",
-    "window": "b:63,0",
-    "two-sided": "t:17,64",
-    "sink tokens": "b:30,0,33",
-    "generic": "g:-15,65",
-    "prefix": {"type": "prefix", "length": 65, "align": "bottom_right"},
-    "chunked": {"type": "chunked", "size": 48, "align": "bottom_right"},
-}
+RELATIVE = {"bias": {"type": "relative"}}
 each_mask = pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 
 
@@ -43,12 +35,14 @@ def test_random_request(target, seed):
 @each_target_and_dtype
 @pytest.mark.parametrize(
     "options",
-    [{}, {"mask": "b"}, {"mask": "b:100,0", "bias": "alibi"}, {"mask": "t", "softcap": 20.0}],
-    ids=["none", "causal", "alibi", "softcap"],
+    [{}, {"mask": "b"}, {"mask": "b:100,0", "bias": "alibi"}, {"mask": "t", "softcap": 20.0}, RELATIVE],
+    ids=["none", "causal", "alibi", "softcap", "relative"],
 )
 def test_promised_accuracy(target, dtype, options):
     shape = {"heads": 2, "sq": 100, "sk": 150} if target.interpreted else {"heads": 8, "sq": 700, "sk": 1100}
     request = Draw(0, target.device).qkv(dtype, kv_heads=2, dim=64, **shape)
+    if options is RELATIVE:
+        request["bias_values"] = Draw(1, target.device).normal(32, shape["heads"], dtype=dtype)
     assert_accurate(target, request | options | {"return_lse": True}, strict=True)
 
 
@@ -86,8 +80,16 @@ def test_long_keys(target, mask, sq, sk):
     )
 
 
-HEAD_DIMS = [(1, 1), (7, 7), (63, 9), (9, 63), (65, 65), (127, 128), (64, 96)]
-HEAD_DIMS += [(129, 129), (192, 128), (255, 256), (257, 3), (3, 511), (512, 512)]
+HEAD_DIMS = [(1, 1), (7, 7), (63, 9), (9, 63), (65, 65), (72, 72), (80, 80), (96, 96), (127, 128), (64, 96)]
+HEAD_DIMS += [(129, 129), (192, 128), (255, 256), (256, 256), (257, 3), (3, 511), (512, 512)]
+
+
+def is_tested(target, dtype, dims):
+    if max(dims) > target.max_head_dim:
+        return False
+    if target is HOPPER:
+        return Variant(str(dtype).removeprefix("torch."), *map(width, dims)) in HOPPER_VARIANTS
+    return dtype == F32 or not target.interpreted
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ HEAD_DIMS += [(129, 129), (192, 128), (255, 256), (257, 3), (3, 511), (512, 512)
         for target in TARGETS
         for dtype in target.dtypes[:2]
         for dims in HEAD_DIMS
-        if max(dims) <= target.max_head_dim and (dtype == F32 or not target.interpreted)
+        if is_tested(target, dtype, dims)
     ],
 )
 def test_head_sizes(target, dtype, dims):

@@ -1,0 +1,56 @@
+"""Each listed build of `hopper`, and that the list is worth its compiles."""
+
+import pytest
+import torch
+
+from attnd_kernels.backends.hopper import tuning
+from attnd_kernels.backends.hopper.backend import HopperBackend
+from tests.kernels.draws import Draw
+from tests.kernels.targets import HOPPER, assert_accurate, param
+from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS
+
+
+def test_the_list_is_short_and_covers_every_setting():
+    configs = {tuning.configure(*variant) for variant in HOPPER_VARIANTS}
+    assert len(configs) == len(HOPPER_VARIANTS) <= 60
+    assert configs >= set(HopperBackend(torch.device("cpu")).common_variants())
+    assert set(HEAD_SIZES) == {sum(widths) for widths in tuning.WIDTHS}
+    for flag in ("softcap", "masked", "short"):
+        pairs = {(variant.bias, getattr(variant, flag)) for variant in HOPPER_VARIANTS}
+        assert {bias for bias, on in pairs if not on} == set(BIAS_NAMES)
+        assert len({bias for bias, on in pairs if on}) >= 4
+    for field in ("head_dim", "v_head_dim"):
+        assert {getattr(variant, field) for variant in HOPPER_VARIANTS} == set(HEAD_SIZES)
+
+
+@pytest.mark.parametrize(
+    ("target", "variant"), [param(HOPPER, variant, label=variant.label) for variant in HOPPER_VARIANTS]
+)
+def test_random_requests(target, variant):
+    draw = Draw(HOPPER_VARIANTS.index(variant), target.device)
+    assert_accurate(target, draw.request(target, dims=variant[1:3], variant=variant))
+    for _ in range(3):
+        assert_accurate(target, draw.request(target, variant=variant))
+
+
+@pytest.mark.parametrize(
+    ("target", "variant"), [param(HOPPER, variant, label=variant.label) for variant in HOPPER_VARIANTS]
+)
+def test_more_tiles_than_the_gpu_runs_at_once(target, variant):
+    """The kernel is persistent, so only then do its buffers pass from one tile of work to the next."""
+    draw = Draw(0, target.device)
+    batch, heads, sq, sk = (10, 32, 70, 1100) if variant.short else (5, 16, 530, 650)
+    shape = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
+    request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **shape)
+    request |= {"mask": "b", "softcap": 20.0 * variant.softcap, "return_lse": True}
+    request["kv_lens"] = [sk, 40, *(draw.randint(1, sk) for _ in range(batch - 2))]
+    kind = BIAS_NAMES[variant.bias]
+    if kind == "alibi":
+        request["bias"] = "alibi"
+    elif kind == "relative":
+        request |= draw.relative(heads)
+    elif kind != "none":
+        request["bias_values"] = draw.normal(sq, sk, dtype=getattr(torch, kind))
+    if variant.masked:
+        request["mask_values"] = torch.arange(sk) // 150 % 3 != 1
+    assert_accurate(target, request)

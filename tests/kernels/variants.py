@@ -1,0 +1,103 @@
+"""The builds of the GPU kernels that the tests keep to.
+
+Each takes seconds to compile and `hopper` has thousands, so its tests draw from one list.
+"""
+
+from typing import NamedTuple
+
+from attnd_kernels.backends.gpu.table import (
+    ALIBI,
+    DENSE_BFLOAT16,
+    DENSE_FLOAT16,
+    DENSE_FLOAT32,
+    NO_BIAS,
+    RELATIVE,
+)
+
+BIAS_NAMES = {
+    NO_BIAS: "none",
+    ALIBI: "alibi",
+    RELATIVE: "relative",
+    DENSE_FLOAT32: "float32",
+    DENSE_FLOAT16: "float16",
+    DENSE_BFLOAT16: "bfloat16",
+}
+# Head sizes that share a build, by the largest of them.
+HEAD_SIZES = {
+    64: (1, 3, 8, 16, 40, 64, 64),
+    80: (65, 72, 80),
+    96: (81, 88, 96),
+    128: (97, 120, 128, 128),
+    192: (129, 160, 192, 192),
+    256: (193, 255, 256, 256),
+}
+
+
+class Variant(NamedTuple):
+    """The arguments of `hopper.tuning.configure`."""
+
+    dtype: str
+    head_dim: int
+    v_head_dim: int
+    bias: int = NO_BIAS
+    softcap: bool = False
+    masked: bool = False
+    short: bool = False
+
+    @property
+    def label(self):
+        flags = [name for name in ("softcap", "masked", "short") if getattr(self, name)]
+        return "-".join([self.dtype, f"{self.head_dim}x{self.v_head_dim}", BIAS_NAMES[self.bias], *flags])
+
+
+def width(head_size):
+    return next(largest for largest in HEAD_SIZES if largest >= head_size)
+
+
+HOPPER_VARIANTS = (
+    # What a server compiles anyway.
+    *(
+        Variant(dtype, size, size, bias, masked=masked, short=short)
+        for dtype in ("float16", "bfloat16")
+        for size in (64, 128)
+        for bias, masked in ((NO_BIAS, False), (ALIBI, False), (NO_BIAS, True))
+        for short in (False, True)
+    ),
+    # Each other feature alone. Tests that do not care use float16 and a small head.
+    *(
+        Variant("float16", 64, 64, bias, short=short)
+        for bias in (RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16)
+        for short in (False, True)
+    ),
+    Variant("float16", 64, 64, softcap=True),
+    Variant("bfloat16", 64, 64, softcap=True),
+    Variant("bfloat16", 64, 64, RELATIVE),
+    Variant("bfloat16", 64, 64, DENSE_FLOAT32),
+    Variant("bfloat16", 64, 64, DENSE_BFLOAT16),
+    Variant("bfloat16", 128, 128, DENSE_BFLOAT16),
+    # Features together.
+    Variant("float16", 64, 64, DENSE_FLOAT32, masked=True),
+    Variant("float16", 64, 64, ALIBI, softcap=True, masked=True, short=True),
+    Variant("float16", 128, 128, ALIBI, softcap=True, masked=True),
+    Variant("float16", 128, 128, DENSE_FLOAT16, softcap=True),
+    Variant("bfloat16", 128, 128, softcap=True, short=True),
+    Variant("bfloat16", 128, 128, RELATIVE, softcap=True, masked=True),
+    Variant("bfloat16", 128, 128, RELATIVE, masked=True, short=True),
+    Variant("bfloat16", 128, 128, DENSE_FLOAT32, masked=True, short=True),
+    # Each other head size alone.
+    Variant("float16", 80, 80),
+    Variant("bfloat16", 96, 96),
+    Variant("float16", 64, 96),
+    Variant("bfloat16", 192, 128),
+    Variant("float16", 192, 192),
+    Variant("float16", 256, 256),
+    # And with features, down to the least room in shared memory.
+    Variant("bfloat16", 80, 80, ALIBI, short=True),
+    Variant("bfloat16", 80, 80, DENSE_BFLOAT16),
+    Variant("float16", 96, 96, masked=True, short=True),
+    Variant("float16", 192, 128, short=True),
+    Variant("bfloat16", 192, 128, RELATIVE, masked=True),
+    Variant("bfloat16", 256, 256, softcap=True),
+    Variant("bfloat16", 256, 256, masked=True, short=True),
+    Variant("float16", 256, 256, DENSE_FLOAT32),
+)
