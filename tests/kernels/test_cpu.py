@@ -66,6 +66,7 @@ def test_hidden_blocks_are_skipped(mask):
     [
         {"mask": "t:-1,5"},
         {"bias": "alibi"},
+        {"bias": {"type": "relative", "max_distance": 10**6}, "bias_values": torch.zeros(32, 4)},
         {"softcap": 5.0},
         {"mask_values": torch.ones(6000, dtype=torch.bool), "bias_values": torch.zeros(6000, 1)},
     ],

@@ -130,6 +130,17 @@ def test_mask_spellings(canonical, spellings):
         ("e[1]", [" E : 1 ", "elementwise:1", "e[ 1 ]"]),
         ("alibi", [2, "a", "alibi:0", json.dumps({"type": "alibi"})]),
         ("alibi[1]", ["A:1"]),
+        (
+            '{"type":"relative","max_distance":128,"bidirectional":true}',
+            [
+                {"type": "relative"},
+                {"type": "relative", "max_distance": np.int64(128), "bidirectional": None},
+            ],
+        ),
+        (
+            '{"type":"relative","max_distance":20,"bidirectional":false}',
+            [{"bidirectional": np.False_, "max_distance": 20, "type": "relative"}],
+        ),
     ],
 )
 def test_bias_spellings(canonical, spellings):

@@ -4,24 +4,16 @@ For a machine with no model hub, save them with `python -m tests.service.gpt2_ac
 ATTND_TEST_ACTIVATIONS=FILE for the tests.
 """
 
-import os
-import sys
-
-import safetensors.torch
 import torch
+
+from tests import activations
 
 MODEL = "openai-community/gpt2"
 LAYERS = 12
 TEXTS = [
     "The ferry left at dawn.",
     "Nobody on the night shift could explain why the old printer woke up every day at four.",
-    "When the river froze, the village moved its market onto the ice. Traders came from both banks with "
-    "sledges of smoked fish, wool and lamp oil, and for six weeks there was no toll to pay, because the "
-    "bridge keeper had no authority over water in any form. He watched from his empty booth and kept a "
-    "careful list of all that he was owed. In spring he presented it to the council, who thanked him, filed "
-    "it with the lists of his father and his grandfather, and voted, as they did every year, to look into "
-    "the matter as soon as the weather allowed. By then the ice had gone, and he was far too busy to "
-    "remind them.",
+    activations.STORY,
 ]
 
 
@@ -59,12 +51,10 @@ def capture():
 
 def load():
     """Pairs of the tensors q, k and v, and the model's own answer."""
-    path = os.environ.get("ATTND_TEST_ACTIVATIONS")
-    tensors = safetensors.torch.load_file(path) if path else capture()
+    tensors = activations.load("ATTND_TEST_ACTIVATIONS", capture)
     names = [f"{index}.{layer}" for layer in range(LAYERS) for index in range(len(TEXTS))]
     return [(dict(zip("qkv", tensors[f"{name}.qkv"], strict=True)), tensors[f"{name}.out"]) for name in names]
 
 
 if __name__ == "__main__":
-    (target,) = sys.argv[1:]
-    safetensors.torch.save_file(capture(), target)
+    activations.save(capture)

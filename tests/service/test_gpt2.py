@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.activations import assert_matches
 from tests.service import gpt2_activations
 from tests.service.harness import pack, tensors_of
 
@@ -18,7 +19,8 @@ def layers():
 def test_float32_matches_the_model(server, layers):
     for tensors, wanted in layers:
         out = server.attend({n: t.float() for n, t in tensors.items()}, layout="hsd", mask="causal")["out"]
-        torch.testing.assert_close(out, wanted, atol=1e-4, rtol=1e-4)
+        assert out.dtype == torch.float32
+        assert_matches(out, wanted)
 
 
 def test_concurrent_float16_matches_the_model_in_shared_launches(server, info, layers, capsys):
@@ -37,8 +39,7 @@ def test_concurrent_float16_matches_the_model_in_shared_launches(server, info, l
     for answer, (_, wanted) in zip(answers, layers * rounds, strict=True):
         out = tensors_of(answer)["out"]
         assert out.dtype == torch.float16
-        # The weights and the answer are each rounded to float16.
-        assert (out.float() - wanted).abs().max() <= 2 * torch.finfo(torch.float16).eps * wanted.abs().max()
+        assert_matches(out, wanted)
     with capsys.disabled():
         print(f"\nGPT-2 in float16 on {info['backend']}: mean batch size {requests / max(launches, 1):.2f}")
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
