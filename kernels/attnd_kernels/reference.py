@@ -165,7 +165,9 @@ def t5_buckets(distance: Tensor, buckets: int, max_distance: int, bidirectional:
     size = d.abs() if bidirectional else (-d).clamp(min=0)
     share = torch.log(size.clamp(min=exact).float() / exact) / math.log(max_distance / exact)
     bucket = torch.where(size < exact, size, exact + (share * (side - exact)).long()).clamp(max=side - 1)
-    return (bucket + side * (bidirectional & (d > 0))).to(distance.device)[place]
+    if bidirectional:
+        bucket += side * (d > 0)
+    return bucket.to(distance.device).take(place)
 
 
 def _as_object(mask: Spec | None) -> Mapping[str, Any]:

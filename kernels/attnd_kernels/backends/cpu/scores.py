@@ -50,8 +50,8 @@ class ScoreChanges:
         elif self._relative is not None:
             values, buckets = self._relative
             first = block.first_row + int(group.ranges.shift[0])
-            positions = range(first, first + size[0])
-            added = joined([_diagonals(values[heads], buckets, positions, s) for s in block.spans], 2)[None]
+            rows = range(first, first + size[0])
+            added = joined([_diagonals(values[heads], buckets, rows, s) for s in block.spans], 2)[None]
         elif self._bias is not None:
             bias = _part(self._bias, group, heads, block)
             as_it_is = bias.dtype == self.dtype and bias.shape[2:] == size and bias.stride(3) == 1
