@@ -79,7 +79,7 @@ HOPPER_VARIANTS = (
     Variant("float16", 64, 64, DENSE_FLOAT32, masked=True),
     Variant("float16", 64, 64, ALIBI, softcap=True, masked=True, short=True),
     Variant("float16", 128, 128, ALIBI, softcap=True, masked=True),
-    Variant("float16", 128, 128, DENSE_FLOAT16, softcap=True),
+    Variant("float16", 64, 64, DENSE_FLOAT32, softcap=True),
     Variant("bfloat16", 128, 128, softcap=True, short=True),
     Variant("bfloat16", 128, 128, RELATIVE, softcap=True, masked=True),
     Variant("bfloat16", 128, 128, RELATIVE, masked=True, short=True),
