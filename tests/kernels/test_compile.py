@@ -83,10 +83,11 @@ def test_hopper(compiler, name):
     assert copies == ({"shared", "global"} if config.staged else {"shared"})
 
     # Where ptxas cannot prove that a wgmma's registers are left alone, it waits after each one.
-    # The results stay right, and only this remark shows that all overlap is lost.
+    # The results stay right, and only its remarks show that the overlap is lost.
     log = compiler(builds.assembler_log, kernel.ptx)
     assert "Used" in log
     assert "serialized" not in log
+    assert "wait is injected" not in log
 
 
 def test_every_hopper_configuration_fits():
