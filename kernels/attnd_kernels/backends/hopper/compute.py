@@ -1,11 +1,10 @@
-"""A computing warpgroup: an online softmax over one long stream of key tiles.
+"""A computing warpgroup: one loop over all the key tiles of all its tasks.
 
-Each step starts two products on the matrix units, the next tile's scores and this tile's output, and
-works out the next tile's weights while the second runs. The stream does not drain between tasks: the
-step that ends one task starts the next.
+Each turn of the loop starts two products on the matrix units: this tile's scores, and the last tile's share
+of the output. It works out this tile's weights while the second runs. So a task's output is ready one turn
+late, in the next task's first, and the matrix units never drain. The loop is one piece of code for every
+kind of tile because two warpgroups' copies must fit in the instruction cache.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,73 +19,65 @@ from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper import rings, softmax
+from attnd_kernels.backends.hopper.layouts import accumulator, as_operand, columns, heads_and_rows, scale_rows
+from attnd_kernels.backends.hopper.ptx import copy_here
 from attnd_kernels.backends.hopper.results import finish_rows, store_output
 from attnd_kernels.backends.hopper.rings import Shared
-from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows, scale_rows
-from attnd_kernels.backends.hopper.tasks import Task, await_task, read_task
-
-
-class Pending(NamedTuple):
-    """A tile whose scores are done, and whose values are still to be added."""
-
-    weights: gl.tensor  # ready for the matrix units; in the early schedule, still their logarithms
-    sums: gl.tensor  # of the weights; unused in the early schedule
-    decay: gl.tensor  # for all that came before it
-    maximum: gl.tensor
-
-
-class Running(NamedTuple):
-    """What the matrix units are working on."""
-
-    products: gl.tensor
-    out: gl.tuple
-    weights: gl.tensor  # they read these registers, which must outlive the product
+from attnd_kernels.backends.hopper.scores import to_scores
+from attnd_kernels.backends.hopper.tasks import await_task, read_task
 
 
 @gluon.jit
 def compute(bases: gl.tuple, shared: Shared, out_to: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr) -> None:
     if GROUP == C.groups - 1:
         _pass_turn(GROUP, C)
-    # `tasks` numbers the present task and `tile` the pending tile, both from the program's start.
-    tasks, tile = 0, 0
-    more = await_task(shared.tasks, tasks)
-    _fetch_queries(bases, shared, tasks, GROUP, C)
+    # `tasks` and `tile` count from the program's start, `step` from the task's.
+    tasks, tile, step = 0, 0, 0
+    has_tile = _await_queries(bases, shared, tasks, GROUP, C)
     task = read_task(shared.tasks, tasks, bases, GROUP, C)
-    rings.await_full(shared.k, tile)
-    products = warpgroup_mma_wait(0, deps=[_start_products(shared, tasks, tile, GROUP, C)])
-    pending = _narrow(_weigh(products, softmax.no_maximum(task, C), task, 0, shared, tasks, tile, GROUP, C), C)
+    state = softmax.begin(task, C)
+    weights = softmax.no_weights(C)
+    out = [gl.zeros([C.group_rows, width], gl.float32, accumulator(width)) for width in C.v_widths]
+    factor = gl.zeros_like(state.maximum)
+    adds, more = False, True
 
+    # The first turn has no last tile and the last turn no tile of its own: their products are thrown away.
     while more:
-        task = read_task(shared.tasks, tasks, bases, GROUP, C)
-        out = [gl.zeros([C.group_rows, width], gl.float32, accumulator(width)) for width in C.v_widths]
-        sums = gl.zeros_like(pending.sums)
-        for step in range(1, task.walk.steps):
-            running, sums = _start_step(pending, out, sums, shared, tasks, tile, GROUP, C)
-            pending, out = _end_step(running, pending.maximum, task, step, shared, tasks, tile, GROUP, C)
-            if not (C.x & 1):
-                out = scale_rows(out, pending.decay)
-            tile += 1
-        if C.q_slots > 1:
-            rings.release(shared.q[GROUP], tasks)
+        first, more = step == 0, has_tile
+        rings.await_full(shared.k, tile, has_tile)
+        _take_turn(GROUP, C)
+        running_products = _start_products(shared, tasks * C.groups + GROUP, tile, C)
+        rings.await_full(shared.v, tile - 1, tile > 0)
+        running_out, operand = _start_output(weights, out, adds, shared, tile - 1, C)
+        _pass_turn(GROUP, C)
+        gl.thread_barrier()  # Triton wants one in the loop, and here it costs nothing
 
-        more = await_task(shared.tasks, tasks + 1)
-        if more:
-            _fetch_queries(bases, shared, tasks + 1, GROUP, C)
-            running, sums = _start_step(pending, out, sums, shared, tasks + 1, tile, GROUP, C)
-            factor = _here(finish_rows(task, pending.maximum, sums, C))
-            following = read_task(shared.tasks, tasks + 1, bases, GROUP, C)
-            fresh = softmax.no_maximum(following, C)
-            pending, out = _end_step(running, fresh, following, 0, shared, tasks + 1, tile, GROUP, C)
-        else:
-            rings.await_full(shared.v, tile)
-            weights, running_out, sums = _start_output(pending, out, sums, shared, tile, C)
-            factor = finish_rows(task, pending.maximum, sums, C)
-            out = _await_output(running_out, weights)
-        ended = read_task(shared.tasks, tasks, bases, GROUP, C)  # again, rather than hold it in registers
-        store_output(ended, scale_rows(out, factor), shared.out, out_to, GROUP, C)
-        rings.release(shared.tasks, tasks)
-        tasks += 1
-        tile += 1
+        if first & (tile > 0):
+            factor = finish_rows(task, state, C)
+            task = read_task(shared.tasks, tasks - (~has_tile).to(gl.int32), bases, GROUP, C)
+            state = softmax.begin(task, C)
+        last = step + 1 >= task.walk.steps
+        products = warpgroup_mma_wait(len(out), deps=[running_products])
+        rings.release(shared.k, tile, has_tile)
+        if not C.short:
+            rings.release(shared.q, tasks * C.groups + GROUP, has_tile & last)
+
+        scores = to_scores(products, task, step, shared.bias, tile, has_tile, GROUP, C)
+        weights, state, decay, moved = softmax.weigh(scores, state, first, task, C)
+        out = warpgroup_mma_wait(0, deps=running_out + (operand,))[: len(out)]  # noqa: RUF005 (Triton has no `*`)
+        rings.release(shared.v, tile - 1, tile > 0)
+        weights = copy_here(weights)  # into the registers that the product has just finished with
+
+        if moved:
+            if not first:
+                out = scale_rows(out, decay)
+        if first & (tile > 0):
+            ended = read_task(shared.tasks, tasks - 1, bases, GROUP, C)
+            store_output(ended, scale_rows(out, factor), shared.out, out_to, GROUP, C)
+        adds, tile, step = ~first, tile + 1, step + 1
+        if last & has_tile:
+            tasks, step = tasks + 1, 0
+            has_tile = _await_queries(bases, shared, tasks, GROUP, C)
 
     if C.staged:
         tma.store_wait(0)
@@ -95,136 +86,33 @@ def compute(bases: gl.tuple, shared: Shared, out_to: gl.tuple, GROUP: gl.constex
 
 
 @gluon.jit
-def _start_step(
-    pending: Pending,
-    out: gl.tuple,
-    sums: gl.tensor,
-    shared: Shared,
-    tasks: gl.tensor,
-    tile: gl.tensor,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    """Starts the next tile's products, and adds the pending tile to `out` and `sums`."""
-    rings.await_full(shared.k, tile + 1)
-    if C.x & 2:
-        rings.await_full(shared.v, tile)
-    _take_turn(GROUP, C)
-    products = _start_products(shared, tasks, tile + 1, GROUP, C)
-    if C.x & 4:
-        _pass_turn(GROUP, C)
-    if not (C.x & 2):
-        rings.await_full(shared.v, tile)
-    weights, running_out, sums = _start_output(pending, out, sums, shared, tile, C)
-    if not (C.x & 4):
-        _pass_turn(GROUP, C)
-    return Running(products, running_out, weights), sums
-
-
-@gluon.jit
-def _end_step(
-    running: Running,
-    maximum: gl.tensor,
-    task: Task,
-    step: gl.tensor,
-    shared: Shared,
-    tasks: gl.tensor,
-    tile: gl.tensor,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tuple:
-    """Makes the task's given step the pending one, and returns it with the output so far."""
-    products = warpgroup_mma_wait(len(running.out), deps=[running.products])
-    following = _weigh(products, maximum, task, step, shared, tasks, tile + 1, GROUP, C)
-    rings.await_full(shared.v, tile)  # long true: its branch keeps ptxas from waiting for `out` any sooner
-    out = _await_output(running.out, running.weights)
-    rings.release(shared.v, tile)
-    return _narrow(following, C), out
-
-
-@gluon.jit
-def _start_products(shared: Shared, tasks: gl.tensor, tile: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    queries = shared.q[GROUP]
+def _start_products(shared: Shared, query_tile: gl.tensor, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
     products = gl.zeros([C.group_rows, C.keys], gl.float32, accumulator(C.keys))
     for piece in gl.static_range(len(C.qk_widths)):
-        q = queries.buffers[piece].index(rings.slot_of(queries, tasks))
+        q = shared.q.buffers[piece].index(rings.slot_of(shared.q, query_tile))
         k = shared.k.buffers[piece].index(rings.slot_of(shared.k, tile))
         products = warpgroup_mma(q, k.permute((1, 0)), products, use_acc=piece > 0, is_async=True)
     return products
 
 
 @gluon.jit
-def _weigh(
-    products: gl.tensor,
-    maximum: gl.tensor,
-    task: Task,
-    step: gl.tensor,
-    shared: Shared,
-    tasks: gl.tensor,
-    tile: gl.tensor,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> Pending:
-    rings.release(shared.k, tile)
-    if C.q_slots == 1 and not C.short:  # the next task's queries are waiting for this very slot
-        rings.release(shared.q[GROUP], tasks, step + 1 >= task.walk.steps)
-    scores = softmax.to_scores(products, task, step, shared.bias[GROUP] if C.dense else (), tile, C)
-    weights, decay, maximum = softmax.to_exponents(scores, maximum, task, C)
-    if C.early:
-        weights = _here(weights)
-        sums = gl.zeros_like(softmax.thread_sums(weights))
-    else:
-        weights = gl.exp2(weights)
-        sums = _here(softmax.thread_sums(weights))
-    return Pending(weights, sums, decay, maximum)
-
-
-@gluon.jit
-def _here(value: gl.tensor) -> gl.tensor:
-    """Keeps LLVM from moving work on a value across this point, out of the wait that it is meant to fill."""
-    return gl.inline_asm_elementwise("", "=f,0", [value], gl.float32, False, 1)
-
-
-@gluon.jit
-def _narrow(pending: Pending, C: gl.constexpr) -> Pending:
-    """Apart from `_weigh`, as the narrow weights reuse the registers that the running product reads."""
-    weights = pending.weights if C.early else _as_operand(pending.weights, C.v_widths[0], C)
-    return Pending(weights, pending.sums, pending.decay, pending.maximum)
-
-
-@gluon.jit
-def _as_operand(weights: gl.tensor, width: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(C.element), gl.DotOperandLayout(0, accumulator(width), 2), assert_trivial=True)
-
-
-@gluon.jit
-def _start_output(
-    pending: Pending, out: gl.tuple, sums: gl.tensor, shared: Shared, tile: gl.tensor, C: gl.constexpr
-) -> gl.tuple:
-    weights, new_sums = pending.weights, pending.sums
-    if C.early:
-        weights = gl.exp2(_here(weights))
-        new_sums = _here(softmax.thread_sums(weights))
-    sums = softmax.accumulate(sums, pending.decay, new_sums)
-    if C.x & 1:
-        out = scale_rows(out, pending.decay)
-    operands = [_as_operand(weights, width, C) for width in C.v_widths]
+def _start_output(weights: gl.tensor, out: gl.tuple, adds: gl.tensor, shared: Shared, tile: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Adds the tile's share to `out`, or replaces `out` with it. Also returns the registers that it reads."""
     running = ()
     for piece in gl.static_range(len(out)):
+        operand = as_operand(weights, C.element, C.v_widths[piece])
         v = shared.v.buffers[piece].index(rings.slot_of(shared.v, tile))
-        running += (warpgroup_mma(operands[piece], v, out[piece], is_async=True),)
-    return operands[0], running, sums
+        running += (warpgroup_mma(operand, v, out[piece], use_acc=adds, is_async=True),)
+    return running, operand
 
 
 @gluon.jit
-def _await_output(running: gl.tuple, weights: gl.tensor) -> gl.tuple:
-    return warpgroup_mma_wait(0, deps=running + (weights,))[: len(running)]  # noqa: RUF005 (Triton has no `*`)
-
-
-@gluon.jit
-def _fetch_queries(bases: gl.tuple, shared: Shared, tasks: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> None:
-    queries = shared.q[GROUP]
-    if C.short:  # the copy engine cannot interleave heads, so the warpgroup gathers its own rows
+def _await_queries(bases: gl.tuple, shared: Shared, tasks: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Whether there is such a task. If so, its queries are now in shared memory."""
+    exists = await_task(shared.tasks, tasks)
+    if not C.short:
+        rings.await_full(shared.q, tasks * C.groups + GROUP, exists)
+    elif exists:  # the copy engine cannot interleave heads, so the warpgroup gathers its own rows
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
         work = read_task(shared.tasks, tasks, bases, GROUP, C).work
         head, row = heads_and_rows(work, layout, C)
@@ -233,26 +121,19 @@ def _fetch_queries(bases: gl.tuple, shared: Shared, tasks: gl.tensor, GROUP: gl.
             column = columns(C.qk_widths[piece], layout) + piece * C.qk_widths[0]
             inside = wk.is_live(work, row)[:, None] & sc.within(work, table.HEAD_DIM, column)
             q = gl.load(sc.tile_pointers(work, table.Q, head, row, column, C.element), mask=inside, other=0.0)
-            queries.buffers[piece].index(0).store(q)
+            shared.q.buffers[piece].index(GROUP).store(q)
         fence_async_shared()
         gl.thread_barrier()
-    else:
-        rings.await_full(queries, tasks)
-
-
-@gluon.constexpr_function
-def _turn_barrier(action: str, group: int) -> str:
-    """Triton names its own barriers from 0, one for each partition and two more."""
-    return f"bar.{action} {12 + group}, 256; mov.u32 $0, 0;"
+    return exists
 
 
 @gluon.jit
 def _take_turn(GROUP: gl.constexpr, C: gl.constexpr) -> None:
     if C.turns:
-        gl.inline_asm_elementwise(_turn_barrier("sync", GROUP), "=r", [], gl.int32, False, 1)
+        rings.meet(C.barriers[4] + GROUP, 256, True)
 
 
 @gluon.jit
 def _pass_turn(GROUP: gl.constexpr, C: gl.constexpr) -> None:
     if C.turns:
-        gl.inline_asm_elementwise(_turn_barrier("arrive", (GROUP + 1) % C.groups), "=r", [], gl.int32, False, 1)
+        rings.signal(C.barriers[4] + 1 - GROUP, 256, True)

@@ -1,6 +1,7 @@
 """All that one build of the kernel fixes."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import triton.language as tl
@@ -31,19 +32,24 @@ class Config:
     v_slots: int
     bias_slots: int
     staged: bool  # the output leaves through shared memory and the copy engine, not from registers
-    early: bool  # the next scores start before this tile's exponentials; needs registers for both
     turns: bool  # warpgroups take turns at the matrix units
     x: int = 0
 
     group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
+
+    def __post_init__(self) -> None:
+        if self.groups > 2 or self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 3:
+            raise ValueError(f"too many warpgroups or slots for the barriers and the ring of tasks: {self}")
 
     @property
     def rows(self) -> int:
         return self.groups * self.group_rows
 
     @property
-    def each_group(self) -> tuple[int, ...]:
-        return tuple(range(self.groups))
+    def barriers(self) -> tuple[int, ...]:
+        """The first numbered barrier for q, k, v, the bias and the turns. Triton keeps 0 to 2 for itself."""
+        counts = self.q_slots * self.groups, self.k_slots, self.v_slots, self.bias_slots * self.dense
+        return tuple(accumulate(counts, initial=3))
 
     @property
     def tile(self) -> Tile:
@@ -82,12 +88,11 @@ class Config:
     @property
     def worker_registers(self) -> tuple[int, ...]:
         """For each thread, likewise. Together the roles use all that `launch_registers` reserves."""
-        compute, loader = (160, 32) if self.groups == 3 else (232, 40)
-        return (compute,) * (self.groups - 1) + (loader,) * (1 + self.loaders)
+        return (232,) * (self.groups - 1) + (40,) * (1 + self.loaders)
 
     @property
     def launch_registers(self) -> int:
-        return {1: 136, 2: 168, 3: 128}[self.groups]
+        return 168
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from attnd_kernels.backends.hopper.compute import compute
 from attnd_kernels.backends.hopper.loaders import load_keys, load_queries, load_values
-from attnd_kernels.backends.hopper.rings import Shared, tile_buffers, tile_ring
+from attnd_kernels.backends.hopper.rings import Shared, make_barriers, tile_buffers, tile_ring
 from attnd_kernels.backends.hopper.tasks import schedule, task_ring
+from attnd_kernels.backends.hopper.ptx import declare_vote
 
 
 @gluon.jit
@@ -34,29 +35,27 @@ def hopper_kernel(
     v_pieces = (v_from, v_rest_from)[: len(C.v_widths)]
     out_pieces = (out_to, out_rest_to)[: len(C.v_widths) if C.staged else 0]
 
-    q = [tile_ring(C.element, C.q_slots, C.group_rows, C.qk_widths, 1) for _ in C.each_group]
-    k = tile_ring(C.element, C.k_slots, C.keys, C.qk_widths, C.groups)
-    v = tile_ring(C.element, C.v_slots, C.keys, C.v_widths, C.groups)
+    declare_vote()
+    q = tile_ring(tile_buffers(C.element, C.q_slots * C.groups, C.group_rows, C.qk_widths), C.barriers[0], 1)
+    k = tile_ring(tile_buffers(C.element, C.k_slots, C.keys, C.qk_widths), C.barriers[1], C.groups)
+    v = tile_ring(tile_buffers(C.element, C.v_slots, C.keys, C.v_widths), C.barriers[2], C.groups)
     bias, out = (), ()
     if C.dense:
-        bias = [tile_ring(C.bias_element, C.bias_slots, C.group_rows, (C.keys,), 1) for _ in C.each_group]
+        bias = tile_ring(tile_buffers(C.bias_element, C.bias_slots, C.rows, (C.keys,)), C.barriers[3], C.groups)
     if C.staged:
         out = tile_buffers(C.element, C.groups, C.group_rows, C.v_widths)
-    wanted = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(wanted, count=1)
-    shared = Shared(task_ring(C.groups + C.loaders), wanted, q, k, v, bias, out)
+    shared = Shared(task_ring(), make_barriers(1).index(0), q, k, v, bias, out)
     fence_async_shared()
 
     gl.warp_specialize(
         (
-            (compute, (bases, shared, out_pieces, 2, C)),
             (compute, (bases, shared, out_pieces, 1, C)),
             (compute, (bases, shared, out_pieces, 0, C)),
             (schedule, (tables, bases, count, counter, shared, C)),
             (load_keys, (bases, shared, k_pieces, (bias_from,)[: 1 if C.dense else 0], C)),
             (load_values, (bases, shared, v_pieces, C)),
             (load_queries, (bases, shared, q_pieces, C)),
-        )[3 - C.groups : 4 + C.loaders],
+        )[2 - C.groups : 3 + C.loaders],
         C.worker_warps,
         C.worker_registers,
     )

@@ -26,7 +26,38 @@ def columns(width: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def scale_rows(pieces: gl.tuple, factor: gl.tensor) -> gl.tuple:
-    return [
-        piece * gl.convert_layout(factor, gl.SliceLayout(1, piece.type.layout), assert_trivial=True)[:, None]
-        for piece in pieces
-    ]
+    return [piece * beside(factor, piece) for piece in pieces]
+
+
+@gluon.jit
+def by_thread(tile: gl.tensor) -> gl.tensor:
+    """An accumulator as `[rows, eighths, threads, pair]`: of the last three axes, only one crosses threads."""
+    return gl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 4, 2))
+
+
+@gluon.jit
+def thread_sums(tile: gl.tensor) -> gl.tensor:
+    """`[rows, threads]`: each thread's own share of a row's sum."""
+    return gl.sum(gl.sum(by_thread(tile), 1), 2)
+
+
+@gluon.jit
+def beside(rows: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """A value for each row, as a column that broadcasts against the tile."""
+    return gl.convert_layout(rows, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def pack_pairs(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Narrows an accumulator to 16 bits, two to a word. Loose halves would be packed again at each branch."""
+    low, high = gl.split(gl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    narrow: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(narrow, "=r,f,f", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def as_operand(pairs: gl.tensor, dtype: gl.constexpr, width: gl.constexpr) -> gl.tensor:
+    """Packed pairs as the left side of a product of this width. No register moves."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(dtype, bitcast=True)
+    tile = gl.reshape(halves, (pairs.shape[0], 2 * pairs.shape[1]))
+    return gl.convert_layout(tile, gl.DotOperandLayout(0, accumulator(width), 2), assert_trivial=True)

@@ -10,7 +10,7 @@ from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import rings
 from attnd_kernels.backends.hopper.copy_engine import find_rows, load_rows
 from attnd_kernels.backends.hopper.rings import Ring, Shared
-from attnd_kernels.backends.hopper.tasks import await_task, read_task
+from attnd_kernels.backends.hopper.tasks import await_task, key_tile, read_task
 
 NOTICE = gl.constexpr(3)  # key tiles still to load when the next task is asked for
 
@@ -21,8 +21,10 @@ def load_queries(bases: gl.tuple, shared: Shared, q_from: gl.tuple, C: gl.conste
     while await_task(shared.tasks, tasks):
         work = read_task(shared.tasks, tasks, bases, 0, C).work
         address, stride = find_rows(work, table.Q, work.head, work.row)
-        _load_for_groups(shared.q, tasks, q_from, address, stride, _rows_left(work), 0, C)
-        rings.release(shared.tasks, tasks)
+        rows = _rows_left(work)
+        for group in range(C.groups):
+            first = group * C.group_rows
+            _load(shared.q, tasks * C.groups + group, q_from, address + first * stride, stride, rows - first, 0)
         tasks += 1
 
 
@@ -36,13 +38,12 @@ def load_keys(bases: gl.tuple, shared: Shared, k_from: gl.tuple, bias_from: gl.t
         mbarrier.arrive(shared.wanted, pred=steps <= NOTICE + 1)
         keys = _find_keys(task.work, table.K)
         for step in range(steps):
-            key = wk.key_tile(task.walk, step, C.keys, C.masked)[0]
+            key = key_tile(task, step, C)[0]
             _load_key_tile(shared.k, tiles, k_from, keys, key)
             mbarrier.arrive(shared.wanted, pred=(step > 0) & (step + NOTICE + 1 == steps))
             if C.dense:
                 _load_bias_tile(task.work, shared, tiles, bias_from, key, C)
             tiles += 1
-        rings.release(shared.tasks, tasks)
         tasks += 1
 
 
@@ -53,9 +54,8 @@ def load_values(bases: gl.tuple, shared: Shared, v_from: gl.tuple, C: gl.constex
         task = read_task(shared.tasks, tasks, bases, 0, C)
         values = _find_keys(task.work, table.V)
         for step in range(gl.maximum(task.walk.steps, 1)):
-            _load_key_tile(shared.v, tiles, v_from, values, wk.key_tile(task.walk, step, C.keys, C.masked)[0])
+            _load_key_tile(shared.v, tiles, v_from, values, key_tile(task, step, C)[0])
             tiles += 1
-        rings.release(shared.tasks, tasks)
         tasks += 1
 
 
@@ -79,28 +79,12 @@ def _load_bias_tile(work: Work, shared: Shared, n: gl.tensor, source: gl.tuple, 
     # Columns are cut short as rows are, but only by whole vectors.
     skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(16 // size)
     address = start + (key * wk.job_int(work, table.BIAS_STEP) - skipped).to(gl.int64) * size
-    _load_for_groups(shared.bias, n, source, address, stride, _rows_left(work), skipped, C)
+    _load(shared.bias, n, source, address, stride, _rows_left(work), skipped)
 
 
 @gluon.jit
 def _rows_left(work: Work) -> gl.tensor:
     return gl.load(work.sequence + table.SQ) - work.row
-
-
-@gluon.jit
-def _load_for_groups(
-    group_rings: gl.tuple,
-    n: gl.tensor,
-    source: gl.tuple,
-    address: gl.tensor,
-    stride: gl.tensor,
-    rows: gl.tensor,
-    column: gl.tensor,
-    C: gl.constexpr,
-) -> None:
-    for group in gl.static_range(C.groups):
-        first = group * C.group_rows
-        _load(group_rings[group], n, source, address + first * stride, stride, rows - first, column)
 
 
 @gluon.constexpr_function
@@ -112,6 +96,7 @@ def _slot_bytes(buffers: list[gl.shared_memory_descriptor]) -> int:
 def _load(
     ring: Ring, n: gl.tensor, source: gl.tuple, address: gl.tensor, stride: gl.tensor, rows: gl.tensor, column: gl.tensor
 ) -> None:
-    arrived = rings.await_empty(ring, n)
+    arrived = ring.full.index(rings.slot_of(ring, n))
+    rings.await_empty(ring, n)
     mbarrier.expect(arrived, _slot_bytes(ring.buffers))
     load_rows(source, ring.buffers, rings.slot_of(ring, n), arrived, address, stride, rows, column)

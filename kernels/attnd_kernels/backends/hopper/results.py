@@ -15,12 +15,12 @@ from attnd_kernels.backends.hopper.tasks import Task
 
 
 @gluon.jit
-def finish_rows(task: Task, maximum: gl.tensor, sums: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def finish_rows(task: Task, state: softmax.Softmax, C: gl.constexpr) -> gl.tensor:
     """All that does not need the output: stores `lse` or a split's sums, and returns each row's factor."""
     work = task.work
     head, row = heads_and_rows(work, accumulator(C.keys), C)
     live = wk.is_live(work, row)
-    highest, total, factor = softmax.conclude(maximum, sums, task, C)
+    highest, total, factor = softmax.conclude(state, task, C)
     if _is_split(work) if C.short else False:
         sc.store_stats(work, head, row, highest, total, live)
     else:

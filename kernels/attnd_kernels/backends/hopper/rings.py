@@ -1,7 +1,9 @@
 """Rings of slots in shared memory, through which one warp hands tiles to others.
 
-Both sides count the tiles that have passed. Tile `n` uses slot `n % slots`, and a barrier's phase is
-the parity of the lap.
+Both sides count the tiles that have passed: tile `n` uses slot `n % slots`. The copy engine says that a
+slot is full through a barrier in shared memory, whose phase is the parity of the lap. Readers say that
+it is empty through one of the multiprocessor's 16 numbered barriers. Triton would make a warpgroup's
+warps wait for each other before each arrival at the first kind; at the second, nobody waits.
 """
 
 from typing import NamedTuple
@@ -12,9 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 
 class Ring(NamedTuple):
-    full: gl.shared_memory_descriptor  # a barrier for each slot
-    empty: gl.shared_memory_descriptor
     buffers: gl.tuple  # one for each piece of a tile's width, with the slots on its first axis
+    full: gl.shared_memory_descriptor
+    empty: gl.tensor  # the number of the first slot's barrier
+    threads: gl.tensor  # that meet there: the readers and one loading warp
 
 
 class Shared(NamedTuple):
@@ -22,10 +25,10 @@ class Shared(NamedTuple):
 
     tasks: Ring
     wanted: gl.shared_memory_descriptor  # a barrier: it is time to claim another task
-    q: gl.tuple  # a ring for each warpgroup
+    q: Ring  # a tile for each warpgroup of each task
     k: Ring
     v: Ring
-    bias: gl.tuple  # a ring for each warpgroup
+    bias: Ring
     out: gl.tuple  # buffers with a slot for each warpgroup
 
 
@@ -38,42 +41,45 @@ def tile_buffers(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, w
 
 
 @gluon.jit
-def make_ring(buffers: gl.tuple, slots: gl.constexpr, readers: gl.constexpr) -> Ring:
-    full = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(slots):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(empty.index(slot), count=readers)
-    return Ring(full, empty, buffers)
+def make_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(barriers.index(index), count=1)
+    return barriers
 
 
 @gluon.jit
-def tile_ring(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, widths: gl.tuple, readers: gl.constexpr) -> Ring:
-    return make_ring(tile_buffers(dtype, slots, rows, widths), slots, readers)
+def tile_ring(buffers: gl.tuple, first_barrier: gl.constexpr, readers: gl.constexpr) -> Ring:
+    """`readers` counts the warpgroups that use each tile."""
+    return Ring(buffers, make_barriers(buffers[0].shape[0]), first_barrier, 128 * readers + 32)
 
 
 @gluon.jit
 def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return (n.to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
+    return (gl.to_tensor(n).to(gl.uint32) % ring.full.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _lap_of(ring: Ring, n: gl.tensor) -> gl.tensor:
-    return (n.to(gl.uint32) // ring.full.shape[0]).to(gl.int32) & 1
+def await_full(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
+    lap = (gl.to_tensor(n).to(gl.uint32) // ring.full.shape[0]).to(gl.int32)
+    mbarrier.wait(ring.full.index(slot_of(ring, n)), lap & 1, pred=when)
 
 
 @gluon.jit
-def await_empty(ring: Ring, n: gl.tensor) -> gl.shared_memory_descriptor:
-    """Waits for room for tile `n`, and returns the barrier that will say it is there."""
-    mbarrier.wait(ring.empty.index(slot_of(ring, n)), _lap_of(ring, n) ^ 1)
-    return ring.full.index(slot_of(ring, n))
-
-
-@gluon.jit
-def await_full(ring: Ring, n: gl.tensor) -> None:
-    mbarrier.wait(ring.full.index(slot_of(ring, n)), _lap_of(ring, n))
+def await_empty(ring: Ring, n: gl.tensor) -> None:
+    meet(ring.empty + slot_of(ring, n), ring.threads, n >= ring.full.shape[0])
 
 
 @gluon.jit
 def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
-    mbarrier.arrive(ring.empty.index(slot_of(ring, n)), pred=when)
+    signal(ring.empty + slot_of(ring, n), ring.threads, when)
+
+
+@gluon.jit
+def meet(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    gl.inline_asm_elementwise("@$3 bar.sync $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1)
+
+
+@gluon.jit
+def signal(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    gl.inline_asm_elementwise("@$3 bar.arrive $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1)

@@ -1,77 +1,87 @@
-"""From a tile of products to its softmax weights, in as few instructions for each as will do.
+"""An online softmax in as few instructions for each score as will do: they, not the matrix units, set the pace.
 
-A plain product costs one `max`, one multiply-add and one `exp2`: the scale and the row's maximum both
-go into the multiply-add. That subtracts `maximum * gain` as rounded, so all of a row's weights share a
-small factor, which the division by their sum removes. For a huge maximum the rounding error itself is
-huge, and the weights would overflow. Such a row rounds its gain down to a power of two, which makes
-the product exact; its scores are by then too far apart for that to change a weight that counts.
+**The maximum may be stale.** Any number near a row's maximum serves to subtract, so most tiles keep the
+one that they were given, and need neither a maximum nor a rescaled output. Only if a weight then comes
+out too large is the tile done again with care. Each warp decides that for its own rows.
+
+**The scale and the maximum share one multiply-add.** That subtracts `maximum * gain` as rounded, so all of
+a row's weights share a small factor, which `conclude` takes out. For a huge maximum the rounding error is
+itself huge, and the weights would overflow. Such a row rounds its gain down to a power of two, which
+makes the product exact; its scores are by then too far apart for that to change a weight that counts.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
-from attnd_kernels.backends.hopper import rings
-from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows
+from attnd_kernels.backends.hopper.layouts import accumulator, beside, columns, pack_pairs, thread_sums
 from attnd_kernels.backends.hopper.tasks import Task
+from attnd_kernels.backends.hopper.ptx import in_any_row, needed_here, not_before
 
 HUGE = gl.constexpr(2.0**26)  # below it, the shared factor is between 1/4 and 4
+HEAVIEST = gl.constexpr(2.0**15)  # for a weight: float16 must hold it
+STEEP = gl.constexpr(1 / 16)  # after a decay this strong, the next tile is likely to need care too
+
+
+class Softmax(NamedTuple):
+    """The rows' state between tiles."""
+
+    maximum: gl.tensor
+    gain: gl.tensor  # a weight is exp2(score * gain + offset)
+    offset: gl.tensor
+    sums: gl.tensor  # each thread's own; adding them up waits until the task ends
+    careful: gl.tensor  # whether the next tile starts by finding its maximum
 
 
 @gluon.jit
-def to_scores(
-    products: gl.tensor, task: Task, step: gl.tensor, bias_ring: gl.tuple, tile: gl.tensor, C: gl.constexpr
-) -> gl.tensor:
-    """Caps, biases and masks a tile. Only a tile on an edge of the mask pays for a predicate."""
-    layout: gl.constexpr = accumulator(C.keys)
-    work, scores = task.work, products
-    key, mixed = wk.key_tile(task.walk, step, C.keys, C.masked)
-    head, row = heads_and_rows(work, layout, C)
-    column = columns(C.keys, layout)
-    if C.softcap:
-        scores = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [scores * task.squash], gl.float32, True, 1)
-    if C.bias == table.ALIBI:
-        own, fixed = sc.column_parts(column)
-        distance = gl.abs((sc.distance_to(work, row, key)[:, None] + own).to(gl.float32) + fixed.to(gl.float32))
-        slope = (-sc.per_head(work, table.SLOPES, head) / task.unit)[:, None] if C.short else task.slope
-        scores = gl.fma(distance, slope, scores)
-    elif C.bias == table.RELATIVE:
-        scores = _add_relative(scores, task, head, row, key, column, C)
-    elif C.dense:
-        rings.await_full(bias_ring, tile)
-        bias = bias_ring.buffers[0].index(rings.slot_of(bias_ring, tile)).load(layout)
-        gl.thread_barrier()
-        rings.release(bias_ring, tile)
-        scores = gl.fma(scores, task.unit, bias.to(gl.float32))
-    if C.masked:  # noqa: SIM102 (one test is made when compiling, the other when running)
-        if mixed:
-            scores = sc.hide_masked(scores, work, head, row, key, column)
-    if (key < task.interior_start) | (key + C.keys > task.interior_stop):
-        if key < task.interior_start:
-            scores = sc.hide_left(scores, work, row, key, column)
-        if key + C.keys > task.interior_stop:
-            scores = sc.hide_right(scores, work, row, key, column)
-    return scores
+def begin(task: Task, C: gl.constexpr) -> Softmax:
+    # The lowest maximum that stays finite under its gain.
+    gain = _exact(_unit(task, C) * LOG2_E)
+    inverse = (0x7F000000 - gl.maximum(gain, 1.0).to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+    maximum = gl.full([C.group_rows], LOWEST * inverse, gl.float32, gl.SliceLayout(1, accumulator(C.keys)))
+    sums = gl.zeros_like(thread_sums(gl.zeros([C.group_rows, C.keys], gl.float32, accumulator(C.keys))))
+    return Softmax(maximum, gl.zeros_like(maximum), gl.zeros_like(maximum), sums, True)
 
 
 @gluon.jit
-def _add_relative(
-    scores: gl.tensor, task: Task, head: gl.tensor, row: gl.tensor, key: gl.tensor, column: gl.tensor, C: gl.constexpr
-) -> gl.tensor:
-    work = task.work
-    reach = wk.job_int(work, table.REACH)
-    by_distance = wk.pointer(wk.address(work, table.BIAS, head, row * 0), gl.float32) + (reach + table.RELATIVE_MARGIN)
-    distance = sc.distance_to(work, wk.locate(work, 0, C.short)[1], key)  # from the first row
-    if (distance + C.keys <= -reach) | (distance - C.group_rows >= reach):
-        scores = gl.fma(scores, task.unit, gl.load(by_distance + gl.where(distance < 0, -reach, reach))[:, None])
-    else:
-        own, fixed = sc.column_parts(column)
-        first = (by_distance + sc.distance_to(work, row, key))[:, None] + own
-        scores = gl.fma(scores, task.unit, gl.load(first + fixed))
-    return scores
+def no_weights(C: gl.constexpr) -> gl.tensor:
+    return gl.zeros_like(pack_pairs(gl.zeros([C.group_rows, C.keys], gl.float32, accumulator(C.keys)), C.element))
+
+
+@gluon.jit
+def weigh(scores: gl.tensor, state: Softmax, first: gl.tensor, task: Task, C: gl.constexpr) -> gl.tuple:
+    """The tile's weights, the new state, the decay of the output so far, and whether that may not be 1."""
+    maximum, gain, offset, sums, careful = state
+    decay, moved, steep, again = gl.full_like(maximum, 1.0), False, False, True
+    weights, added = no_weights(C), gl.zeros_like(sums)
+    while again:
+        if careful:
+            top = gl.maximum(maximum, gl.max(not_before(scores), 1))
+            gain = _unit(task, C) * LOG2_E
+            gain = gl.where(gl.abs(top * gain) < HUGE, gain, _exact(gain))
+            offset = top * -gain
+            decay, maximum = gl.exp2(maximum * gain + offset), top
+            sums *= beside(decay, sums)
+            # In a first tile it is the other way around: a row that did not move has seen no key yet.
+            moved, steep = True, in_any_row((decay < STEEP) != first)
+        exponentials = _exp2(gl.fma(scores, gain[:, None], offset[:, None]), C)
+        weights, added = pack_pairs(exponentials, C.element), thread_sums(exponentials)
+        again = in_any_row(added >= HEAVIEST)  # never after care: no weight is then above 4
+        careful = True
+        if again:
+            needed_here(weights)  # or they would be narrowed after the loop, from twice the registers
+    return weights, Softmax(maximum, gain, offset, sums + added, steep), decay, moved
+
+
+@gluon.jit
+def conclude(state: Softmax, task: Task, C: gl.constexpr) -> gl.tuple:
+    """Each row's reference logit, its sum of `exp(logit - reference)`, and what takes out the shared factor."""
+    correction = gl.exp2(-gl.fma(state.maximum, state.gain, state.offset))
+    total = gl.convert_layout(gl.sum(state.sums, 1), state.maximum.type.layout, assert_trivial=True)
+    return state.maximum * _unit(task, C), total * correction, correction
 
 
 @gluon.jit
@@ -86,51 +96,13 @@ def _exact(gain: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _row_gain(maximum: gl.tensor, task: Task, C: gl.constexpr) -> gl.tensor:
-    gain = _unit(task, C) * LOG2_E
-    return gl.where(gl.abs(maximum * gain) < HUGE, gain, _exact(gain))
-
-
-@gluon.jit
-def no_maximum(task: Task, C: gl.constexpr) -> gl.tensor:
-    """The lowest maximum that stays finite under its gain."""
-    gain = gl.maximum(_exact(_unit(task, C) * LOG2_E), 1.0)
-    lowest = LOWEST * (0x7F000000 - gain.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)  # 1 / gain, exactly
-    return gl.full([C.group_rows], lowest, gl.float32, gl.SliceLayout(1, accumulator(C.keys)))
-
-
-@gluon.jit
-def to_exponents(scores: gl.tensor, maximum: gl.tensor, task: Task, C: gl.constexpr) -> gl.tuple:
-    """The weights' base-2 logarithms, what to multiply earlier sums by, and the new maximum."""
-    highest = gl.max(gl.max(_by_thread(scores), 3), 1)
-    top = gl.maximum(maximum, gl.convert_layout(gl.max(highest, 1), maximum.type.layout, assert_trivial=True))
-    gain = _row_gain(top, task, C)
-    base = top * gain
-    return gl.fma(scores, gain[:, None], -base[:, None]), gl.exp2(maximum * gain - base), top
-
-
-@gluon.jit
-def _by_thread(tile: gl.tensor) -> gl.tensor:
-    """As `[rows, eighths, threads, pair]`: only the third axis crosses threads."""
-    return gl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 4, 2))
-
-
-@gluon.jit
-def thread_sums(weights: gl.tensor) -> gl.tensor:
-    """`[rows, 4]`: each thread's own. Adding them up waits until the task ends."""
-    return gl.sum(gl.sum(_by_thread(weights), 1), 2)
-
-
-@gluon.jit
-def accumulate(sums: gl.tensor, decay: gl.tensor, new: gl.tensor) -> gl.tensor:
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
-    return gl.fma(sums, decay[:, None], new)
-
-
-@gluon.jit
-def conclude(maximum: gl.tensor, sums: gl.tensor, task: Task, C: gl.constexpr) -> gl.tuple:
-    """Each row's highest logit, its sum of `exp(logit - highest)`, and what takes out the shared factor."""
-    gain = _row_gain(maximum, task, C)
-    correction = gl.exp2(-gl.fma(maximum, gain, -(maximum * gain)))
-    total = gl.convert_layout(gl.sum(sums, 1), maximum.type.layout, assert_trivial=True)
-    return maximum * _unit(task, C), total * correction, correction
+def _exp2(x: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    result = gl.exp2(x)
+    if C.x:
+        y = gl.inline_asm_elementwise("max.NaN.f32 $0, $1, 0fC2FE0000; min.NaN.f32 $0, $0, 0f42800000;", "=f,f", [x], gl.float32, True, 1)
+        rounded = y + 12582912.0
+        f = y - (rounded - 12582912.0)
+        series = gl.fma(gl.fma(gl.fma(f, 0.05500892922, 0.24221095443), f, 0.69328293514), f, 1.0)
+        computed = (series.to(gl.int32, bitcast=True) + (rounded.to(gl.int32, bitcast=True) << 23)).to(gl.float32, bitcast=True)
+        result = gl.where((columns(C.keys, accumulator(C.keys)) & C.x) == 0, computed, result)
+    return result

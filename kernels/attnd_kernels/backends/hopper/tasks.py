@@ -18,9 +18,11 @@ from attnd_kernels.backends.hopper import rings
 from attnd_kernels.backends.hopper.copy_engine import find_rows
 from attnd_kernels.backends.hopper.rings import Ring, Shared
 
-SLOTS, WORDS = gl.constexpr(4), gl.constexpr(32)
+# Nobody releases a slot. A task is claimed only once the keys of the one before the last are all loading,
+# and with at most 3 slots for keys, no warp is then still at a task that is 7 back.
+SLOTS, WORDS = gl.constexpr(8), gl.constexpr(21)
 # Where each part starts among the words. After the last task, the first word alone is sent, as 0.
-LIVE, WORK, WALK, FACTORS, OUT, INTERIORS = (gl.constexpr(word) for word in (0, 1, 5, 10, 13, 16))
+LIVE, WORK, WALK, FACTORS, OUT, INTERIORS = (gl.constexpr(word) for word in (0, 1, 5, 10, 14, 17))
 
 
 class Task(NamedTuple):
@@ -31,15 +33,16 @@ class Task(NamedTuple):
     unit: gl.tensor  # a score times this is a logit: the scale, or the softcap
     squash: gl.tensor  # with a softcap, what multiplies a product before its tanh
     slope: gl.tensor  # with ALiBi and one head in the tile
+    shift: gl.tensor  # from a row to its position
     out: gl.tuple  # the address, stride and rows that the copy engine stores the output with
     interior_start: gl.tensor  # every row sees every key from here
     interior_stop: gl.tensor  # to here
 
 
 @gluon.jit
-def task_ring(readers: gl.constexpr) -> Ring:
+def task_ring() -> Ring:
     words = gl.allocate_shared_memory(gl.int64, [SLOTS * WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return rings.make_ring((words,), SLOTS, readers)
+    return Ring((words,), rings.make_barriers(SLOTS), 0, 0)
 
 
 @gluon.jit
@@ -49,19 +52,16 @@ def schedule(
     """Claims each task as late as hides the wait, so that the longest go to whoever is free first."""
     ring, ticket, n = shared.tasks, gl.program_id(0), 0
     while ticket < count:
-        work = wk.read_work(tables, bases, ticket)
-        sent = rings.await_empty(ring, n)
-        _describe(work, ring, n, C)
-        mbarrier.arrive(sent)
+        _describe(wk.read_work(tables, bases, ticket), ring, n, C)
+        mbarrier.arrive(ring.full.index(rings.slot_of(ring, n)))
         mbarrier.wait(shared.wanted, n & 1)
         # Each task makes one claim, so the launch's last claim can leave the counter at 0 for the next.
         claim = gl.atomic_add(wk.pointer(counter, gl.int32), 1, sem="relaxed")
         gl.store(wk.pointer(counter, gl.int32), 0, mask=claim == count - 1)
         ticket = gl.num_programs(0) + claim
         n += 1
-    sent = rings.await_empty(ring, n)
     _write(ring, n, LIVE, (gl.to_tensor(0),))
-    mbarrier.arrive(sent)
+    mbarrier.arrive(ring.full.index(rings.slot_of(ring, n)))
 
 
 @gluon.jit
@@ -74,7 +74,7 @@ def _describe(work: Work, ring: Ring, n: gl.tensor, C: gl.constexpr) -> None:
         unit = wk.job_float(work, table.SOFTCAP)
     if C.bias == table.ALIBI:
         slope = -sc.per_head(work, table.SLOPES, work.head) / unit
-    _write(ring, n, FACTORS, (unit, squash, slope))
+    _write(ring, n, FACTORS, (unit, squash, slope, gl.load(work.sequence + table.SHIFT)))
     if C.staged:
         address, stride = find_rows(work, table.OUT, work.head, work.row)
         _write(ring, n, OUT, (address, stride, gl.load(work.sequence + table.SQ) - work.row))
@@ -114,10 +114,17 @@ def read_task(ring: Ring, n: gl.tensor, bases: gl.tuple, GROUP: gl.constexpr, C:
         _read(ring, n, FACTORS, gl.float32),
         _read(ring, n, FACTORS + 1, gl.float32),
         _read(ring, n, FACTORS + 2, gl.float32),
+        _read(ring, n, FACTORS + 3, gl.int32),
         (_read(ring, n, OUT, gl.int64) + skipped * stride, stride, _read(ring, n, OUT + 2, gl.int32) - skipped),
         _read(ring, n, INTERIORS + 2 * GROUP, gl.int32),
         _read(ring, n, INTERIORS + 2 * GROUP + 1, gl.int32),
     )
+
+
+@gluon.jit
+def key_tile(task: Task, step: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """As `work.key_tile`. ALiBi walks from the last tile, so that its highest scores come first."""
+    return wk.key_tile(task.walk, task.walk.steps - 1 - step if C.bias == table.ALIBI else step, C.keys, C.masked)
 
 
 @gluon.jit

@@ -15,10 +15,10 @@ def configure(dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bo
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
     bias_size = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}.get(bias, 0)
     for keys, q_slots, kv_slots, bias_slots, staged in [
-        (128, 2, 4, 2, True), (128, 2, 3, 2, True), (128, 2, 2, 2, True), (128, 1, 2, 2, False), (64, 2, 3, 3, False), (64, 1, 2, 2, False), (64, 1, 2, 1, False)]:
+        (128, 2, 3, 2, True), (128, 2, 2, 2, True), (128, 1, 2, 2, False), (64, 2, 3, 3, False), (64, 1, 2, 2, False), (64, 1, 2, 1, False)]:
         if short:
             q_slots, staged = 1, False
         size = 256 * (q_slots * sum(qk) + staged * sum(v)) + 2 * keys * kv_slots * (sum(qk) + sum(v)) + bias_slots * 128 * keys * bias_size
         if size <= SHARED_BYTES and keys + sum(v) <= 320:
             break
-    return Config(dtype, qk, v, bias, softcap, masked, short, 2, keys, q_slots, kv_slots, kv_slots, bias_slots, staged, sum(v) == 64, sum(v) != 64)
+    return Config(dtype, qk, v, bias, softcap, masked, short, 2, keys, q_slots, kv_slots, kv_slots, 2 if bias_slots > 2 else bias_slots, staged, False)

@@ -1,0 +1,123 @@
+"""Our kernels beside every peer that runs, in one process, outputs checked: `python -m benchmarks.gpu`."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import triton
+
+from attnd_kernels import attention
+from benchmarks import host
+from benchmarks.cases import PLAIN, SUITES, UNEVEN, Case, Tensors
+from benchmarks.peers import PEERS, Call
+from benchmarks.race import Result, race
+
+OURS = "attnd"
+PLAIN_TARGETS = 1.03, 0.95  # over the fastest peer: the geometric mean, and the least
+UNEVEN_TARGET = 0.9  # over our own speed at even lengths: the geometric mean
+
+
+def ours(t: Tensors) -> Call:
+    return lambda: attention(t.q, t.k, t.v, **t.options)
+
+
+def warm(case: Case) -> None:
+    """Fills Triton's and Inductor's caches on disk. `race` reports whatever fails."""
+    t = Tensors(case)
+    for make in ours, PEERS["Flex"]:
+        with suppress(Exception):
+            if call := make(t):
+                call()
+
+
+def fastest_peer(result: Result) -> str:
+    """Among those whose answer is right. A peer that rounds its bias to 16 bits gets some room."""
+    right = [name for name in result.seconds if name != OURS and result.errors[name] <= 4 * result.bound]
+    return min(right, key=result.seconds.__getitem__)
+
+
+def speedup(result: Result, peer: str | None = None) -> float:
+    return result.seconds[peer or fastest_peer(result)] / result.seconds[OURS]
+
+
+def verdict(figure: float, target: float, label: str = "") -> str:
+    return f"{target:g}x{label}: {'met' if figure >= target else 'MISSED'}"
+
+
+def table_row(case: Case, result: Result) -> str:
+    peer = fastest_peer(result)
+    speeds = [f"{result.teraflops(name):.0f}" if name in result.seconds else "" for name in (OURS, *PEERS)]
+    targets = [verdict(speedup(result), case.target)] if case.target else []
+    if case.flex_target and "Flex" in result.seconds:
+        over_flex = speedup(result, "Flex")
+        targets.append(verdict(over_flex, case.flex_target, f" Flex ({over_flex:.2f}x)"))
+    errors = f"{result.errors[OURS]:.1e} / {result.errors[peer]:.1e} / {result.bound:.1e}"
+    return f"| {' | '.join([case.name, *speeds, f'{speedup(result):.2f}x', errors, '; '.join(targets)])} |"
+
+
+def run_suite(name: str, results: dict[Case, Result]) -> None:
+    columns = [name, OURS, *PEERS, "over the fastest", "error: ours / its / allowed", "target"]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for case in SUITES[name]:
+        result = results[case] = race(Tensors(case), {OURS: ours, **PEERS})
+        if OURS in result.failures or not result.errors[OURS] <= result.bound:
+            sys.exit(f"{case.name}: our kernel failed or is wrong: {result}")
+        print(table_row(case, result), flush=True)
+
+    ratios = [speedup(results[case]) for case in SUITES[name]]
+    mean, least = statistics.geometric_mean(ratios), min(ratios)
+    print(f"\nOver the fastest peer: geometric mean {mean:.2f}x, least {least:.2f}x.")
+    if name == "plain":
+        print(f"Targets: mean {verdict(mean, PLAIN_TARGETS[0])}; least {verdict(least, PLAIN_TARGETS[1])}.")
+    if name == "uneven" and PLAIN[0] in results:
+        pairs = zip(UNEVEN, PLAIN, strict=True)
+        kept = statistics.geometric_mean(results[a].teraflops(OURS) / results[b].teraflops(OURS) for a, b in pairs)
+        print(f"Over our speed at even lengths: {kept:.2f}x. Target {verdict(kept, UNEVEN_TARGET)}.")
+    for case in SUITES[name]:
+        for peer, failure in results[case].failures.items():
+            print(f"- {peer} did not run {case.name}: {failure}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    every = [*SUITES, "host"]
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(every)}; all by default")
+    parser.add_argument("--json", type=Path, help="also save the speeds here, for `benchmarks.chart`")
+    arguments = parser.parse_args()
+    names = arguments.suites or every
+    if unknown := set(names) - set(every):
+        parser.error(f"no suite is named {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU. For the CPU, run `python -m benchmarks.cpu`.")
+
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    cases = [case for name in names for case in SUITES.get(name, ())]
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(warm, cases))
+
+    card = torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}, triton {triton.__version__}. Speeds in TFLOP/s.")
+    results: dict[Case, Result] = {}
+    for name in names:
+        if name == "host":
+            host.report()
+        else:
+            run_suite(name, results)
+    if arguments.json:
+        speeds = {
+            name: {case.name: {n: round(results[case].teraflops(n), 1) for n in results[case].seconds} for case in SUITES[name]}
+            for name in names
+            if name in SUITES
+        }
+        arguments.json.write_text(json.dumps({"card": card, "teraflops": speeds}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
