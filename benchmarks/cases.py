@@ -120,17 +120,44 @@ PLAIN = [
 UNEVEN = [replace(c, name=f"{c.name}, less 37", lengths=tuple(n - 37 for n in c.lengths)) for c in PLAIN]
 
 FEATURES = [
-    Case("window 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, window=1024, target=1.0, flex_target=1.8),
+    Case(
+        "window 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, window=1024, target=1.0, flex_target=1.8
+    ),
     Case("ALiBi causal 4x4096, 16 heads, d128", (4096,) * 4, 16, 16, 128, bias="alibi", target=2.0),
     Case("bias 1,h,s,s, 8x2048, 16 heads, d64", (2048,) * 8, 16, 16, 64, False, bias="1h", target=1.15),
     Case("bias b,h,s,s, 8x2048, 16 heads, d128", (2048,) * 8, 16, 16, 128, False, bias="bh", target=1.0),
     Case("T5 bias, 8x2048, 16 heads, d64", (2048,) * 8, 16, 16, 64, False, bias="relative", target=1.4),
-    Case("softcap 50, causal 4x4096, 16/8, d256", (4096,) * 4, 16, 8, 256, softcap=50, target=0.95, flex_target=1.5),
-    Case("sink logits, window 128, 2x8192, 64/8, d64", (8192,) * 2, 64, 8, 64, window=128, sink_logits=True, target=1.3),
+    Case(
+        "softcap 50, causal 4x4096, 16/8, d256",
+        (4096,) * 4,
+        16,
+        8,
+        256,
+        softcap=50,
+        target=0.95,
+        flex_target=1.5,
+    ),
+    Case(
+        "sink logits, window 128, 2x8192, 64/8, d64",
+        (8192,) * 2,
+        64,
+        8,
+        64,
+        window=128,
+        sink_logits=True,
+        target=1.3,
+    ),
     Case("prefix 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, prefix=1024, target=1.6),
     Case("chunks of 2048, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, chunk=2048, target=1.6),
-    Case("12 documents as mask_values, 1x16384, 32/8, d128", (16384,), 32, 8, 128, target=1.3,
-         documents=(150, 4000, 300, 1000, 700, 2000, 400, 134, 3100, 900, 1500, 2200)),
+    Case(
+        "12 documents as mask_values, 1x16384, 32/8, d128",
+        (16384,),
+        32,
+        8,
+        128,
+        target=1.3,
+        documents=(150, 4000, 300, 1000, 700, 2000, 400, 134, 3100, 900, 1500, 2200),
+    ),
     Case("16 rows on 32768 keys, batch 4, 32/8, d128", (32768,) * 4, 32, 8, 128, rows=16, target=1.0),
     Case("float32 causal 4x2048, 16 heads, d64", (2048,) * 4, 16, 16, 64, dtype=torch.float32, target=1.0),
 ]

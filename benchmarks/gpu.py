@@ -78,7 +78,9 @@ def run_suite(name: str, results: dict[Case, Result]) -> None:
         print(f"Targets: mean {verdict(mean, PLAIN_TARGETS[0])}; least {verdict(least, PLAIN_TARGETS[1])}.")
     if name == "uneven" and PLAIN[0] in results:
         pairs = zip(UNEVEN, PLAIN, strict=True)
-        kept = statistics.geometric_mean(results[a].teraflops(OURS) / results[b].teraflops(OURS) for a, b in pairs)
+        kept = statistics.geometric_mean(
+            results[a].teraflops(OURS) / results[b].teraflops(OURS) for a, b in pairs
+        )
         print(f"Over our speed at even lengths: {kept:.2f}x. Target {verdict(kept, UNEVEN_TARGET)}.")
     for case in SUITES[name]:
         for peer, failure in results[case].failures.items():
@@ -112,7 +114,10 @@ def main() -> None:
             run_suite(name, results)
     if arguments.json:
         speeds = {
-            name: {case.name: {n: round(results[case].teraflops(n), 1) for n in results[case].seconds} for case in SUITES[name]}
+            name: {
+                case.name: {n: round(results[case].teraflops(n), 1) for n in results[case].seconds}
+                for case in SUITES[name]
+            }
             for name in names
             if name in SUITES
         }

@@ -35,7 +35,10 @@ def draw_mix(rng: random.Random) -> list[Request]:
     for _ in range(SEQUENCES):
         tokens = rng.randint(16, 512)
         shapes = {"q": HEADS, "k": KV_HEADS, "v": KV_HEADS}
-        tensors = {n: torch.randn(1, tokens, h, HEAD_DIM, device="cuda", dtype=torch.bfloat16) for n, h in shapes.items()}
+        tensors = {
+            n: torch.randn(1, tokens, h, HEAD_DIM, device="cuda", dtype=torch.bfloat16)
+            for n, h in shapes.items()
+        }
         requests.append(Request(tensors, *rng.choice([(-1, -1), (-1, 0), (rng.randint(8, 256), 0)])))
     return requests
 
@@ -77,7 +80,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
 
 
 def require_right(out: Tensor, tensors: dict[str, Tensor], spec: dict[str, Any]) -> None:
-    exact, plain = (reference.attention(**tensors, **spec, plain=plain) for plain in (False, True))
+    exact, plain = (reference.attention(*tensors.values(), **spec, plain=plain) for plain in (False, True))
     if not float((out - exact).abs().max()) <= reference.error_bound(exact, plain, out.dtype):
         raise SystemExit(f"wrong output for {spec}")
 
@@ -107,7 +110,15 @@ def compiles_after_warm_up(dispatcher: Dispatcher, rng: random.Random) -> int:
         q, k, v = (torch.randn(2, 4, n, size, device="cuda", dtype=dtype) for n in (rows, keys, keys))
         left, right, sinks = (rng.randint(0, 300) for _ in range(3))
         chunked = {"type": "chunked", "size": left + 1, "align": "bottom_right"}
-        masks: list[Any] = [None, "t", "b", f"b:{left},{right}", f"t:{left},0,{sinks}", f"g:{left},{right}", chunked]
+        masks: list[Any] = [
+            None,
+            "t",
+            "b",
+            f"b:{left},{right}",
+            f"t:{left},0,{sinks}",
+            f"g:{left},{right}",
+            chunked,
+        ]
         attention(q, k, v, mask=rng.choice(masks))
     return dispatcher.compiles - before
 
@@ -126,10 +137,22 @@ def report() -> None:
     rows = [
         ("host: 64 sequences of 16 to 512 tokens, 32/8, d128", "figure", "target"),
         ("---", "---", "---"),
-        ("plan and launch 64 jobs with mixed masks", f"{ms['plan']:.3f} ms", f"{PLAN_TARGET_MS} ms: {verdict(ms['plan'] < PLAN_TARGET_MS)}"),
+        (
+            "plan and launch 64 jobs with mixed masks",
+            f"{ms['plan']:.3f} ms",
+            f"{PLAN_TARGET_MS} ms: {verdict(ms['plan'] < PLAN_TARGET_MS)}",
+        ),
         ("the same until the device is done", f"{ms['batch']:.3f} ms", ""),
-        (f"one peer call for each ({peer})", f"{ms[peer]:.3f} ms, or {ratio:.2f}x", f"{BATCH_TARGET:g}x: {verdict(ratio >= BATCH_TARGET)}"),
-        ("checking and preparing the 64 jobs first", f"{ms['prepare']:.3f} ms; with it, {with_prepare:.2f}x", ""),
+        (
+            f"one peer call for each ({peer})",
+            f"{ms[peer]:.3f} ms, or {ratio:.2f}x",
+            f"{BATCH_TARGET:g}x: {verdict(ratio >= BATCH_TARGET)}",
+        ),
+        (
+            "checking and preparing the 64 jobs first",
+            f"{ms['prepare']:.3f} ms; with it, {with_prepare:.2f}x",
+            "",
+        ),
         ("one `attention` call with 64 packed sequences, until it returns", f"{ms['call']:.3f} ms", ""),
         ("compiles in 100 requests of new lengths and masks", str(compiles), f"0: {verdict(compiles == 0)}"),
     ]

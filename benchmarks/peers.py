@@ -33,16 +33,22 @@ def fa3(t: Tensors) -> Call | None:
     case, module = t.case, flash_attention_3()
     if not module or case.bias or case.prefix or case.documents or case.dtype == torch.float32:
         return None
-    options = {"causal": case.causal, "softcap": float(case.softcap), "attention_chunk": case.chunk or 0}
+    options: dict[str, Any] = {
+        "causal": case.causal,
+        "softcap": float(case.softcap),
+        "attention_chunk": case.chunk or 0,
+    }
     if case.window:
         options["window_size"] = case.window - 1, 0
     if case.ragged:
         starts = torch.tensor(t.starts, dtype=torch.int32).cuda()
         return lambda: module.flash_attn_varlen_func(t.q, t.k, t.v, starts, starts, t.keys, t.keys, **options)
     if case.sink_logits:
-        add_sinks = torch.compile(_add_sinks, dynamic=False)
+        add_sinks: Any = torch.compile(_add_sinks, dynamic=False)
         sinks = t.options["sink_logits"]
-        return lambda: add_sinks(*module.flash_attn_func(t.q, t.k, t.v, return_attn_probs=True, **options), sinks)
+        return lambda: add_sinks(
+            *module.flash_attn_func(t.q, t.k, t.v, return_attn_probs=True, **options), sinks
+        )
     if case.rows:  # this entry chooses its own splits
         return lambda: module.flash_attn_with_kvcache(t.q, t.k, t.v, **options)
     return lambda: module.flash_attn_func(t.q, t.k, t.v, **options)
@@ -57,7 +63,9 @@ def fa2(t: Tensors) -> Call | None:
     starts = torch.tensor(t.starts, dtype=torch.int32).cuda() if case.ragged else None
     window = {"window_size_left": case.window - 1, "window_size_right": 0} if case.window else {}
     forward = torch.ops.aten._flash_attention_forward
-    return lambda: forward(t.q, t.k, t.v, starts, starts, t.rows, t.keys, 0.0, case.causal, False, **window)[0]
+    return lambda: forward(t.q, t.k, t.v, starts, starts, t.rows, t.keys, 0.0, case.causal, False, **window)[
+        0
+    ]
 
 
 def cudnn(t: Tensors) -> Call | None:
@@ -128,18 +136,30 @@ def flex(t: Tensors) -> Call:
 
     def change(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         if case.softcap:
-            return case.softcap * _tanh(score / case.softcap)
+            score = case.softcap * _tanh(score / case.softcap)
         if slopes is not None:
-            return score + slopes[h] * (j - i)
+            score = score + slopes[h] * (j - i)
         if values is None:
             return score
-        return score + (values[h, j - i + keys] if case.bias == "relative" else values[b * (case.bias == "bh"), h, i, j])
+        return score + (
+            values[h, j - i + keys] if case.bias == "relative" else values[b * (case.bias == "bh"), h, i, j]
+        )
 
-    mask = create_block_mask(sees, None, None, q.shape[2], k.shape[2]) if case.causal and case.rows != 1 else None
+    mask = (
+        create_block_mask(sees, None, None, q.shape[2], k.shape[2])
+        if case.causal and case.rows != 1
+        else None
+    )
+
+    settings: dict[str, Any] = {"enable_gqa": True, "return_lse": sinks is not None}
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        result: Any = flex_attention(q, k, v, change, mask, enable_gqa=True, return_lse=sinks is not None)
-        out: Tensor = result.transpose(1, 2) if sinks is None else _add_sinks(result[0].transpose(1, 2), result[1], sinks)
+        result = flex_attention(q, k, v, change, mask, **settings)
+        out: Tensor = (
+            result.transpose(1, 2)
+            if sinks is None
+            else _add_sinks(result[0].transpose(1, 2), result[1], sinks)
+        )
         return out[0] if case.ragged else out
 
     torch._dynamo.config.recompile_limit = 256

@@ -34,15 +34,19 @@ def trying(trial: str, case: Case) -> Iterator[None]:
     configure = hopper_tuning.configure
     if case.dtype == torch.float32:
         settings = portable_tuning.SINGLE
-        changed: Any = patch.dict(settings, {width: row._replace(**changes) for width, row in settings.items()})
+        changed: Any = patch.dict(
+            settings, {width: row._replace(**changes) for width, row in settings.items()}
+        )
     else:
-        changed = patch.object(hopper_tuning, "configure", lambda *a: dataclasses.replace(configure(*a), **changes))
+        changed = patch.object(
+            hopper_tuning, "configure", lambda *a: dataclasses.replace(configure(*a), **changes)
+        )
     with changed, patch.object(plan, "WAVE_BYTES", wave_bytes):
         yield
 
 
 def ours(trial: str, t: Tensors) -> Call:
-    launch._upload_once.cache_clear()
+    launch._recent.clear()
     dispatcher_for.cache_clear()
     _dispatchers.append(dispatcher_for(t.q.device))
 
@@ -65,7 +69,10 @@ def tune(case: Case, trials: Sequence[str], peers: Sequence[str] = ("FA3",)) -> 
     print(case.name)
     for name in result.seconds:
         wrong = "" if result.errors[name] <= result.bound else f"  WRONG: bound {result.bound:.1e}"
-        print(f"  {result.teraflops(name):4.0f} TFLOP/s  error {result.errors[name]:.1e}  {name}{wrong}", flush=True)
+        print(
+            f"  {result.teraflops(name):4.0f} TFLOP/s  error {result.errors[name]:.1e}  {name}{wrong}",
+            flush=True,
+        )
     for name, failure in result.failures.items():
         print(f"  {name}: {failure}", flush=True)
 

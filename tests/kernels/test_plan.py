@@ -26,9 +26,9 @@ each_seed = pytest.mark.parametrize("seed", range(12))
 def small_waves(monkeypatch):
     """So that small requests fill several."""
     monkeypatch.setattr(plan, "WAVE_BYTES", WAVE_KEYS * KEY_BYTES)
-    launch._upload_once.cache_clear()
+    launch._recent.clear()
     yield
-    launch._upload_once.cache_clear()
+    launch._recent.clear()
 
 
 def job_for(q_lens, kv_lens, heads=1, kv_heads=1, bias_shape=None, **options):

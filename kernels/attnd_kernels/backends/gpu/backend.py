@@ -46,7 +46,9 @@ class TritonBackend(Backend, Generic[V]):
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._lanes = (
-            torch.cuda.get_device_properties(device).multi_processor_count if self._on_gpu else INTERPRETER_LANES
+            torch.cuda.get_device_properties(device).multi_processor_count
+            if self._on_gpu
+            else INTERPRETER_LANES
         )
         self._kernel = cache(self._make_kernel)
         self._classifier = cache(MaskClassifier)
@@ -61,7 +63,9 @@ class TritonBackend(Backend, Generic[V]):
     def _make_kernel(self, variant: V) -> Kernel: ...
 
     @abstractmethod
-    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
+    def _launch(
+        self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
+    ) -> None:
         """Starts the kernel on all of the tables' work. `job` is any job of the batch."""
 
     def prepare(self, problem: Problem, inputs: Tensors) -> GpuJob:
@@ -98,12 +102,15 @@ class TritonBackend(Backend, Generic[V]):
             for job in batch:
                 if job.mask:
                     self._classifier(*variant.tile).launch(job.mask, stream)
-        tables, bases = tables_for(batch, variant.tile.rows, stream)
+        capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
+        tables, bases = tables_for(batch, variant.tile.rows, stream, capturing)
         if tables.work_count:
             self._launch(self._kernel(variant), batch[0], tables, bases, stream)
         if tables.merge_count:
-            self._merger(variant.dtype, variant.v_width).launch(tables.merge_count, stream, tables.merges, bases)
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            self._merger(variant.dtype, variant.v_width).launch(
+                tables.merge_count, stream, tables.merges, bases
+            )
+        if capturing:
             # The graph will read these long after the caches that own them have moved on.
             self._in_graphs += [tables, *(job.cached for job in batch)]
         return None

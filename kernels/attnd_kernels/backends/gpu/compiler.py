@@ -21,7 +21,9 @@ _driver_lock = Lock()  # Triton builds its driver and launchers on first use, un
 class Kernel:
     """A `jit` function with its constants fixed. Its run-time arguments come first, typed by `signature`."""
 
-    def __init__(self, function: Any, signature: Mapping[str, Any], constants: Mapping[str, Any], **options: Any) -> None:
+    def __init__(
+        self, function: Any, signature: Mapping[str, Any], constants: Mapping[str, Any], **options: Any
+    ) -> None:
         self._function = function
         self._signature = dict(signature)
         self._constants = dict(constants)
@@ -59,13 +61,23 @@ class Kernel:
         binary = self._binary
         no_hooks = None, None, None
         grid = programs, 1, 1
-        binary.run(*grid, stream, binary.function, binary.packed_metadata, *no_hooks, *arguments, *self._constants.values())
+        binary.run(
+            *grid,
+            stream,
+            binary.function,
+            binary.packed_metadata,
+            *no_hooks,
+            *arguments,
+            *self._constants.values(),
+        )
 
 
 @cache
 def _source_digest() -> str:
     backends = Path(__file__).parent.parent
-    files = sorted(file for package in ("gpu", "hopper", "portable") for file in (backends / package).glob("*.py"))
+    files = sorted(
+        file for package in ("gpu", "hopper", "portable") for file in (backends / package).glob("*.py")
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, within
+from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, read_ending, within
 from attnd_kernels.backends.gpu.work import address, pointer, read_work, vector_pointer
 
 
@@ -21,7 +21,11 @@ def merge_kernel(
     column = tl.arange(0, WIDTH)
     inside = within(work, table.V_HEAD_DIM, column)
 
-    maximum, total, out = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    maximum, total, out = (
+        tl.full((), LOWEST, tl.float32),
+        tl.zeros((), tl.float32),
+        tl.zeros((WIDTH,), tl.float32),
+    )
     for first in range(0, splits, BLOCK):
         split = first + tl.arange(0, BLOCK)
         live = split < splits
@@ -35,5 +39,7 @@ def merge_kernel(
         out = out * decay + tl.sum(weights[:, None] * parts, 0)
         maximum = top
 
-    out *= finish(work, work.head, work.row, maximum, total, splits > 0)
-    tl.store(pointer(address(work, table.OUT, work.head, work.row), DTYPE) + column, out.to(DTYPE), mask=inside)
+    out *= finish(work, read_ending(work, work.head), work.head, work.row, maximum, total)
+    tl.store(
+        pointer(address(work, table.OUT, work.head, work.row), DTYPE) + column, out.to(DTYPE), mask=inside
+    )

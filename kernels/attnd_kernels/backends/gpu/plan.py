@@ -46,7 +46,9 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     if by_head:
         order = np.lexsort((tile, shortness, section))
     else:
-        order = np.lexsort((shortness, -((bytes_after[sequence] - end_head * head_bytes[sequence]) // WAVE_BYTES)))
+        order = np.lexsort(
+            (shortness, -((bytes_after[sequence] - end_head * head_bytes[sequence]) // WAVE_BYTES))
+        )
 
     # One column more than the table's: the step from head to head.
     runs = np.array([jobs[sequence], sequence, first_head * fields[table.GROUP], row, pack], np.int32)
@@ -70,4 +72,6 @@ def _count_up(counts: NDArray[np.integer]) -> Table:
     """0 to n - 1 for each n, end to end."""
     ends = counts.cumsum(dtype=np.int32)
     total = int(ends[-1]) if len(ends) else 0
-    return np.arange(total, dtype=np.int32) - (ends - counts).astype(np.int32).repeat(counts)
+    counted = np.arange(total, dtype=np.int32)
+    counted -= (ends - counts).astype(np.int32).repeat(counts)
+    return counted

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.work import Work, address, has, is_live, key_start, key_stop, pointer, vector_pointer
+from attnd_kernels.backends.gpu.work import Work, address, has, is_live, job_int, pointer, vector_pointer
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -26,30 +26,6 @@ def column_parts(column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _before(column: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    own, fixed = column_parts(column)
-    return fixed < limit - own
-
-
-@triton.jit
-def hide_right(scores: tl.tensor, work: Work, row: tl.tensor, key: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return tl.where(_before(column, (key_stop(work, row) - key)[:, None]), scores, HIDDEN)
-
-
-@triton.jit
-def hide_left(scores: tl.tensor, work: Work, row: tl.tensor, key: tl.tensor, column: tl.tensor) -> tl.tensor:
-    sinks = tl.load(work.sequence + table.SINKS) - key
-    start = (key_start(work, row) - key)[:, None]
-    if sinks > 0:  # from `sinks` up to `start`, in one unsigned comparison
-        own, fixed = column_parts(column)
-        past_sinks = (fixed + (own - sinks)).to(tl.uint32)
-        scores = tl.where(past_sinks < tl.maximum(start - sinks, 0).to(tl.uint32), HIDDEN, scores)
-    else:
-        scores = tl.where(_before(column, start), HIDDEN, scores)
-    return scores
-
-
-@triton.jit
 def hide_masked(
     scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
@@ -64,36 +40,42 @@ def hide_masked(
 
 
 @triton.jit
-def distance_to(work: Work, row: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """How far the key lies to the right of each row's position."""
-    return key - row - tl.load(work.sequence + table.SHIFT)
-
-
-@triton.jit
 def per_head(work: Work, operand: tl.constexpr, head: tl.tensor) -> tl.tensor:
     return tl.load(pointer(address(work, operand, head, 0), tl.float32))
 
 
 @triton.jit
+def read_ending(work: Work, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What `finish` needs of the job: which operands it has, and the sink logit if there is one."""
+    sinks = pointer(address(work, table.SINK_LOGITS, head, 0), tl.float32)
+    return job_int(work, table.PRESENT), tl.load(sinks, mask=has(work, table.SINK_LOGITS), other=HIDDEN)
+
+
+@triton.jit
 def finish(
-    work: Work, head: tl.tensor, row: tl.tensor, maximum: tl.tensor, total: tl.tensor, live: tl.tensor
+    work: Work,
+    ending: tl.tuple,
+    head: tl.tensor,
+    row: tl.tensor,
+    maximum: tl.tensor,
+    total: tl.tensor,
 ) -> tl.tensor:
     """Stores `lse` if asked for, and returns what turns `exp(score - maximum)` into a probability.
 
     `total` is the sum of those exponentials: 0 for a row that saw no key.
     """
+    present, sink = ending
     empty = total == 0
     share = total * 0 + 1
-    if has(work, table.SINK_LOGITS):
-        sink = per_head(work, table.SINK_LOGITS, head)
+    if (present & (1 << table.SINK_LOGITS)) != 0:
         maximum = tl.where(empty, LOWEST, maximum)
         top = tl.maximum(maximum, sink)
         share = tl.exp2((maximum - top) * LOG2_E)
         total = total * share + tl.exp2((sink - top) * LOG2_E)
         maximum = top
-    if has(work, table.LSE):
+    if (present & (1 << table.LSE)) != 0:
         lse = pointer(address(work, table.LSE, head, row), tl.float32)
-        tl.store(lse, maximum + tl.log2(total) * LN_2, mask=live)
+        tl.store(lse, maximum + tl.log2(total) * LN_2, mask=is_live(work, row))
     return tl.where(empty, 0.0, share / total)
 
 

@@ -132,7 +132,9 @@ def key_stop(work: Work, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def plan_walk(work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor) -> Walk:
+def plan_walk(
+    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor
+) -> Walk:
     """Ranges never move left as rows go down, so a tile's first and last rows bound all that it sees."""
     first_row, last_row = row_span(work, 0, ROWS, PACKED)
     start, stop = key_start(work, first_row), key_stop(work, last_row)
@@ -156,7 +158,9 @@ def plan_walk(work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.con
 
 
 @triton.jit
-def key_tile(walk: Walk, step: tl.tensor, KEYS: tl.constexpr, masked: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def key_tile(
+    walk: Walk, step: tl.tensor, KEYS: tl.constexpr, masked: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A step's first key, and whether `mask_values` hides part of its tile. An empty walk gives NO_KEY."""
     place = walk.first + step
     place += tl.where(place < walk.lead, 0, walk.gap)

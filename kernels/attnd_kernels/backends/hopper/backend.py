@@ -46,7 +46,9 @@ class HopperBackend(TritonBackend[Config]):
             return f"takes head sizes up to {sum(tuning.WIDTHS[-1])}"
         if "probs" in problem.outputs:
             return "does not return probs"
-        if not (FACTORS[0] <= problem.scale <= FACTORS[1] and FACTORS[0] <= (problem.softcap or 1) <= FACTORS[1]):
+        if not (
+            FACTORS[0] <= problem.scale <= FACTORS[1] and FACTORS[0] <= (problem.softcap or 1) <= FACTORS[1]
+        ):
             return "takes a scale and a softcap from 2^-30 to 2^30"
         return None
 
@@ -69,17 +71,28 @@ class HopperBackend(TritonBackend[Config]):
         return job
 
     def _variant(self, problem: Problem, inputs: Tensors) -> Config:
-        features = bias_kind(problem, inputs), problem.softcap > 0, is_masked(problem, inputs), is_short(problem)
+        features = (
+            bias_kind(problem, inputs),
+            problem.softcap > 0,
+            is_masked(problem, inputs),
+            is_short(problem),
+        )
         return tuning.configure(problem.dtype, problem.head_dim, problem.v_head_dim, *features)
 
     def _make_kernel(self, variant: Config) -> Kernel:
         any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
-        descriptors = dict(zip(hopper_kernel.arg_names[4:-1], _descriptors(self._device, variant, any_shapes), strict=True))
+        descriptors = dict(
+            zip(hopper_kernel.arg_names[4:-1], _descriptors(self._device, variant, any_shapes), strict=True)
+        )
         types = {name: mangle_type(value) for name, value in descriptors.items()}
-        signature = SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1), "count": "i32", "counter": "i64"} | types
+        signature = (
+            SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1), "count": "i32", "counter": "i64"} | types
+        )
         return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, maxnreg=variant.launch_registers)
 
-    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
+    def _launch(
+        self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
+    ) -> None:
         count, counter = tables.work_count, tables.memory.data_ptr()
         descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
         bases += (anchor(self._device).data_ptr(),)
@@ -105,6 +118,8 @@ def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> lis
         *pieces(rows, () if config.short else config.qk_widths, shapes.head_dim, shapes.q_stride),
         *pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
         *pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
-        descriptor(device, config.bias_dtype, config.rows, keys, keys, shapes.bias_stride) if config.dense else None,
+        descriptor(device, config.bias_dtype, config.rows, keys, keys, shapes.bias_stride)
+        if config.dense
+        else None,
         *pieces(rows, config.v_widths if config.staged else (), shapes.v_head_dim, shapes.out_stride),
     ]

@@ -10,7 +10,11 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.backend import triton_dtype
 from attnd_kernels.backends.gpu.job import Tile
 
-_BIAS_DTYPES = {table.DENSE_FLOAT32: "float32", table.DENSE_FLOAT16: "float16", table.DENSE_BFLOAT16: "bfloat16"}
+_BIAS_DTYPES = {
+    table.DENSE_FLOAT32: "float32",
+    table.DENSE_FLOAT16: "float16",
+    table.DENSE_BFLOAT16: "bfloat16",
+}
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,12 @@ class Config:
     bias_slots: int
     staged: bool  # the output leaves through shared memory and the copy engine, not from registers
     turns: bool  # warpgroups take turns at the matrix units
-    x: int = 0
 
     group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
+    launch_registers: ClassVar[int] = 168  # for each thread, before the roles share them out
 
     def __post_init__(self) -> None:
-        if self.groups > 2 or self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 3:
+        if self.groups > 2 or self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 4:
             raise ValueError(f"too many warpgroups or slots for the barriers and the ring of tasks: {self}")
 
     @property
@@ -76,6 +80,14 @@ class Config:
         return triton_dtype(self.bias_dtype)
 
     @property
+    def shared_bytes(self) -> int:
+        qk, v = sum(self.qk_widths), self.v_width
+        by_row = self.rows * (self.q_slots * qk + self.staged * v)
+        by_key = self.keys * (self.k_slots * qk + self.v_slots * v)
+        bias = self.bias_slots * self.rows * self.keys * self.bias_element.itemsize if self.dense else 0
+        return 2 * (by_row + by_key) + bias
+
+    @property
     def loaders(self) -> int:
         """Warps: for keys, for values, and for queries unless the warpgroups gather their own."""
         return 2 if self.short else 3
@@ -90,10 +102,6 @@ class Config:
         """For each thread, likewise. Together the roles use all that `launch_registers` reserves."""
         return (232,) * (self.groups - 1) + (40,) * (1 + self.loaders)
 
-    @property
-    def launch_registers(self) -> int:
-        return 168
-
 
 @dataclass(frozen=True)
 class Constants:
@@ -105,4 +113,8 @@ class Constants:
         if name == "config" or name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self.config, name)
-        return tl.tuple([tl.constexpr(item) for item in value]) if isinstance(value, tuple) else tl.constexpr(value)
+        return (
+            tl.tuple([tl.constexpr(item) for item in value])
+            if isinstance(value, tuple)
+            else tl.constexpr(value)
+        )

@@ -32,7 +32,9 @@ def anchor(device: torch.device) -> torch.Tensor:
 
 
 @lru_cache(1024)
-def descriptor(device: torch.device, dtype: str, rows: int, width: int, columns: int, row_stride: int) -> TensorDescriptor:
+def descriptor(
+    device: torch.device, dtype: str, rows: int, width: int, columns: int, row_stride: int
+) -> TensorDescriptor:
     """For tiles of `rows` by `width`, of which the first `columns` exist. `row_stride` is in bytes."""
     base = anchor(device).view(getattr(torch, dtype))
     block = [1, 1, rows, width]
@@ -50,7 +52,11 @@ def find_rows(work: wk.Work, operand: gl.constexpr, head: gl.tensor, row: gl.ten
 
 @gluon.jit
 def _coordinates(
-    descriptor: tma.tensor_descriptor, address: gl.tensor, stride: gl.tensor, rows: gl.tensor, column: gl.tensor
+    descriptor: tma.tensor_descriptor,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
 ) -> gl.tuple:
     height: gl.constexpr = descriptor.block_shape[2]
     skipped = height - gl.minimum(gl.maximum(rows, 0), height)
@@ -80,7 +86,12 @@ def load_rows(
 
 @gluon.jit
 def store_rows(
-    descriptors: gl.tuple, buffers: gl.tuple, slot: gl.tensor, address: gl.tensor, stride: gl.tensor, rows: gl.tensor
+    descriptors: gl.tuple,
+    buffers: gl.tuple,
+    slot: gl.tensor,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
 ) -> None:
     for piece in gl.static_range(len(descriptors)):
         at = _coordinates(descriptors[piece], address, stride, rows, 0)

@@ -7,9 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from attnd_kernels.backends.hopper.compute import compute
 from attnd_kernels.backends.hopper.loaders import load_keys, load_queries, load_values
+from attnd_kernels.backends.hopper.ptx import declare_vote
 from attnd_kernels.backends.hopper.rings import Shared, make_barriers, tile_buffers, tile_ring
 from attnd_kernels.backends.hopper.tasks import schedule, task_ring
-from attnd_kernels.backends.hopper.ptx import declare_vote
 
 
 @gluon.jit
@@ -41,7 +41,9 @@ def hopper_kernel(
     v = tile_ring(tile_buffers(C.element, C.v_slots, C.keys, C.v_widths), C.barriers[2], C.groups)
     bias, out = (), ()
     if C.dense:
-        bias = tile_ring(tile_buffers(C.bias_element, C.bias_slots, C.rows, (C.keys,)), C.barriers[3], C.groups)
+        bias = tile_ring(
+            tile_buffers(C.bias_element, C.bias_slots, C.rows, (C.keys,)), C.barriers[3], C.groups
+        )
     if C.staged:
         out = tile_buffers(C.element, C.groups, C.group_rows, C.v_widths)
     shared = Shared(task_ring(), make_barriers(1).index(0), q, k, v, bias, out)

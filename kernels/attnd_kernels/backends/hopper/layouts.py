@@ -31,7 +31,7 @@ def scale_rows(pieces: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def by_thread(tile: gl.tensor) -> gl.tensor:
-    """An accumulator as `[rows, eighths, threads, pair]`: of the last three axes, only one crosses threads."""
+    """An accumulator as `[rows, eighths, threads, pair]`: of the last three, one axis crosses threads."""
     return gl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 4, 2))
 
 
@@ -51,7 +51,9 @@ def beside(rows: gl.tensor, tile: gl.tensor) -> gl.tensor:
 def pack_pairs(tile: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Narrows an accumulator to 16 bits, two to a word. Loose halves would be packed again at each branch."""
     low, high = gl.split(gl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-    narrow: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    narrow: gl.constexpr = (
+        "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    )
     return gl.inline_asm_elementwise(narrow, "=r,f,f", [low, high], gl.int32, True, 1)
 
 

@@ -24,12 +24,16 @@ def load_queries(bases: gl.tuple, shared: Shared, q_from: gl.tuple, C: gl.conste
         rows = _rows_left(work)
         for group in range(C.groups):
             first = group * C.group_rows
-            _load(shared.q, tasks * C.groups + group, q_from, address + first * stride, stride, rows - first, 0)
+            _load(
+                shared.q, tasks * C.groups + group, q_from, address + first * stride, stride, rows - first, 0
+            )
         tasks += 1
 
 
 @gluon.jit
-def load_keys(bases: gl.tuple, shared: Shared, k_from: gl.tuple, bias_from: gl.tuple, C: gl.constexpr) -> None:
+def load_keys(
+    bases: gl.tuple, shared: Shared, k_from: gl.tuple, bias_from: gl.tuple, C: gl.constexpr
+) -> None:
     """And a dense bias, whose tiles are needed at the same time."""
     tasks, tiles = 0, 0
     while await_task(shared.tasks, tasks):
@@ -45,11 +49,15 @@ def load_keys(bases: gl.tuple, shared: Shared, k_from: gl.tuple, bias_from: gl.t
                 _load_bias_tile(task.work, shared, tiles, bias_from, key, C)
             tiles += 1
         tasks += 1
+    for extra in range(2):  # the computing warpgroups look this far past the last tile
+        _pretend(shared.k, tiles + extra)
 
 
 @gluon.jit
 def load_values(bases: gl.tuple, shared: Shared, v_from: gl.tuple, C: gl.constexpr) -> None:
-    tasks, tiles = 0, 0
+    """Values are used a turn after their keys, so their ring starts with a tile that holds nothing."""
+    tasks, tiles = 0, 1
+    _pretend(shared.v, tasks)
     while await_task(shared.tasks, tasks):
         task = read_task(shared.tasks, tasks, bases, 0, C)
         values = _find_keys(task.work, table.V)
@@ -73,11 +81,15 @@ def _load_key_tile(ring: Ring, n: gl.tensor, source: gl.tuple, keys: gl.tuple, k
 
 
 @gluon.jit
-def _load_bias_tile(work: Work, shared: Shared, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr) -> None:
+def _load_bias_tile(
+    work: Work, shared: Shared, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr
+) -> None:
     size: gl.constexpr = C.bias_element.primitive_bitwidth // 8
     start, stride = find_rows(work, table.BIAS, work.head, work.row)
     # Columns are cut short as rows are, but only by whole vectors.
-    skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(16 // size)
+    skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(
+        16 // size
+    )
     address = start + (key * wk.job_int(work, table.BIAS_STEP) - skipped).to(gl.int64) * size
     _load(shared.bias, n, source, address, stride, _rows_left(work), skipped)
 
@@ -87,14 +99,28 @@ def _rows_left(work: Work) -> gl.tensor:
     return gl.load(work.sequence + table.SQ) - work.row
 
 
+@gluon.jit
+def _pretend(ring: Ring, n: gl.tensor) -> None:
+    rings.await_empty(ring, n)
+    mbarrier.arrive(ring.full.index(rings.slot_of(ring, n)))
+
+
 @gluon.constexpr_function
 def _slot_bytes(buffers: list[gl.shared_memory_descriptor]) -> int:
-    return sum(int(buffer.numel // buffer.shape[0] * buffer.dtype.primitive_bitwidth) // 8 for buffer in buffers)
+    return sum(
+        int(buffer.numel // buffer.shape[0] * buffer.dtype.primitive_bitwidth) // 8 for buffer in buffers
+    )
 
 
 @gluon.jit
 def _load(
-    ring: Ring, n: gl.tensor, source: gl.tuple, address: gl.tensor, stride: gl.tensor, rows: gl.tensor, column: gl.tensor
+    ring: Ring,
+    n: gl.tensor,
+    source: gl.tuple,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
 ) -> None:
     arrived = ring.full.index(rings.slot_of(ring, n))
     rings.await_empty(ring, n)

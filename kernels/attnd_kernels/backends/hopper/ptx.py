@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def declare_vote() -> None:
-    """Call it once, first in the kernel. The register carries a value between statements, unknown to Gluon."""
+    """Call it once, first in the kernel. Gluon does not know of the register that a vote passes through."""
     gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
 
 
@@ -22,19 +22,34 @@ def in_any_row(condition: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def not_before(tile: gl.tensor) -> gl.tensor:
-    """Keeps work on the float32 tile from being done any earlier."""
+def here(tile: gl.tensor) -> gl.tensor:
+    """Keeps LLVM from putting off work on a float32 tile until after the wait that it should fill."""
     return gl.inline_asm_elementwise("", "=f,0", [tile], gl.float32, False, 1)
 
 
 @gluon.jit
-def needed_here(tile: gl.tensor) -> None:
-    """Keeps the tile of words from being made any later, with a store that never happens."""
-    store: gl.constexpr = (
-        "{ .reg .pred never; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 never, $0, 0; "
-        "@never st.shared.v4.b32 [$0], {$4, $5, $6, $7}; }"
+def meet(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    """Waits at a numbered barrier."""
+    gl.inline_asm_elementwise(
+        "@$3 bar.sync $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1
     )
-    gl.inline_asm_elementwise(store, "=&r,=r,=r,=r,r,r,r,r", [tile], gl.int32, False, 4)
+
+
+@gluon.jit
+def signal(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    """Arrives at a numbered barrier, and goes on."""
+    gl.inline_asm_elementwise(
+        "@$3 bar.arrive $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def signal_at_once(barrier: gl.tensor, threads: gl.tensor, never_negative: gl.tensor) -> None:
+    """ptxas leaves a signal for the end of its basic block, so this one sits in a loop that runs once."""
+    loop: gl.constexpr = (
+        "{ .reg .pred again; once: bar.arrive $1, $2; setp.lt.s32 again, $3, 0; @again bra.uni once; }"
+    )
+    gl.inline_asm_elementwise(loop, "=r,r,r,r", [barrier, threads, never_negative], gl.int32, False, 1)
 
 
 @gluon.jit

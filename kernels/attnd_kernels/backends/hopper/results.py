@@ -19,12 +19,12 @@ def finish_rows(task: Task, state: softmax.Softmax, C: gl.constexpr) -> gl.tenso
     """All that does not need the output: stores `lse` or a split's sums, and returns each row's factor."""
     work = task.work
     head, row = heads_and_rows(work, accumulator(C.keys), C)
-    live = wk.is_live(work, row)
     highest, total, factor = softmax.conclude(state, task, C)
     if _is_split(work) if C.short else False:
-        sc.store_stats(work, head, row, highest, total, live)
+        sc.store_stats(work, head, row, highest, total, wk.is_live(work, row))
     else:
-        factor *= sc.finish(work, head, row, highest, total, live)
+        ending = sc.read_ending(work, head) if C.short else task.ending
+        factor *= sc.finish(work, ending, head, row, highest, total)
     return factor
 
 
@@ -52,9 +52,13 @@ def _is_split(work: Work) -> gl.tensor:
 
 
 @gluon.jit
-def _store_directly(work: Work, operand: gl.constexpr, pieces: gl.tuple, dtype: gl.constexpr, C: gl.constexpr) -> None:
+def _store_directly(
+    work: Work, operand: gl.constexpr, pieces: gl.tuple, dtype: gl.constexpr, C: gl.constexpr
+) -> None:
     for piece in gl.static_range(len(pieces)):
         head, row = heads_and_rows(work, accumulator(C.v_widths[piece]), C)
         column = columns(C.v_widths[piece], accumulator(C.v_widths[piece])) + piece * C.v_widths[0]
         inside = wk.is_live(work, row)[:, None] & sc.within(work, table.V_HEAD_DIM, column)
-        gl.store(sc.tile_pointers(work, operand, head, row, column, dtype), pieces[piece].to(dtype), mask=inside)
+        gl.store(
+            sc.tile_pointers(work, operand, head, row, column, dtype), pieces[piece].to(dtype), mask=inside
+        )

@@ -12,6 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from attnd_kernels.backends.hopper.ptx import meet, signal
+
 
 class Ring(NamedTuple):
     buffers: gl.tuple  # one for each piece of a tile's width, with the slots on its first axis
@@ -28,14 +30,16 @@ class Shared(NamedTuple):
     q: Ring  # a tile for each warpgroup of each task
     k: Ring
     v: Ring
-    bias: Ring
+    bias: Ring | tuple[()]
     out: gl.tuple  # buffers with a slot for each warpgroup
 
 
 @gluon.jit
 def tile_buffers(dtype: gl.constexpr, slots: gl.constexpr, rows: gl.constexpr, widths: gl.tuple) -> gl.tuple:
     return [
-        gl.allocate_shared_memory(dtype, [slots, rows, width], gl.NVMMASharedLayout.get_default_for([rows, width], dtype))
+        gl.allocate_shared_memory(
+            dtype, [slots, rows, width], gl.NVMMASharedLayout.get_default_for([rows, width], dtype)
+        )
         for width in widths
     ]
 
@@ -73,13 +77,3 @@ def await_empty(ring: Ring, n: gl.tensor) -> None:
 @gluon.jit
 def release(ring: Ring, n: gl.tensor, when: gl.tensor = True) -> None:
     signal(ring.empty + slot_of(ring, n), ring.threads, when)
-
-
-@gluon.jit
-def meet(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
-    gl.inline_asm_elementwise("@$3 bar.sync $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1)
-
-
-@gluon.jit
-def signal(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
-    gl.inline_asm_elementwise("@$3 bar.arrive $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1)

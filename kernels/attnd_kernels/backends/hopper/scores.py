@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
@@ -9,51 +10,80 @@ from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper import rings
 from attnd_kernels.backends.hopper.layouts import accumulator, beside, by_thread, columns, heads_and_rows
 from attnd_kernels.backends.hopper.rings import Ring
-from attnd_kernels.backends.hopper.tasks import Task, key_tile
+from attnd_kernels.backends.hopper.tasks import Task
 
 
 @gluon.jit
-def to_scores(
-    products: gl.tensor, task: Task, step: gl.tensor, bias_ring: Ring, tile: gl.tensor, has_tile: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr
+def fetch_bias(
+    ring: Ring, tile: gl.tensor, has_tile: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    layout: gl.constexpr = accumulator(C.keys)
-    work, scores = task.work, products
-    key, mixed = key_tile(task, step, C)
-    head, row = heads_and_rows(work, layout, C)
-    column = columns(C.keys, layout)
+    """The warpgroup's rows of a dense bias, if there is one."""
+    bias = 0.0
+    if C.dense:
+        rings.await_full(ring, tile, has_tile)
+        rows = ring.buffers[0].index(rings.slot_of(ring, tile)).slice(GROUP * C.group_rows, C.group_rows)
+        bias = rows.load(accumulator(C.keys))
+        fence_async_shared()  # the loads may still be queued, and the copy engine would overtake them
+        rings.release(ring, tile, has_tile)
+    return bias
+
+
+@gluon.jit
+def to_scores(products: gl.tensor, task: Task, key: gl.tensor, bias: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    head, row = heads_and_rows(task.work, accumulator(C.keys), C)
+    column, scores = columns(C.keys, accumulator(C.keys)), products
     if C.softcap:
-        scores = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [scores * task.squash], gl.float32, True, 1)
+        scores = gl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [scores * task.squash], gl.float32, True, 1
+        )
     if C.bias == table.ALIBI:
         own, fixed = sc.column_parts(column)
         distance = gl.abs(((key - task.shift - row)[:, None] + own).to(gl.float32) + fixed.to(gl.float32))
-        slope = (-sc.per_head(work, table.SLOPES, head) / task.unit)[:, None] if C.short else task.slope
+        slope = (-sc.per_head(task.work, table.SLOPES, head) / task.unit)[:, None] if C.short else task.slope
         scores = gl.fma(distance, slope, scores)
     elif C.bias == table.RELATIVE:
         scores = _add_relative(scores, task, head, row, key, column, C)
     elif C.dense:
-        rings.await_full(bias_ring, tile, has_tile)
-        both = bias_ring.buffers[0].index(rings.slot_of(bias_ring, tile))
-        bias = both.slice(GROUP * C.group_rows, C.group_rows).load(layout)
-        rings.release(bias_ring, tile, has_tile)
         scores = gl.fma(scores, task.unit, bias.to(gl.float32))
+    return scores
+
+
+@gluon.jit
+def on_edge(task: Task, key: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return (key < task.interior_start) | (key + C.keys > task.interior_stop)
+
+
+@gluon.jit
+def hide(scores: gl.tensor, task: Task, key: gl.tensor, mixed: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    head, row = heads_and_rows(task.work, accumulator(C.keys), C)
     if C.masked:  # noqa: SIM102 (one test is made when compiling, the other when running)
         if mixed:
-            scores = sc.hide_masked(scores, work, head, row, key, column)
-    if (key < task.interior_start) | (key + C.keys > task.interior_stop):
-        scores = _hide_edges(scores, work, row, key, C)
+            scores = sc.hide_masked(scores, task.work, head, row, key, columns(C.keys, accumulator(C.keys)))
+    if on_edge(task, key, C):
+        scores = _hide_edges(scores, task.work, row, key, C)
     return scores
 
 
 @gluon.jit
 def _add_relative(
-    scores: gl.tensor, task: Task, head: gl.tensor, row: gl.tensor, key: gl.tensor, column: gl.tensor, C: gl.constexpr
+    scores: gl.tensor,
+    task: Task,
+    head: gl.tensor,
+    row: gl.tensor,
+    key: gl.tensor,
+    column: gl.tensor,
+    C: gl.constexpr,
 ) -> gl.tensor:
     work = task.work
     reach = wk.job_int(work, table.REACH)
-    by_distance = wk.pointer(wk.address(work, table.BIAS, head, row * 0), gl.float32) + (reach + table.RELATIVE_MARGIN)
+    by_distance = wk.pointer(wk.address(work, table.BIAS, head, row * 0), gl.float32) + (
+        reach + table.RELATIVE_MARGIN
+    )
     distance = key - task.shift - wk.locate(work, 0, C.short)[1]  # from the first row
     if (distance + C.keys <= -reach) | (distance - C.group_rows >= reach):
-        scores = gl.fma(scores, task.unit, gl.load(by_distance + gl.where(distance < 0, -reach, reach))[:, None])
+        scores = gl.fma(
+            scores, task.unit, gl.load(by_distance + gl.where(distance < 0, -reach, reach))[:, None]
+        )
     else:
         own, fixed = sc.column_parts(column)
         first = (by_distance + (key - task.shift - row))[:, None] + own
@@ -62,7 +92,9 @@ def _add_relative(
 
 
 @gluon.jit
-def _hide_edges(scores: gl.tensor, work: wk.Work, row: gl.tensor, key: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def _hide_edges(
+    scores: gl.tensor, work: wk.Work, row: gl.tensor, key: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
     """Each thread makes a word for each of its rows, with a bit for each of its keys."""
     tile = by_thread(scores)
     like = gl.max(gl.max(tile, 3), 1)  # `[rows, threads]`; only its layout is used
@@ -74,12 +106,14 @@ def _hide_edges(scores: gl.tensor, work: wk.Work, row: gl.tensor, key: gl.tensor
     visible = gl.expand_dims(gl.expand_dims(visible, 1), 3).broadcast_to(tile.shape).reshape(scores.shape)
     visible = gl.convert_layout(visible, accumulator(C.keys), assert_trivial=True)
     count: gl.constexpr = C.keys // 2
-    return gl.inline_asm_elementwise(_select_code(count), _select_operands(count), [scores, visible], gl.float32, True, count)
+    return gl.inline_asm_elementwise(
+        _select_code(count), _select_operands(count), [scores, visible], gl.float32, True, count
+    )
 
 
 @gluon.constexpr_function
 def _select_code(count: int) -> str:
-    """PTX that hides a thread's `count` scores by their bits. In this order, ptxas tests seven bits at once."""
+    """PTX that hides a thread's scores by their bits. In this order, ptxas tests seven bits at once."""
     lines = []
     for row in range(2):
         for bit in range(count // 2):

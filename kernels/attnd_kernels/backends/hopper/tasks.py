@@ -19,10 +19,10 @@ from attnd_kernels.backends.hopper.copy_engine import find_rows
 from attnd_kernels.backends.hopper.rings import Ring, Shared
 
 # Nobody releases a slot. A task is claimed only once the keys of the one before the last are all loading,
-# and with at most 3 slots for keys, no warp is then still at a task that is 7 back.
-SLOTS, WORDS = gl.constexpr(8), gl.constexpr(21)
+# and with at most 4 slots for keys, no warp is then still at a task that is 8 back.
+SLOTS, WORDS = gl.constexpr(8), gl.constexpr(23)
 # Where each part starts among the words. After the last task, the first word alone is sent, as 0.
-LIVE, WORK, WALK, FACTORS, OUT, INTERIORS = (gl.constexpr(word) for word in (0, 1, 5, 10, 14, 17))
+LIVE, WORK, WALK, FACTORS, ENDING, OUT, INTERIORS = (gl.constexpr(word) for word in (0, 1, 5, 10, 14, 16, 19))
 
 
 class Task(NamedTuple):
@@ -34,6 +34,7 @@ class Task(NamedTuple):
     squash: gl.tensor  # with a softcap, what multiplies a product before its tanh
     slope: gl.tensor  # with ALiBi and one head in the tile
     shift: gl.tensor  # from a row to its position
+    ending: gl.tuple  # from `read_ending`, with one head in the tile
     out: gl.tuple  # the address, stride and rows that the copy engine stores the output with
     interior_start: gl.tensor  # every row sees every key from here
     interior_stop: gl.tensor  # to here
@@ -75,6 +76,7 @@ def _describe(work: Work, ring: Ring, n: gl.tensor, C: gl.constexpr) -> None:
     if C.bias == table.ALIBI:
         slope = -sc.per_head(work, table.SLOPES, work.head) / unit
     _write(ring, n, FACTORS, (unit, squash, slope, gl.load(work.sequence + table.SHIFT)))
+    _write(ring, n, ENDING, sc.read_ending(work, work.head))
     if C.staged:
         address, stride = find_rows(work, table.OUT, work.head, work.row)
         _write(ring, n, OUT, (address, stride, gl.load(work.sequence + table.SQ) - work.row))
@@ -115,7 +117,12 @@ def read_task(ring: Ring, n: gl.tensor, bases: gl.tuple, GROUP: gl.constexpr, C:
         _read(ring, n, FACTORS + 1, gl.float32),
         _read(ring, n, FACTORS + 2, gl.float32),
         _read(ring, n, FACTORS + 3, gl.int32),
-        (_read(ring, n, OUT, gl.int64) + skipped * stride, stride, _read(ring, n, OUT + 2, gl.int32) - skipped),
+        (_read(ring, n, ENDING, gl.int32), _read(ring, n, ENDING + 1, gl.float32)),
+        (
+            _read(ring, n, OUT, gl.int64) + skipped * stride,
+            stride,
+            _read(ring, n, OUT + 2, gl.int32) - skipped,
+        ),
         _read(ring, n, INTERIORS + 2 * GROUP, gl.int32),
         _read(ring, n, INTERIORS + 2 * GROUP + 1, gl.int32),
     )
@@ -124,7 +131,9 @@ def read_task(ring: Ring, n: gl.tensor, bases: gl.tuple, GROUP: gl.constexpr, C:
 @gluon.jit
 def key_tile(task: Task, step: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """As `work.key_tile`. ALiBi walks from the last tile, so that its highest scores come first."""
-    return wk.key_tile(task.walk, task.walk.steps - 1 - step if C.bias == table.ALIBI else step, C.keys, C.masked)
+    return wk.key_tile(
+        task.walk, task.walk.steps - 1 - step if C.bias == table.ALIBI else step, C.keys, C.masked
+    )
 
 
 @gluon.jit

@@ -1,24 +1,49 @@
-"""The settings for each kind of request. `benchmarks/tune.py` measures them beside their rivals."""
+"""The settings for each kind of request. `python -m benchmarks.tune` measures them beside their rivals."""
 
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
-from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper.config import Config
 
 # A head takes the first of these that holds it.
 WIDTHS = ((64,), (64, 16), (64, 32), (128,), (128, 64), (256,))
-SHARED_BYTES = 225 << 10  # for tiles; barriers and padding take the last 2 KB
+SHARED_BYTES = 224 << 10  # for tiles; tasks and barriers take most of the last 3 KB
+WIDEST_OUTPUT = 128  # beside which the registers hold scores for 128 keys
+
+
+class Buffers(NamedTuple):
+    keys: int
+    q_slots: int
+    k_slots: int
+    v_slots: int
+    bias_slots: int
+    staged: bool
+
+
+# The fastest first. A request takes the first that fits.
+BUFFERS = (
+    Buffers(128, 2, 3, 3, 2, True),
+    Buffers(128, 2, 2, 2, 2, True),
+    Buffers(128, 1, 2, 2, 2, True),
+    Buffers(128, 1, 2, 2, 2, False),
+    Buffers(64, 2, 2, 2, 2, True),
+    Buffers(64, 1, 2, 2, 2, True),
+    Buffers(64, 1, 2, 2, 2, False),
+    Buffers(64, 1, 2, 2, 1, False),
+)
 
 
 @cache
-def configure(dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, short: bool) -> Config:
+def configure(
+    dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, short: bool
+) -> Config:
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
-    bias_size = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}.get(bias, 0)
-    for keys, q_slots, kv_slots, bias_slots, staged in [
-        (128, 2, 3, 2, True), (128, 2, 2, 2, True), (128, 1, 2, 2, False), (64, 2, 3, 3, False), (64, 1, 2, 2, False), (64, 1, 2, 1, False)]:
-        if short:
-            q_slots, staged = 1, False
-        size = 256 * (q_slots * sum(qk) + staged * sum(v)) + 2 * keys * kv_slots * (sum(qk) + sum(v)) + bias_slots * 128 * keys * bias_size
-        if size <= SHARED_BYTES and keys + sum(v) <= 320:
-            break
-    return Config(dtype, qk, v, bias, softcap, masked, short, 2, keys, q_slots, kv_slots, kv_slots, 2 if bias_slots > 2 else bias_slots, staged, False)
+    turns = sum(v) == 128 and not short
+    for buffers in BUFFERS:
+        if short:  # a warpgroup loads its own queries and stores its own output
+            buffers = buffers._replace(q_slots=1, staged=False)
+        config = Config(dtype, qk, v, bias, softcap, masked, short, 2, *buffers, turns=False)
+        if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
+            return replace(config, turns=turns and not config.dense)
+    raise AssertionError("the last buffers fit any request")

@@ -42,11 +42,21 @@ class PortableBackend(TritonBackend[PortableVariant]):
 
     def common_variants(self) -> list[PortableVariant]:
         dtypes = "float32", "float16", "bfloat16"
-        return [PortableVariant(dtype, width, rich) for dtype in dtypes for width in (64, 128) for rich in (True, False)]
+        return [
+            PortableVariant(dtype, width, rich)
+            for dtype in dtypes
+            for width in (64, 128)
+            for rich in (True, False)
+        ]
 
     def _variant(self, problem: Problem, inputs: Tensors) -> PortableVariant:
         width = next(width for width in tuning.WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
-        rich = problem.bias != "none" or problem.softcap > 0 or "mask_values" in inputs or "probs" in problem.outputs
+        rich = (
+            problem.bias != "none"
+            or problem.softcap > 0
+            or "mask_values" in inputs
+            or "probs" in problem.outputs
+        )
         return PortableVariant(problem.dtype, width, rich)
 
     def _make_kernel(self, variant: PortableVariant) -> Kernel:
@@ -59,7 +69,11 @@ class PortableBackend(TritonBackend[PortableVariant]):
             "RICH": variant.rich,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no matrix units
         }
-        return Kernel(portable_kernel, SIGNATURE, constants, num_warps=settings.warps, num_stages=settings.stages)
+        return Kernel(
+            portable_kernel, SIGNATURE, constants, num_warps=settings.warps, num_stages=settings.stages
+        )
 
-    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int) -> None:
+    def _launch(
+        self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
+    ) -> None:
         kernel.launch(tables.work_count, stream, tables.work, bases)

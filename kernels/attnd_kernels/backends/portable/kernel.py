@@ -10,7 +10,7 @@ import triton.language as tl
 from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
-from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
+from attnd_kernels.backends.gpu.scores import HIDDEN, LOG2_E, LOWEST
 from attnd_kernels.backends.gpu.work import Walk, Work
 
 
@@ -47,7 +47,7 @@ def portable_kernel(
         weights, decay = tl.exp2((scores - top[:, None]) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
         maximum, total = top, tl.fma(total, decay, tl.sum(weights, 1))
         v = _load_keys(v_rows, key, KEYS, DTYPE)
-        if DTYPE == tl.float32:  # the matrix units truncate as they add, so they get short sums only
+        if q.dtype == tl.float32:  # the matrix units truncate as they add, so they get short sums only
             out = tl.fma(out, decay[:, None], tl.dot(weights, v, input_precision=PRECISION))
         else:
             out = tl.dot(weights.to(DTYPE), v, out * decay[:, None])
@@ -57,8 +57,10 @@ def portable_kernel(
         sc.store_stats(work, head, row, maximum, total, live)
         tl.store(sc.tile_pointers(work, table.PARTIAL, head, row, dim, tl.float32), out, mask=stored)
     else:
-        factor = sc.finish(work, head, row, maximum, total, live)[:, None]
-        tl.store(sc.tile_pointers(work, table.OUT, head, row, dim, DTYPE), (out * factor).to(DTYPE), mask=stored)
+        factor = sc.finish(work, sc.read_ending(work, head), head, row, maximum, total)[:, None]
+        tl.store(
+            sc.tile_pointers(work, table.OUT, head, row, dim, DTYPE), (out * factor).to(DTYPE), mask=stored
+        )
         if RICH:  # noqa: SIM102 (one test is made when compiling, the other when running)
             if wk.has(work, table.PROBS):
                 probs = wk.pointer(wk.address(work, table.PROBS, head, row), tl.float32)[:, None]
@@ -66,7 +68,9 @@ def portable_kernel(
                     key, scores = _scores(work, walk, step, rows, k_rows, masked, KEYS, RICH, PRECISION)
                     keys = key + tl.arange(0, KEYS)[None, :]
                     inside = live[:, None] & (keys < tl.load(work.sequence + table.SK))
-                    tl.store(probs + keys, tl.exp2((scores - maximum[:, None]) * LOG2_E) * factor, mask=inside)
+                    tl.store(
+                        probs + keys, tl.exp2((scores - maximum[:, None]) * LOG2_E) * factor, mask=inside
+                    )
 
 
 @triton.jit
@@ -111,10 +115,10 @@ def _scores(
             scores += _bias(work, kind, head, row, key, column)
         if mixed:
             scores = sc.hide_masked(scores, work, head, row, key, column)
-    if key < interior[0]:
-        scores = sc.hide_left(scores, work, row, key, column)
-    if key + KEYS > interior[1]:
-        scores = sc.hide_right(scores, work, row, key, column)
+    if (key < interior[0]) | (key + KEYS > interior[1]):
+        keys, sinks = key + column, tl.load(work.sequence + table.SINKS)
+        start, stop = wk.key_start(work, row)[:, None], wk.key_stop(work, row)[:, None]
+        scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, HIDDEN)
     return key, scores
 
 
@@ -131,13 +135,17 @@ def _softcap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bias(work: Work, kind: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor) -> tl.tensor:
-    distance = sc.distance_to(work, row, key)[:, None] + column
+def _bias(
+    work: Work, kind: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    distance = (key - row - tl.load(work.sequence + table.SHIFT))[:, None] + column
     if kind == table.ALIBI:
         bias = -sc.per_head(work, table.SLOPES, head)[:, None] * tl.abs(distance).to(tl.float32)
     elif kind == table.RELATIVE:
         reach = wk.job_int(work, table.REACH)
-        by_distance = wk.pointer(wk.address(work, table.BIAS, head, 0), tl.float32) + (reach + table.RELATIVE_MARGIN)
+        by_distance = wk.pointer(wk.address(work, table.BIAS, head, 0), tl.float32) + (
+            reach + table.RELATIVE_MARGIN
+        )
         bias = tl.load(by_distance[:, None] + tl.minimum(tl.maximum(distance, -reach), reach))
     elif kind == table.DENSE_FLOAT32:
         bias = _dense_bias(work, head, row, key, column, tl.float32)
@@ -155,5 +163,9 @@ def _dense_bias(
     """Reads whole vectors. What they hold past the sequence's end is hidden afterwards."""
     vector: tl.constexpr = 128 // dtype.primitive_bitwidth
     columns = tl.cdiv(tl.load(work.sequence + table.SK) - key, vector) * vector
-    pointers = sc.tile_pointers(work, table.BIAS, head, row, key * wk.job_int(work, table.BIAS_STEP) + column, dtype)
-    return tl.load(pointers, mask=wk.is_live(work, row)[:, None] & (column < columns), other=0.0).to(tl.float32)
+    pointers = sc.tile_pointers(
+        work, table.BIAS, head, row, key * wk.job_int(work, table.BIAS_STEP) + column, dtype
+    )
+    return tl.load(pointers, mask=wk.is_live(work, row)[:, None] & (column < columns), other=0.0).to(
+        tl.float32
+    )
