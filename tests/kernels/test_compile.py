@@ -15,7 +15,7 @@ from tests.kernels import builds
 
 # For one program. sm_80 itself has more, but sm_86 and sm_89 run the same code in 99 KB.
 SHARED_BYTES = {90: 227 << 10, 80: 99 << 10}
-BARRIER_BYTES = 2 << 10  # all that hopper keeps in shared memory besides tiles
+BARRIER_BYTES = 3 << 10  # all that hopper keeps in shared memory besides tiles
 DENSE_BYTES = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}
 
 

@@ -63,6 +63,29 @@ def test_huge_logits_pick_the_best_key(target, dtype, sign, mask):
     assert_close(lse.double().cpu(), scores.amax(1), rtol=1e-6, atol=0)
 
 
+@each_target_and_dtype
+@pytest.mark.parametrize("rise", [0.02, 0.07, 0.3, 4], ids=lambda rise: f"{rise} a key")
+@pytest.mark.parametrize("rows", ["all", "a few"])
+def test_logits_that_rise_from_tile_to_tile(target, dtype, rise, rows):
+    """`hopper` keeps an old maximum until a weight grows too large, and each warp finds that out alone."""
+    sq, sk = (40, 300) if target.interpreted else (300, 1000)
+    request = Draw(0, target.device).qkv(dtype, heads=1, sq=sq, sk=sk, dim=64)
+    request["k"][..., 0] = torch.arange(sk, device=target.device) // 4
+    request["q"][..., 0] = 0
+    request["q"][..., :: 1 if rows == "all" else 37, 0] = 4 * rise * 8
+    assert_accurate(target, request | {"return_lse": True})
+
+
+@each_target
+@pytest.mark.parametrize("before", [-math.inf, -3e38, -1e4, -12, -10])
+def test_the_first_keys_that_count_come_late(target, before):
+    sq, sk = (20, 300) if target.interpreted else (200, 900)
+    request = Draw(0, target.device).qkv(F16, heads=1, sq=sq, sk=sk, dim=64)
+    first = torch.arange(sq)[:, None] * (sk // sq)
+    bias = torch.zeros(sq, sk).masked_fill(torch.arange(sk) < first, before)
+    assert_accurate(target, request | {"bias_values": bias, "return_lse": True})
+
+
 @each_target
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("sk", [5, 1100])

@@ -23,6 +23,7 @@ class Tables(NamedTuple):
     work_count: int
     merges: tuple[int, int, int]  # likewise for the rows to merge
     merge_count: int
+    most_rows: int  # of any sequence, with its packed heads
 
 
 class _Batch(NamedTuple):
@@ -94,4 +95,5 @@ def _upload(batch: _Batch) -> Tables:
         len(work),
         (at_jobs, at_sequences, at_merges),
         len(merges),
+        int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0)),
     )

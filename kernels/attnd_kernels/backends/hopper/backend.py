@@ -82,12 +82,11 @@ class HopperBackend(TritonBackend[Config]):
     def _make_kernel(self, variant: Config) -> Kernel:
         any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
         descriptors = dict(
-            zip(hopper_kernel.arg_names[4:-1], _descriptors(self._device, variant, any_shapes), strict=True)
+            zip(hopper_kernel.arg_names[5:-1], _descriptors(self._device, variant, any_shapes), strict=True)
         )
         types = {name: mangle_type(value) for name, value in descriptors.items()}
-        signature = (
-            SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1), "count": "i32", "counter": "i64"} | types
-        )
+        scalars = {"count": "i32", "counter": "i64", "busy_groups": "i32"}
+        signature = SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1)} | scalars | types
         return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, maxnreg=variant.launch_registers)
 
     def _launch(
@@ -96,7 +95,9 @@ class HopperBackend(TritonBackend[Config]):
         count, counter = tables.work_count, tables.memory.data_ptr()
         descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
         bases += (anchor(self._device).data_ptr(),)
-        kernel.launch(min(count, self._lanes), stream, tables.work, bases, count, counter, *descriptors)
+        busy_groups = 1 if tables.most_rows <= Config.group_rows else Config.groups
+        programs = min(count, self._lanes)
+        kernel.launch(programs, stream, tables.work, bases, count, counter, busy_groups, *descriptors)
 
 
 _COPIED = table.Q, table.K, table.V, table.BIAS, table.OUT

@@ -29,7 +29,6 @@ class Config:
     short: bool  # packs heads and splits keys
 
     # What `tuning` chose for it.
-    groups: int  # warpgroups that compute, each on its own rows
     keys: int  # in a tile
     q_slots: int  # buffers in shared memory, like the next three
     k_slots: int
@@ -38,12 +37,13 @@ class Config:
     staged: bool  # the output leaves through shared memory and the copy engine, not from registers
     turns: bool  # warpgroups take turns at the matrix units
 
+    groups: ClassVar[int] = 2  # warpgroups that compute, each on its own rows
     group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
     launch_registers: ClassVar[int] = 168  # for each thread, before the roles share them out
 
     def __post_init__(self) -> None:
-        if self.groups > 2 or self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 4:
-            raise ValueError(f"too many warpgroups or slots for the barriers and the ring of tasks: {self}")
+        if self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 4:
+            raise ValueError(f"too many slots for the barriers and the ring of tasks: {self}")
 
     @property
     def rows(self) -> int:

@@ -53,7 +53,7 @@ def make_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def tile_ring(buffers: gl.tuple, first_barrier: gl.constexpr, readers: gl.constexpr) -> Ring:
+def tile_ring(buffers: gl.tuple, first_barrier: gl.constexpr, readers: gl.tensor) -> Ring:
     """`readers` counts the warpgroups that use each tile."""
     return Ring(buffers, make_barriers(buffers[0].shape[0]), first_barrier, 128 * readers + 32)
 

@@ -43,7 +43,7 @@ def configure(
     for buffers in BUFFERS:
         if short:  # a warpgroup loads its own queries and stores its own output
             buffers = buffers._replace(q_slots=1, staged=False)
-        config = Config(dtype, qk, v, bias, softcap, masked, short, 2, *buffers, turns=False)
+        config = Config(dtype, qk, v, bias, softcap, masked, short, *buffers, turns=False)
         if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
             return replace(config, turns=turns and not config.dense)
     raise AssertionError("the last buffers fit any request")
