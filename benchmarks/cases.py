@@ -30,6 +30,7 @@ class Case:
     bias: str | None = None  # "alibi", "relative", or the leading axes of a dense one: "1h" or "bh"
     softcap: float = 0.0
     sink_logits: bool = False
+    spread: float = 1.0  # the standard deviation of the logits
 
     @property
     def ragged(self) -> bool:
@@ -56,7 +57,7 @@ class Tensors:
         self.rows = case.rows or self.keys
         self.starts = [0, *accumulate(case.lengths)]
         rows, keys = ((self.starts[-1],) if case.ragged else (self.batch, n) for n in (self.rows, self.keys))
-        self.q = self._random(*rows, case.heads, case.head_dim)
+        self.q = self._random(*rows, case.heads, case.head_dim) * case.spread
         self.k = self._random(*keys, case.kv_heads, case.head_dim)
         self.v = self._random(*keys, case.kv_heads, case.v_head_dim or case.head_dim)
 
@@ -160,6 +161,8 @@ FEATURES = [
     ),
     Case("16 rows on 32768 keys, batch 4, 32/8, d128", (32768,) * 4, 32, 8, 128, rows=16, target=1.0),
     Case("float32 causal 4x2048, 16 heads, d64", (2048,) * 4, 16, 16, 64, dtype=torch.float32, target=1.0),
+    # Here the Hopper kernel often has to weigh a tile twice.
+    Case("logits 8 times as large, causal 4x4096, 32/8, d128", (4096,) * 4, 32, 8, 128, spread=8),
 ]
 
 # No setting was chosen by looking at these.

@@ -56,16 +56,19 @@ def fa3(t: Tensors) -> Call | None:
 
 def fa2(t: Tensors) -> Call | None:
     case = t.case
-    if case.bias or case.prefix or case.chunk or case.documents or case.softcap or case.sink_logits:
+    if case.bias or case.prefix or case.chunk or case.documents or case.softcap:
         return None
     if case.dtype == torch.float32 or case.v_head_dim:
         return None
     starts = torch.tensor(t.starts, dtype=torch.int32).cuda() if case.ragged else None
     window = {"window_size_left": case.window - 1, "window_size_right": 0} if case.window else {}
-    forward = torch.ops.aten._flash_attention_forward
-    return lambda: forward(t.q, t.k, t.v, starts, starts, t.rows, t.keys, 0.0, case.causal, False, **window)[
-        0
-    ]
+    arguments = t.q, t.k, t.v, starts, starts, t.rows, t.keys, 0.0, case.causal, False
+    forward = partial(torch.ops.aten._flash_attention_forward, *arguments, **window)
+    if case.sink_logits:
+        add_sinks: Any = torch.compile(_add_sinks, dynamic=False)
+        sinks = t.options["sink_logits"]
+        return lambda: add_sinks(*forward()[:2], sinks)
+    return lambda: forward()[0]
 
 
 def cudnn(t: Tensors) -> Call | None:

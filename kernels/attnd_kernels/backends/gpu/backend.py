@@ -42,6 +42,8 @@ V = TypeVar("V", bound=Variant)
 
 
 class TritonBackend(Backend, Generic[V]):
+    merges_early = False  # needs Hopper's dependent launches
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._on_gpu = device.type == "cuda"
@@ -52,7 +54,7 @@ class TritonBackend(Backend, Generic[V]):
         )
         self._kernel = cache(self._make_kernel)
         self._classifier = cache(MaskClassifier)
-        self._merger = cache(_make_merger)
+        self._merger = cache(self._make_merger)
         self._compiled: set[Hashable] = set()
         self._in_graphs: list[object] = []
 
@@ -115,11 +117,15 @@ class TritonBackend(Backend, Generic[V]):
             self._in_graphs += [tables, *(job.cached for job in batch)]
         return None
 
+    def _make_merger(self, dtype: str, width: int) -> Kernel:
+        constants = {
+            "DTYPE": triton_dtype(dtype),
+            "WIDTH": triton.next_power_of_2(width),
+            "BLOCK": 8,
+            "EARLY": self.merges_early,
+        }
+        return Kernel(merge_kernel, SIGNATURE, constants, num_warps=1, launch_pdl=self.merges_early)
+
 
 def triton_dtype(name: str) -> Any:
     return getattr(tl, name)
-
-
-def _make_merger(dtype: str, width: int) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": triton.next_power_of_2(width), "BLOCK": 8}
-    return Kernel(merge_kernel, SIGNATURE, constants, num_warps=1)

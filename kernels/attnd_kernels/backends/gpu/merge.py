@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, read_ending, within
@@ -10,8 +11,14 @@ from attnd_kernels.backends.gpu.work import address, pointer, read_work, vector_
 
 @triton.jit
 def merge_kernel(
-    tables: tl.tuple, bases: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    tables: tl.tuple,
+    bases: tl.tuple,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    """An EARLY launch starts, and reads its tables, while the kernel before it still runs."""
     work = read_work(tables, bases, tl.program_id(0))
     splits = tl.load(work.sequence + table.SPLITS)
     stats = address(work, table.STATS, work.head, work.row)
@@ -20,6 +27,10 @@ def merge_kernel(
     partial_stride = tl.load(work.job + table.STRIDES + 3 * table.PARTIAL)
     column = tl.arange(0, WIDTH)
     inside = within(work, table.V_HEAD_DIM, column)
+    ending = read_ending(work, work.head)
+    out_row = pointer(address(work, table.OUT, work.head, work.row), DTYPE)
+    if EARLY:
+        gdc_wait()
 
     maximum, total, out = (
         tl.full((), LOWEST, tl.float32),
@@ -39,7 +50,5 @@ def merge_kernel(
         out = out * decay + tl.sum(weights[:, None] * parts, 0)
         maximum = top
 
-    out *= finish(work, read_ending(work, work.head), work.head, work.row, maximum, total)
-    tl.store(
-        pointer(address(work, table.OUT, work.head, work.row), DTYPE) + column, out.to(DTYPE), mask=inside
-    )
+    out *= finish(work, ending, work.head, work.row, maximum, total)
+    tl.store(out_row + column, out.to(DTYPE), mask=inside)

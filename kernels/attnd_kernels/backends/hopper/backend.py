@@ -38,6 +38,7 @@ class RowShapes(NamedTuple):
 
 class HopperBackend(TritonBackend[Config]):
     name = "hopper"
+    merges_early = True
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         if problem.dtype not in ("float16", "bfloat16"):

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from attnd_kernels.backends.hopper.compute import compute
 from attnd_kernels.backends.hopper.loaders import load_keys, load_queries, load_values
-from attnd_kernels.backends.hopper.ptx import declare_vote
+from attnd_kernels.backends.hopper.ptx import declare_vote, let_next_kernel_start
 from attnd_kernels.backends.hopper.rings import Shared, make_barriers, tile_buffers, tile_ring
 from attnd_kernels.backends.hopper.tasks import schedule, task_ring
 
@@ -41,6 +41,8 @@ def hopper_kernel(
     out_pieces = (out_to, out_rest_to)[: len(C.v_widths) if C.staged else 0]
 
     declare_vote()
+    if C.short:
+        let_next_kernel_start()
     q = tile_ring(tile_buffers(C.element, C.q_slots * C.groups, C.group_rows, C.qk_widths), C.barriers[0], 1)
     k = tile_ring(tile_buffers(C.element, C.k_slots, C.keys, C.qk_widths), C.barriers[1], readers)
     v = tile_ring(tile_buffers(C.element, C.v_slots, C.keys, C.v_widths), C.barriers[2], readers)

@@ -11,6 +11,12 @@ def declare_vote() -> None:
 
 
 @gluon.jit
+def let_next_kernel_start() -> None:
+    """Only one that asked to start early, and it still waits for this one before it reads the results."""
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def in_any_row(condition: gl.tensor) -> gl.tensor:
     """Whether the condition holds anywhere in this warp. Each thread has two elements, one for each row.
 

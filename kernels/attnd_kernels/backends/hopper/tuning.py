@@ -39,11 +39,10 @@ def configure(
     dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, short: bool
 ) -> Config:
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
-    turns = sum(v) == 128 and not short
     for buffers in BUFFERS:
         if short:  # a warpgroup loads its own queries and stores its own output
             buffers = buffers._replace(q_slots=1, staged=False)
         config = Config(dtype, qk, v, bias, softcap, masked, short, *buffers, turns=False)
         if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
-            return replace(config, turns=turns and not config.dense)
+            return replace(config, turns=not (short or config.dense))  # a bias takes the turns' barriers
     raise AssertionError("the last buffers fit any request")
