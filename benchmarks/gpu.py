@@ -37,10 +37,13 @@ def warm(case: Case) -> None:
                 call()
 
 
+def right_peers(result: Result) -> set[str]:
+    """A peer that rounds its bias to 16 bits gets some room."""
+    return {name for name in result.seconds if name != OURS and result.errors[name] <= 4 * result.bound}
+
+
 def fastest_peer(result: Result) -> str:
-    """Among those whose answer is right. A peer that rounds its bias to 16 bits gets some room."""
-    right = [name for name in result.seconds if name != OURS and result.errors[name] <= 4 * result.bound]
-    return min(right, key=result.seconds.__getitem__)
+    return min(right_peers(result), key=result.seconds.__getitem__)
 
 
 def speedup(result: Result, peer: str | None = None) -> float:
@@ -60,6 +63,11 @@ def table_row(case: Case, result: Result) -> str:
         targets.append(verdict(over_flex, case.flex_target, f" Flex ({over_flex:.2f}x)"))
     errors = f"{result.errors[OURS]:.1e} / {result.errors[peer]:.1e} / {result.bound:.1e}"
     return f"| {' | '.join([case.name, *speeds, f'{speedup(result):.2f}x', errors, '; '.join(targets)])} |"
+
+
+def summary(result: Result) -> dict[str, object]:
+    speeds = {name: round(result.teraflops(name), 2) for name in result.seconds}
+    return {"teraflops": speeds, "errors": result.errors, "fastest_peer": fastest_peer(result)}
 
 
 def run_suite(name: str, results: dict[Case, Result]) -> None:
@@ -85,6 +93,8 @@ def run_suite(name: str, results: dict[Case, Result]) -> None:
     for case in SUITES[name]:
         for peer, failure in results[case].failures.items():
             print(f"- {peer} did not run {case.name}: {failure}")
+        for peer in results[case].seconds.keys() - right_peers(results[case]) - {OURS}:
+            print(f"- {peer} does not count for {case.name}: it is off by {results[case].errors[peer]:.1e}")
 
 
 def main() -> None:
@@ -113,15 +123,8 @@ def main() -> None:
         else:
             run_suite(name, results)
     if arguments.json:
-        speeds = {
-            name: {
-                case.name: {n: round(results[case].teraflops(n), 1) for n in results[case].seconds}
-                for case in SUITES[name]
-            }
-            for name in names
-            if name in SUITES
-        }
-        arguments.json.write_text(json.dumps({"card": card, "teraflops": speeds}, indent=1))
+        suites = {n: {case.name: summary(results[case]) for case in SUITES[n]} for n in names if n in SUITES}
+        arguments.json.write_text(json.dumps({"card": card, "suites": suites}, indent=1))
 
 
 if __name__ == "__main__":

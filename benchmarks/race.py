@@ -1,5 +1,6 @@
 """Checks and times several ways to compute one case, side by side."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from benchmarks.cases import Tensors
 from benchmarks.peers import Call
 
 CALLS = 5  # in one CUDA graph
-ROUNDS = 11
+ROUNDS = 15
 
 
 @dataclass
@@ -28,7 +29,11 @@ class Result:
 
 
 def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> Result:
-    """Device time from CUDA graphs: the median over rounds, whose order turns so that heat hits all alike."""
+    """Device time from CUDA graphs: the median over rounds.
+
+    A GPU's clock follows its recent power draw. So each round has another order, and each timed replay
+    follows an untimed one of the same graph.
+    """
     batch, heads = t.batch, t.case.heads
     samples = [(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)]
     exact, plain = (torch.cat([_reference(t, *at, plain) for at in samples]) for plain in (False, True))
@@ -54,10 +59,11 @@ def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> 
         graphs[name] = graph, out, call
 
     times: dict[str, list[float]] = {name: [] for name in graphs}
-    names = list(graphs)
-    for turn in range(ROUNDS):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    rng = random.Random(0)
+    for _ in range(ROUNDS):
+        for name in rng.sample(list(graphs), len(graphs)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graphs[name][0].replay()
             start.record()
             graphs[name][0].replay()
             end.record()
