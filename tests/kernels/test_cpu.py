@@ -111,3 +111,34 @@ def test_tensors_on_another_device_are_refused():
     here, elsewhere = torch.zeros(2, 2), torch.zeros(2, 2, device="meta")
     assert CpuBackend().refusal(problem, {"q": here, "k": here, "v": here}) is None
     assert "v is on meta" in CpuBackend().refusal(problem, {"q": here, "k": here, "v": elsewhere})
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": "b"}, {"mask": "b", "softcap": 50.0}], ids=str)
+@pytest.mark.parametrize("rows", [33, 34, 35, 257])
+def test_the_last_few_rows_are_as_accurate_as_the_rest(rows, options):
+    request = Draw(0).qkv(F32, batch=1, heads=2, kv_heads=2, sq=rows, sk=8000, dim=64) | options
+    request["v"] = request["v"] + 3  # roundings then add up
+    assert_accurate(CPU, request, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("mask", ["n", "t"])
+@pytest.mark.parametrize("length", [1, 3, 7, 15, 16, 17])
+def test_a_row_of_nan_does_not_pass_for_an_empty_one(dtype, mask, length):
+    q, k, v = torch.ones(3, length, 8, dtype=dtype)
+    q[0, 0] = math.nan
+    out, lse = attention(q, k, v, mask=mask, return_lse=True)
+    assert out[0].isnan().all() and lse[0].isnan()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_a_callers_matmul_precision_does_not_narrow_the_products(precision):
+    """Few processors act on the setting, so this looks for the float64 that it cannot touch."""
+    request = Draw(0).qkv(F32)
+    exact = attention(**{name: request[name].double() for name in "qkv"})
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        assert torch.equal(attention(**request), exact.float())
+    finally:
+        matmul.fp32_precision = before

@@ -8,7 +8,7 @@ import torch
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
 from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
-from attnd_kernels.backends.cpu.operators import Result, fused, scores_of, sliding, weigh
+from attnd_kernels.backends.cpu.operators import VECTOR_KEYS, Result, fused, scores_of, sliding, weigh
 from attnd_kernels.backends.cpu.scores import ScoreChanges, joined, narrowed
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
@@ -60,6 +60,9 @@ class _Attention:
             self.probs = like_scores(outputs["probs"].zero_(), problem)
 
         wide = torch.float64 in (self.q.dtype, inputs.get("bias_values", self.q).dtype)
+        # A caller may have let torch narrow float32 products. That switch is every thread's, so it stays.
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        wide = wide or precision in ("tf32", "bf16")
         self.changes = ScoreChanges(problem, inputs, torch.float64 if wide else torch.float32)
         if "sink_logits" in inputs:
             self.sinks = narrowed(inputs["sink_logits"], self.changes.dtype)[:, None, None]
@@ -94,7 +97,8 @@ class _Attention:
             its_k, its_v = (joined([part[:, kv_heads, span] for span in spans], 2) for part in (k, v))
             return q[:, heads, block.rows], its_k, its_v
 
-        if self.mask_only and ((full := whole.is_full()) or (problem.scale > 0 and whole.is_triangle())):
+        at_once = self.mask_only and sum(span.stop - span.start for span in whole.spans) >= VECTOR_KEYS
+        if at_once and ((full := whole.is_full()) or (problem.scale > 0 and whole.is_triangle())):
             self._store(group, _ALL, whole, fused(*operands(whole), problem.scale, causal=not full))
             return
         height = whole.height()

@@ -8,6 +8,14 @@ from torch.nn.functional import pad
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
+# Over fewer keys than a vector holds, and with no mask, the flash operator answers 0 for a row of NaN scores.
+VECTOR_KEYS = 16
+
+# MKL sums a float32 product of fewer than 4 rows one key after another, with several times the error.
+# The flash operator makes one of whatever its runs of 32 rows leave over.
+_FEWEST_ROWS, _FLASH_ROWS = 4, 32
+_MANY_KEYS = 128  # from here on, that shows
+
 
 class Result(NamedTuple):
     out: torch.Tensor
@@ -33,8 +41,12 @@ def fused(
     q, k, v = _widened(q, dim).contiguous(), _widened(k, dim), _widened(v, dim)
     if added is None and not causal:
         q = q.view(n, k.shape[1], -1, dim)  # a key head's query heads share each read of its keys
+    live = q.shape[2]
+    if spare := _spare_rows(live % _FLASH_ROWS, v):
+        q, added = pad(q, (0, 0, 0, spare)), None if added is None else pad(added, (0, 0, 0, spare))
     out, lse = _flash(q, k, v, is_causal=causal, attn_mask=added, scale=scale)
-    return Result(out[..., :v_dim].reshape(n, heads, rows, v_dim), lse.reshape(n, heads, rows, 1))
+    out, lse = out[:, :, :live, :v_dim], lse[:, :, :live]
+    return Result(out.reshape(n, heads, rows, v_dim), lse.reshape(n, heads, rows, 1))
 
 
 def sliding(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, added: torch.Tensor) -> Result:
@@ -75,8 +87,17 @@ def weigh(scores: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> 
     if sinks is not None:
         probs.mul_((peak - sinks + log_sum).sigmoid_().masked_fill_(empty, 0))
         lse = torch.logaddexp(lse, sinks)
-    out = probs.view(n, v.shape[1], -1, keys) @ v
-    return Result(out.view(n, heads, rows, -1), lse, probs)
+    weights = probs.view(n, v.shape[1], -1, keys)
+    live = weights.shape[2]
+    if spare := _spare_rows(live, v):
+        weights = pad(weights, (0, 0, 0, spare))
+    return Result((weights @ v)[:, :, :live].reshape(n, heads, rows, -1), lse, probs)
+
+
+def _spare_rows(rows: int, v: torch.Tensor) -> int:
+    """The rows of zeros to add to a product of `rows` rows with `v`, for accuracy."""
+    thin = 0 < rows < _FEWEST_ROWS and v.dtype == torch.float32 and v.shape[2] >= _MANY_KEYS
+    return _FEWEST_ROWS - rows if thin else 0
 
 
 def _widened(tensor: torch.Tensor, dim: int) -> torch.Tensor:
