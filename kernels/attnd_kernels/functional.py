@@ -8,7 +8,7 @@ import torch
 
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.spec.check import check
-from attnd_kernels.spec.errors import InvalidRequest
+from attnd_kernels.spec.errors import InvalidRequest, quoted
 from attnd_kernels.spec.problem import TensorInfo
 
 Spec = str | int | Mapping[str, Any]
@@ -51,6 +51,10 @@ def attention(
         "sink_logits": sink_logits,
     }
     inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+    if q is None:  # the others' device is compared with its own
+        raise InvalidRequest("q is missing, but q, k and v are all required")
+    if not isinstance(backend, str | None):
+        raise InvalidRequest(f'backend is {quoted(backend)}, but must be "hopper", "portable" or "cpu"')
     problem = check(
         {name: _describe(name, tensor, q) for name, tensor in inputs.items()},
         mask=mask,
@@ -90,6 +94,10 @@ def dispatcher_for(device: torch.device) -> Dispatcher:
 def _describe(name: str, tensor: object, q: torch.Tensor) -> TensorInfo:
     if not isinstance(tensor, torch.Tensor):
         raise InvalidRequest(f"{name} is a {type(tensor).__name__}, but must be a torch tensor")
+    if tensor.is_nested:
+        raise InvalidRequest(f'{name} is a nested tensor, but must be dense: use layout "thd" with q_lens')
+    if tensor.layout != torch.strided:
+        raise InvalidRequest(f"{name} is {tensor.layout}, but must be dense: use to_dense()")
     if tensor.device != q.device:
         raise InvalidRequest(f"{name} is on {tensor.device}, but must be on {q.device} with q")
     if tensor.requires_grad and torch.is_grad_enabled():

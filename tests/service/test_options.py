@@ -17,6 +17,16 @@ def test_every_kind_of_value_in_the_query_string(server):
     assert_answer(server.post(EXAMPLE, params=query), out=[[1, 2], [1, 2]], lse=[0.5, 0])
 
 
+def test_whole_floats_are_integers_in_the_query_string_as_in_the_body(server):
+    options = {"kv_lens": "[2.0]", "mask": '{"type":"window","left":1e1,"right":0.0}'}
+    assert_answer(server.post(EXAMPLE | {"mask": "n"}, params=options), out=EXAMPLE_OUT)
+
+
+def test_explain_reads_a_spec_as_attention_does(server):
+    answer = server.http.get("/v1/explain", params={"mask": '"t"', "bias": '"a"', "sq": 1, "sk": 1}).json()
+    assert (answer["mask"], answer["bias"]) == ("t(-1:0)", "alibi")
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
@@ -52,6 +62,13 @@ def test_unknown_names_get_advice(server, name, advice):
         ({"mask": True}, "invalid mask value: true"),
         ({"mask": 3}, "invalid mask value: 3"),
         ({"mask": [[1, 0], [1, 1]]}, "invalid mask value: "),
+        ({"mask": [[1, 0], [1, 1]]}, "belongs in mask_values"),
+        ({"bias": {"dtype": "float32", "shape": [1], "data": [0]}}, "belongs in bias_values"),
+        ({"bias": "relative"}, '{"type":"relative"}'),
+        ({"mask": "chunked"}, "are objects"),
+        ({"mask_values": ["true", "false"]}, "may hold only true, false and integers"),
+        ({"scale\0": 2}, "is not a known name"),
+        ({"mask": {"type": "causal", "align\0": "top_left"}}, "is not a known name"),
         ({"mask": "x" * 10_000}, "invalid mask value: xxx"),
         ({"mask": {"type": "window", "left": 1}}, "mask.right"),
         ({"mask": {"type": "causal", "left": 1}}, "left"),
@@ -80,6 +97,7 @@ def test_bad_options(server, options, fragment):
         ("is_causal", "use mask"),
         ("mask=%7B", "invalid mask value: {"),
         ("mask=%22%5Cud800%22", "invalid mask value: "),
+        ('mask={"type":"chunked","size":1,"size":2}', '"size" appears twice in mask'),
         ("q=[[1]]", "is a tensor"),
     ],
 )

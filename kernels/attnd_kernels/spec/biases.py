@@ -52,7 +52,8 @@ def _from_string(text: str) -> Bias:
     found = _RANKED.fullmatch(plain)
     if not found:
         raise InvalidRequest(
-            f"invalid bias value: {shown(text)} (the forms are n, e, e:rank, alibi and alibi:rank)"
+            f"invalid bias value: {shown(text)} (the forms are n, e, e:rank, alibi and alibi:rank; "
+            'a relative bias is the object {"type":"relative"})'
         )
     kind, rank = _WORDS[found[1]].kind, parse_integer(found[2] or found[3])
     highest = 2 if kind == "elementwise" else 1

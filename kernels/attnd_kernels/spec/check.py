@@ -91,11 +91,11 @@ def _shared_dtype(tensors: Mapping[str, TensorInfo]) -> str:
     for name in "qkv":
         if name not in tensors:
             raise InvalidRequest(f"{name} is missing, but q, k and v are all required")
-        if tensors[name].dtype != tensors["q"].dtype:
-            came, wanted = shown(tensors[name].dtype), shown(tensors["q"].dtype)
-            raise InvalidRequest(f"{name} is {came}, but must have q's dtype, {wanted}")
     if (dtype := tensors["q"].dtype) not in FLOATS:
         raise InvalidRequest(f"q is {shown(dtype)}, but its dtype must be one of {', '.join(FLOATS)}")
+    for name in "kv":
+        if tensors[name].dtype != dtype:
+            raise InvalidRequest(f"{name} is {shown(tensors[name].dtype)}, but must have q's dtype, {dtype}")
     return dtype
 
 

@@ -46,7 +46,7 @@ def _from_string(text: str) -> Mask:
                 return Generic(align, y, x)
     raise InvalidRequest(
         f"invalid mask value: {shown(text)} (the forms are n, causal, t, b, t:l,r, b:l,r, t:l,r,n, b:l,r,n, "
-        "xt:w, xb:w and g:y,x)"
+        "xt:w, xb:w and g:y,x; prefix and chunked masks are objects)"
     )
 
 

@@ -26,6 +26,12 @@ def parse_integer(text: str) -> int:
     return -size if text.startswith("-") else size
 
 
+def parse_number(text: str) -> int | float:
+    """A JSON number with a point or an exponent. To JSON, 3.0 is the integer 3."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def as_integer(name: str, value: object, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InvalidRequest(f"{name} is {quoted(value)}, but must be an integer")
@@ -62,6 +68,11 @@ class Parser(Generic[T]):
     def __call__(self, spec: object) -> T:
         if isinstance(spec, str):
             return self._from_short_text(spec) if len(spec) <= _LONGEST_CACHED else self._from_text(spec)
+        if _is_tensor(spec):
+            raise InvalidRequest(
+                f"invalid {self._name} value: {shown(spec)} of values, which belongs in {self._name}_values; "
+                f"{self._name} is a string or an object with a type"
+            )
         if isinstance(spec, Mapping):
             return self._from_object(spec)
         if isinstance(spec, Integral) and not isinstance(spec, bool):
@@ -74,7 +85,29 @@ class Parser(Generic[T]):
         if not text.lstrip().startswith("{"):
             return self._from_string(text)
         try:
-            fields = json.loads(text, parse_int=parse_integer)
+            fields = json.loads(
+                text,
+                parse_int=parse_integer,
+                parse_float=parse_number,
+                object_pairs_hook=self._without_repeats,
+            )
+        except InvalidRequest:
+            raise
         except (ValueError, RecursionError):
             raise InvalidRequest(f"invalid {self._name} value: {shown(text)} is not a JSON object") from None
         return self._from_object(fields)
+
+    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = {}
+        for key, value in pairs:
+            if key in fields:
+                raise InvalidRequest(f"{quoted(key)} appears twice in {self._name}, but may appear once")
+            fields[key] = value
+        return fields
+
+
+def _is_tensor(spec: object) -> bool:
+    """Other libraries take the values themselves as their mask or bias."""
+    if isinstance(spec, Mapping):
+        return "data" in spec and "type" not in spec
+    return isinstance(spec, list) or bool(getattr(spec, "ndim", 0))

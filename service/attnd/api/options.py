@@ -13,6 +13,7 @@ from attnd.errors import ServiceError, invalid, shown
 from attnd_kernels.spec.biases import parse_bias
 from attnd_kernels.spec.check import TENSOR_NAMES
 from attnd_kernels.spec.mask_syntax import parse_mask
+from attnd_kernels.spec.parsing import parse_number
 
 OPTION_NAMES = frozenset(Options.model_fields)
 
@@ -107,6 +108,8 @@ def _value(name: str, text: str) -> Any:
     if name in _STRINGS and not text.startswith('"'):
         return text
     try:
-        return json.loads(text) if text.startswith(("[", '"')) or text.isdigit() else float(text)
+        if text.startswith(("[", '"')) or text.isdigit():
+            return json.loads(text, parse_float=parse_number)
+        return float(text)
     except (ValueError, RecursionError):
         return text

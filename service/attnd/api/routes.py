@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from attnd import __version__
 from attnd.api import accept, openapi
-from attnd.api.options import query_pairs, unknown_name
+from attnd.api.options import from_text, query_pairs, unknown_name
 from attnd.api.schemas import ExplainAnswer, Health, Info, Limits
 from attnd.api.service import Service
 from attnd.errors import invalid, shown, too_large
@@ -75,8 +75,9 @@ def _explain(query: bytes) -> explaining.Explanation:
         if text.strip() not in ("", "null"):
             given[name] = text
     sq, sk = (_length(name, given.get(name)) for name in ("sq", "sk"))
+    specs = from_text((name, given[name]) for name in ("mask", "bias") if name in given)
     try:
-        return explaining.explain(given.get("mask"), given.get("bias"), sq, sk)
+        return explaining.explain(specs.get("mask"), specs.get("bias"), sq, sk)
     except TooLarge as error:
         raise too_large(str(error)) from None
     except InvalidRequest as error:

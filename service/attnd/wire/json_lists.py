@@ -12,6 +12,8 @@ from attnd.wire.json_text import MAX_DEPTH, too_deep
 from attnd.wire.tensors import Array, Shape
 
 _SATURATED = 0xFFFFFF  # simdjson's `len` counts no further
+_FLOATS_ALLOWED = 'numbers, "-Infinity", "Infinity" and "NaN"'
+_INTEGERS_ALLOWED = "true, false and integers"
 _NON_FINITE = np.array([0, -np.inf, np.inf, np.nan])
 _SPELLINGS = {  # in lower case, each with its index in _NON_FINITE
     b'"-infinity"': b"1",
@@ -50,7 +52,7 @@ def ragged(name: str) -> ServiceError:
     return invalid(f"{name} is ragged: it has a list where a number belongs")
 
 
-def floats(name: str, node: simdjson.Array) -> Array:
+def floats(name: str, node: simdjson.Array, allowed: str = _FLOATS_ALLOWED) -> Array:
     """The entries as flat float64, non-finite ones spelled as strings included."""
     try:
         return _flat(node, "d")
@@ -59,7 +61,7 @@ def floats(name: str, node: simdjson.Array) -> Array:
     # Read twice, with the strings as 0 and as codes: no number can be mistaken for one of them.
     for spelling, code in _SPELLINGS.items():
         zeroed, coded = zeroed.replace(spelling, b"0"), coded.replace(spelling, code)
-    _refuse_others(name, zeroed, 'numbers, "-Infinity", "Infinity" and "NaN"')
+    _refuse_others(name, zeroed, allowed)
     values, codes = _reparsed(zeroed, "d").copy(), _reparsed(coded, "d")
     special = values != codes
     values[special] = _NON_FINITE[codes[special].astype(np.intp)]
@@ -73,12 +75,12 @@ def integers(name: str, node: simdjson.Array) -> Array:
     except (TypeError, ValueError):
         text = _text(node).replace(b"true", b"1").replace(b"false", b"0")
     if b"null" in text:
-        _refuse_others(name, text, "true, false and integers")
+        _refuse_others(name, text, _INTEGERS_ALLOWED)
     listed: Any = simdjson.Parser().parse(text)
     try:
         return _flat(listed, "i")
     except (TypeError, ValueError):
-        return floats(name, listed)
+        return floats(name, listed, _INTEGERS_ALLOWED)
 
 
 def _length(node: simdjson.Array) -> int:

@@ -29,6 +29,8 @@ def members(node: simdjson.Object, where: str) -> dict[str, Any]:
     for name in node:
         if name in found:
             raise invalid(f"{shown(name)} appears twice in {where}, but may appear once")
+        if "\0" in name:  # the look-up would stop there, and find another member or none
+            raise invalid(f"{shown(name)} in {where} is not a known name: it holds a NUL character")
         if len(found) == 64:  # each look-up is a linear search
             raise invalid(f"{where} has {len(node)} members, far more than there are names for")
         found[name] = node.get(name)
@@ -86,7 +88,8 @@ def _rewrite(text: bytes) -> bytes:
         raise too_deep() from None
     except UnicodeDecodeError as error:
         raise unreadable(
-            f"the body is neither safetensors nor JSON: byte {error.start} is not valid UTF-8"
+            f"the body is neither safetensors nor JSON: byte {error.start} is not valid UTF-8; "
+            "send a safetensors file as it is (with curl, --data-binary), not compressed or in a form"
         ) from None
     except json.JSONDecodeError as error:
         raise unreadable(
