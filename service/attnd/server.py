@@ -13,6 +13,7 @@ import uvloop
 
 from attnd.api.app import create_app
 from attnd.api.codec_pool import CodecPool
+from attnd.api.protocol import Protocol
 from attnd.api.service import Service
 from attnd.engine.arena import Arena
 from attnd.engine.queue import Queue
@@ -45,7 +46,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     server = uvicorn.Server(
         uvicorn.Config(
             create_app(Service(settings, replica, queue, engine, codecs, metrics)),
-            http="httptools",
+            http=Protocol,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -1,13 +1,16 @@
 """Headers, routes, info and metrics."""
 
+import http.client
+import json
 import socket
 import tomllib
 
+import httpx
 import psutil
 import pytest
 import torch
 
-from tests.service.harness import EXAMPLE, assert_error, random_qkv
+from tests.service.harness import EXAMPLE, EXAMPLE_OUT, assert_answer, assert_error, pack, random_qkv
 
 STAGES = ["receive", "decode", "queue", "transfer", "kernel", "encode"]
 
@@ -19,6 +22,48 @@ def test_unknown_routes_and_methods(server):
         response = server.http.request(method, path)
         assert_error(response, 405, "invalid_request", method, allowed)
         assert response.headers["allow"] == allowed
+
+
+@pytest.mark.parametrize("form", ["small", "large", "chunked"])
+def test_an_offer_of_http2_is_declined_and_the_body_is_read(server, form):
+    """Java's HttpClient makes the offer by default, and curl with --http2."""
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+    body = json.dumps(EXAMPLE).encode() + b" " * (1 << 20) * (form == "large")
+    for _ in range(2):  # on one connection
+        sent = iter([body[:9], body[9:]]) if form == "chunked" else body
+        assert_answer(server.post(sent, headers=offer), out=EXAMPLE_OUT)
+    assert server.http.get("/health/ready", headers=offer).status_code == 200
+
+
+def exchange(server, request):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(request)
+        with http.client.HTTPResponse(connection) as answer:
+            answer.begin()
+            return httpx.Response(answer.status, headers=answer.getheaders(), content=answer.read())
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"GET /v1/explain?mask=b:1, 0&sq=2&sk=2 HTTP/1.1",
+        "GET /v1/explain?mask=b:\u22121,0&sq=2&sk=2 HTTP/1.1".encode(),
+        b"POST /v1/attention HTTP/1.1\r\ncontent-length: many",
+        b"CONNECT / HTTP/1.1",
+    ],
+)
+def test_broken_http_gets_the_error_format(server, head):
+    assert_error(exchange(server, head + b"\r\n\r\n"), 400, "unreadable_body", "not valid HTTP")
+
+
+def test_a_long_query_string_is_refused_by_name(server):
+    request = b"POST /v1/attention?q_lens=[%b1] HTTP/1.1\r\n\r\n" % (b"1," * 40_000)
+    assert_error(exchange(server, request), 413, "too_large", "query string", "in the body")
+
+
+def test_a_file_that_curl_sent_as_text_gets_advice(server):
+    body = pack(random_qkv(4)).translate(None, b"\0\r\n")  # what is left by `curl -d @file`
+    assert_error(server.post(body), 400, "unreadable_body", "--data-binary")
 
 
 def test_a_compressed_body_is_refused_by_name(server):

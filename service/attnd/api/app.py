@@ -2,7 +2,6 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
 from attnd import __version__
 from attnd.api import attention, openapi
@@ -12,7 +11,7 @@ from attnd.api.service import Service
 from attnd.errors import ServiceError, invalid, shown
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service) -> Gateway:
     endpoint = attention.AttentionEndpoint(service)
     app = FastAPI(
         title="attnd",

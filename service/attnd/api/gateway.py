@@ -15,12 +15,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from attnd.api.linger import lingering
 from attnd.api.service import Service
-from attnd.errors import STATUS, ServiceError, shown
+from attnd.errors import STATUS, ServiceError, shown, too_large
 
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"})
 CALLER_LEFT = 499  # only ever a metric's label, as in nginx
+MAX_QUERY_BYTES = 64 << 10
 
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
@@ -42,7 +43,7 @@ class Gateway:
         path, headers = scope["path"], dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
-            request_id = b"%b-%x" % (self._id_prefix, next(self._id_numbers))
+            request_id = self._new_id()
         status = None
         if headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0":
             receive, send = lingering(receive, send)
@@ -57,6 +58,11 @@ class Gateway:
 
         try:
             self._check_access(path, headers)
+            if (size := len(scope["query_string"])) > MAX_QUERY_BYTES:
+                raise too_large(
+                    f"the query string has {size} bytes, but may have {MAX_QUERY_BYTES}: "
+                    "put long lists in the body"
+                )
             app = self._direct.get(path, self._app) if scope["method"] == "POST" else self._app
             await app(scope, receive, send_stamped)
         except ServiceError as error:
@@ -70,6 +76,16 @@ class Gateway:
         finally:
             route = path if path in self._paths else "unmatched"
             self._metrics.count_request(route, status or CALLER_LEFT, perf_counter() - began)
+
+    def refuse_unparsed(self, error: ServiceError) -> Response:
+        """The answer to bytes that never became a request."""
+        response = error_response(error)
+        response.raw_headers += [(b"x-request-id", self._new_id()), (b"x-attnd-replica", self._replica)]
+        self._metrics.count_request("unmatched", response.status_code, 0)
+        return response
+
+    def _new_id(self) -> bytes:
+        return b"%b-%x" % (self._id_prefix, next(self._id_numbers))
 
     def _check_access(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         if self._key is not None and path not in OPEN_PATHS:
