@@ -56,7 +56,7 @@ SECOND = 1 / (1 + exp(-(0.5**0.5)))  # the weight that the example's second row 
 
 ATTENTION = [
     case(
-        "the contract's example",
+        "two tokens, causal",
         {"q": EYE, "k": EYE, "v": [[1, 2], [3, 4]], "mask": "causal"},
         [[1.0, 2.0], [1 + 2 * SECOND, 2 + 2 * SECOND]],
     ),

@@ -92,12 +92,18 @@ class Dispatcher:
         try:
             backend.compile(variant)
         except Exception as error:
-            if backend.name != "hopper":
+            if backend.name != "hopper" or is_out_of_memory(error):  # which passes, so the next may succeed
                 raise
             self.fallback = f"the hopper kernel did not compile: {type(error).__name__}"
             log.warning("%s; using the slower portable kernel", self.fallback, exc_info=True)
             return False
         return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch on the CPU, and Triton when it loads a kernel, raise a plain RuntimeError."""
+    phrases = "can't allocate memory", "out of memory"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 
 
 def _backends_for(device: torch.device) -> list[Backend]:

@@ -63,6 +63,16 @@ def test_a_caller_who_named_hopper_is_refused(dispatcher, tensors):
             attention(**tensors, backend="hopper")
 
 
+def test_a_full_device_does_not_switch_hopper_off(dispatcher, tensors, monkeypatch):
+    def compile_without_memory(self, variant):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    monkeypatch.setattr(BrokenHopper, "compile", compile_without_memory)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        attention(**tensors)
+    assert (dispatcher.backend, dispatcher.fallback) == ("hopper", None)
+
+
 def test_nothing_stands_behind_portable():
     with pytest.raises(RuntimeError, match="no again"):
         Dispatcher(DEVICE, [BrokenHopper(DEVICE), BrokenPortable(DEVICE)]).warm_up()

@@ -10,7 +10,7 @@ from attnd_kernels import reference
 from attnd_kernels.backends.gpu.launch import CACHED_PLANS
 from tests.kernels.draws import Draw
 from tests.kernels.fences import fenced
-from tests.kernels.targets import BF16, F64, HOPPER, PORTABLE, assert_accurate, param
+from tests.kernels.targets import BF16, F32, F64, HOPPER, PORTABLE, assert_accurate, param
 
 pytestmark = pytest.mark.gpu
 each_gpu_target = pytest.mark.parametrize("target", [param(PORTABLE), param(HOPPER)])
@@ -196,6 +196,23 @@ def capture_and_replay(target, planned):
 @pytest.mark.parametrize("planned", [True, False], ids=["warmed on its stream", "warmed on another"])
 def test_a_graph_replays_with_new_inputs(target, planned):
     isolated(capture_and_replay, target, planned)
+
+
+@each_gpu_target
+def test_a_mask_of_rows_takes_no_memory_for_each_key(target):
+    tensors, visible = qkv(1, 1, 1, 65536, 65536), normal(65536, 1) > 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = target.attention(**tensors, mask_values=visible)
+    assert torch.cuda.max_memory_allocated() - before < 100 << 20  # a bit for each pair would be 512 MB
+    assert_right(out[:, :, -200:], **tensors | {"q": tensors["q"][:, :, -200:]}, mask_values=visible[-200:])
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("rows", "keys"), [(1, 30000), (35, 8000), (257, 8000), (257, 30000)])
+def test_float32_roundings_do_not_add_up_over_many_keys(rows, keys, dim):
+    request = Draw(0, DEVICE).qkv(F32, batch=1, heads=2, kv_heads=2, sq=rows, sk=keys, dim=dim)
+    assert_accurate(PORTABLE, request | {"v": request["v"] + 3}, strict=True)
 
 
 def test_float64_comes_back_to_the_gpu():

@@ -18,7 +18,7 @@ from tests.service.harness import (
 )
 
 NO_MEMORY_TO_PREPARE, NO_MEMORY_TO_RUN, RAISES, BLOCKS, CUDA_FAULT = 101, 102, 103, 104, 105
-COMPILES_SLOWLY, FAILS_TO_COMPILE, FALLS_BACK = 106, 107, 108
+COMPILES_SLOWLY, FAILS_TO_COMPILE, FALLS_BACK, NO_MEMORY_TO_COMPILE = 106, 107, 108, 109
 
 TENSORS = random_qkv(20, dtype=torch.float16)
 GOOD = pack(TENSORS)
@@ -60,6 +60,7 @@ def faulty(shared):
     [
         (NO_MEMORY_TO_PREPARE, 429, "overloaded"),
         (NO_MEMORY_TO_RUN, 429, "overloaded"),
+        (NO_MEMORY_TO_COMPILE, 429, "overloaded"),
         (RAISES, 500, "engine_fault"),
         (FAILS_TO_COMPILE, 500, "engine_fault"),
     ],

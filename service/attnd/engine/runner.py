@@ -13,7 +13,7 @@ from attnd.engine.messages import ABANDONED, LAUNCHED, Failed, Finished, Order
 from attnd.errors import ServiceError, invalid, too_large
 from attnd_kernels import InvalidRequest, TooLarge
 from attnd_kernels.backends.base import Job
-from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -157,8 +157,7 @@ def for_caller(error: BaseException) -> ServiceError:
     """What to tell the caller whose request alone raised `error`."""
     if isinstance(error, InvalidRequest):
         return too_large(str(error)) if isinstance(error, TooLarge) else invalid(str(error))
-    # On the CPU, torch raises a plain RuntimeError.
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         log.warning("a request ran out of memory: %s", error)
         return ServiceError(
             "overloaded", "the device lacks the memory for this request: try later, or split it"

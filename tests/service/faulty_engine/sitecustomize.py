@@ -45,7 +45,7 @@ def inject(folder):
         run(self, jobs)
 
     def faulty_is_compiled(self, job):
-        rare = job.problem.scale in (106, 107, 108) and job.problem.scale not in compiled
+        rare = job.problem.scale in (106, 107, 108, 109) and job.problem.scale not in compiled
         return not rare and is_compiled(self, job)
 
     def faulty_compile(self, job):
@@ -57,6 +57,8 @@ def inject(folder):
             case 108:
                 self.fallback = "told to"
                 Dispatcher.backend = "portable"
+            case 109:
+                raise RuntimeError("Triton Error [CUDA]: out of memory")
         compiled.add(job.problem.scale)
         return compile_job(self, job)
 

@@ -90,9 +90,9 @@ def make_job(
         addresses[name] = found.tensor.data_ptr()
         strides[3 * name : 3 * name + 3] = found.strides
         present |= 1 << name
-    kind = forms.bias_kind(problem, inputs)
+    kind, mask_step = forms.bias_kind(problem, inputs), mask.key_step if mask else 1
     fields = _FIELDS.pack(
-        *strides, present, *head_dims, kind, bias_step, reach, problem.scale, problem.softcap
+        *strides, present, *head_dims, kind, bias_step, mask_step, reach, problem.scale, problem.softcap
     )
     return GpuJob(
         problem=problem,

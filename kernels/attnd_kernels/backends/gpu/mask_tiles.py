@@ -22,7 +22,7 @@ class MaskTiles(NamedTuple):
     key_step: int  # 1, or 0 where one tile's width stands for all keys
     keys: int
     lists: torch.Tensor  # [b, h, row tiles, 2 * (key tiles + 1)]
-    bits: torch.Tensor  # [b, h, rows, key tiles * words a tile]
+    bits: torch.Tensor  # [b, h, rows, key tiles * words a tile]; one tile's words if `key_step` is 0
 
 
 class MaskClassifier:
@@ -42,7 +42,8 @@ class MaskClassifier:
         batch, heads, rows, _ = values.shape
         key_tiles = -(-keys // self._keys)
         lists = values.new_empty((batch, heads, -(-rows // self._rows), 2 * key_tiles + 2), dtype=torch.int32)
-        bits = values.new_empty((batch, heads, rows, key_tiles * self._keys // 32), dtype=torch.int32)
+        words = (key_tiles if key_step else 1) * self._keys // 32
+        bits = values.new_empty((batch, heads, rows, words), dtype=torch.int32)
         return MaskTiles(values, key_step, keys, lists, bits)
 
     def launch(self, mask: MaskTiles, stream: int) -> None:
@@ -82,10 +83,11 @@ def _classify(
 
     kind = tl.where(visible == 0, EMPTY, tl.where(visible == height * width, FULL, MIXED))
     tl.store(pointer(lists, tl.int32) + (tile_row.to(tl.int64) * (key_tiles + 1) + key_tile) * 2, kind)
-    if kind == MIXED:
+    tiles_with_bits = tl.where(key_step == 0, 1, key_tiles)
+    if (kind == MIXED) & (key_tile < tiles_with_bits):
         nibbles = ((quads * 0x01020408) >> 24) << (quad % 8 * 4)  # here it is their four bits
         words = tl.sum(tl.reshape(nibbles, (PADDED_ROWS, KEYS // 32, 8)), 2)
-        first_word = ((plane * rows + row) * key_tiles + key_tile) * (KEYS // 32)
+        first_word = ((plane * rows + row) * tiles_with_bits + key_tile) * (KEYS // 32)
         tl.store(pointer(bits, tl.int32) + first_word[:, None] + tl.arange(0, KEYS // 32), words, mask=live)
 
 

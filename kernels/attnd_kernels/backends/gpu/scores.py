@@ -30,7 +30,8 @@ def hide_masked(
     scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     """Applies `mask_values`, which comes as a bit for each key."""
-    words = pointer(address(work, table.MASK_BITS, head, row), tl.int32) + key // 32
+    first_word = key // 32 * job_int(work, table.MASK_STEP)
+    words = pointer(address(work, table.MASK_BITS, head, row), tl.int32) + first_word
     live = is_live(work, row)
     own, fixed = column_parts(column)
     bits = tl.load(words, mask=live, other=0)[:, None] >> own

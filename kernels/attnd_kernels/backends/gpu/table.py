@@ -19,10 +19,11 @@ HEAD_DIM = PRESENT + 1  # rounded up to ALIGN elements, like the next
 V_HEAD_DIM = PRESENT + 2
 BIAS_KIND = PRESENT + 3
 BIAS_STEP = PRESENT + 4  # 1, or 0 where an elementwise bias is the same for every tile of keys
-REACH = PRESENT + 5  # the distance from which a relative bias is constant
-SCALE = PRESENT + 6  # float32 bits, like the next
-SOFTCAP = PRESENT + 7
-JOB_FIELDS = PRESENT + 8
+MASK_STEP = PRESENT + 5  # likewise for `mask_values`
+REACH = PRESENT + 6  # the distance from which a relative bias is constant
+SCALE = PRESENT + 7  # float32 bits, like the next
+SOFTCAP = PRESENT + 8
+JOB_FIELDS = PRESENT + 9
 
 NO_BIAS, ALIBI, RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16 = range(6)
 
