@@ -161,8 +161,9 @@ FEATURES = [
     ),
     Case("16 rows on 32768 keys, batch 4, 32/8, d128", (32768,) * 4, 32, 8, 128, rows=16, target=1.0),
     Case("float32 causal 4x2048, 16 heads, d64", (2048,) * 4, 16, 16, 64, dtype=torch.float32, target=1.0),
-    # Here the Hopper kernel often has to weigh a tile twice.
+    # The larger the logits, the more often the Hopper kernel has to weigh a tile twice.
     Case("logits 8 times as large, causal 4x4096, 32/8, d128", (4096,) * 4, 32, 8, 128, spread=8),
+    Case("logits 32 times as large, causal 4x4096, 32/8, d128", (4096,) * 4, 32, 8, 128, spread=32),
 ]
 
 # No setting was chosen by looking at these.

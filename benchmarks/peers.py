@@ -124,8 +124,9 @@ def flex(t: Tensors) -> Call:
     case, shift = t.case, t.keys - t.rows
     q, k, v = ((x[None] if case.ragged else x).transpose(1, 2) for x in (t.q, t.k, t.v))
     document = t.document_of if case.ragged or case.documents else None
-    values = _by_distance(t) if case.bias == "relative" else t.options.get("bias_values")
-    slopes, sinks, keys = t.options.get("alibi_slopes"), t.options.get("sink_logits"), t.keys
+    # It reads a dense bias many times faster than it looks distances up in T5's table.
+    values = _dense_bias(t) if case.bias == "relative" else t.options.get("bias_values")
+    slopes, sinks = t.options.get("alibi_slopes"), t.options.get("sink_logits")
 
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         visible = j <= i + shift
@@ -142,11 +143,7 @@ def flex(t: Tensors) -> Call:
             score = case.softcap * _tanh(score / case.softcap)
         if slopes is not None:
             score = score + slopes[h] * (j - i)
-        if values is None:
-            return score
-        return score + (
-            values[h, j - i + keys] if case.bias == "relative" else values[b * (case.bias == "bh"), h, i, j]
-        )
+        return score if values is None else score + values[b * (case.bias == "bh"), h, i, j]
 
     mask = (
         create_block_mask(sees, None, None, q.shape[2], k.shape[2])

@@ -7,8 +7,8 @@ from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 
 
-def prepare(target, request):
-    """A compiled job."""
+def checked(request):
+    """The problem and its tensors."""
     inputs = {name: x for name, x in request.items() if torch.is_tensor(x)}
     infos = {
         name: TensorInfo(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in inputs.items()
@@ -16,12 +16,16 @@ def prepare(target, request):
     problem = check(infos, **{name: x for name, x in request.items() if name not in inputs})
     if "mask_values" in inputs:
         inputs["mask_values"] = inputs["mask_values"].bool()
-    dispatcher = dispatcher_for(request["q"].device)
-    job = dispatcher.prepare(problem, inputs, target.name)
+    return problem, inputs
+
+
+def prepare(target, request):
+    """A compiled job."""
+    job = dispatcher_for(request["q"].device).prepare(*checked(request), target.name)
     if target.name == "cpu":  # it promises to write every element, whatever the memory held
         for output in job.outputs.values():
             output.fill_(torch.nan)
-    return job if dispatcher.is_compiled(job) else dispatcher.compile(job, target.name)
+    return job
 
 
 def run(jobs):

@@ -12,11 +12,13 @@ from tests.kernels.targets import (
     F16,
     F32,
     F64,
+    TARGETS,
     assert_accurate,
     each_target,
     each_target_and_dtype,
     each_target_of_any_scale,
     each_target_with_and_without_probs,
+    param,
 )
 
 each_path = pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_huge_logits_pick_the_best_key(target, dtype, sign, mask):
         scores.masked_fill_(torch.ones(sk, sk, dtype=torch.bool).triu(1), -math.inf)
 
     out, lse = target.attention(**request, mask=mask, scale=0.7, return_lse=True)
-    assert torch.equal(out[:, 0].long().cpu(), scores.argmax(1))
+    assert_close(out[:, 0].double().cpu(), scores.argmax(1).double(), rtol=torch.finfo(dtype).eps, atol=0)
     assert_close(lse.double().cpu(), scores.amax(1), rtol=1e-6, atol=0)
 
 
@@ -74,6 +76,17 @@ def test_logits_that_rise_from_tile_to_tile(target, dtype, rise, rows):
     request["q"][..., 0] = 0
     request["q"][..., :: 1 if rows == "all" else 37, 0] = 4 * rise * 8
     assert_accurate(target, request | {"return_lse": True})
+
+
+@pytest.mark.parametrize("target", [param(target) for target in TARGETS if BF16 in target.dtypes])
+@pytest.mark.parametrize("size", [1e-24, 1e24])
+@pytest.mark.parametrize("jump", [0, 10, 18, 21, 23, 80])
+def test_extreme_values_under_a_jump_in_the_logits(target, size, jump):
+    """`hopper`'s weights are largest just before it gives up an old maximum."""
+    request = Draw(0, target.device).qkv(BF16, heads=1, sq=200, sk=2048, dim=64)
+    request["q"], request["v"] = request["q"] / 16, (request["v"] + 3) * size
+    request["q"][..., 0], request["k"][..., 0] = 8, jump * (torch.arange(2048, device=target.device) >= 128)
+    assert_accurate(target, request)
 
 
 @each_target

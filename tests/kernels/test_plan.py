@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnd_kernels.backends.gpu import launch, plan, sequences, table
+from attnd_kernels.backends.gpu import launch, plan, quick_plan, sequences, table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, Tile, make_job
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
@@ -29,6 +29,21 @@ def small_waves(monkeypatch):
     launch._recent.clear()
     yield
     launch._recent.clear()
+
+
+@pytest.fixture
+def careful(monkeypatch):
+    monkeypatch.setattr(quick_plan, "MOST_SEQUENCES", 0)
+
+
+@pytest.fixture(params=["careful", "quick"])
+def each_plan(request, monkeypatch):
+    """For batches of several jobs."""
+    if request.param == "careful":
+        request.getfixturevalue("careful")
+    else:
+        monkeypatch.setattr(quick_plan, "MOST_KEYS", 1 << 30)
+        monkeypatch.setattr(quick_plan, "MOST_SEQUENCES", 1 << 20)
 
 
 def job_for(q_lens, kv_lens, heads=1, kv_heads=1, bias_shape=None, **options):
@@ -90,7 +105,7 @@ def rows_of(found, head, first):
 
 
 @each_seed
-def test_every_row_of_every_head_is_in_one_tile_for_each_split(seed):
+def test_every_row_of_every_head_is_in_one_tile_for_each_split(seed, each_plan):
     jobs = random_batch(seed)
     tables = launched(jobs)
     splits, covered = {}, Counter()
@@ -110,7 +125,7 @@ def test_every_row_of_every_head_is_in_one_tile_for_each_split(seed):
 
 
 @each_seed
-def test_within_one_wave_the_longest_go_first(seed, monkeypatch):
+def test_within_one_wave_the_longest_go_first(seed, monkeypatch, careful):
     monkeypatch.setattr(plan, "WAVE_BYTES", 1 << 40)
     draw = random.Random(seed)
     masks = {None: lambda row, sk: sk, "t": lambda row, sk: min(row + 1, sk)}
@@ -126,6 +141,34 @@ def test_within_one_wave_the_longest_go_first(seed, monkeypatch):
     assert keys == sorted(keys, reverse=True)
 
 
+@pytest.mark.parametrize("past_the_limit", [None, "keys", "tiles", "sequences"])
+def test_only_a_small_batch_goes_sequence_by_sequence(past_the_limit):
+    jobs = [job_for([n], [n], 2, 1, mask="t") for n in (ROWS + 1, 3 * ROWS)]
+    many = [1] * quick_plan.MOST_SEQUENCES
+    jobs += {
+        None: [],
+        "keys": [job_for([1], [quick_plan.MOST_KEYS + 1], return_probs=True)],
+        "tiles": [job_for([1], [1], quick_plan.MOST_TILES + 1)],
+        "sequences": [job_for(many, many)],
+    }[past_the_limit]
+    quick = [
+        [job, job, head, tile * ROWS]
+        for job, tiles in ((1, 3), (0, 2))
+        for head in range(2)
+        for tile in reversed(range(tiles))
+    ]
+    work = [tile for tile in launched(jobs).work if tile[table.JOB] < 2]
+    assert sorted(work) == sorted(quick)
+    assert (work == quick) == (past_the_limit is None)
+
+
+@each_seed
+def test_the_most_rows_count_packed_heads(seed, each_plan):
+    jobs = random_batch(seed)
+    most = max(found[table.SQ] * found[table.PACK] for found in launched(jobs).sequences)
+    assert launch.tables_for(jobs, ROWS, stream=0)[0].most_rows == most
+
+
 def test_each_wave_starts_again_from_its_longest():
     sk = WAVE_KEYS  # a wave is one key head, and so two query heads
     work = launched([job_for([sk], [sk], 6, 3, mask="t")]).work
@@ -138,7 +181,7 @@ def test_each_wave_starts_again_from_its_longest():
 
 
 @each_seed
-def test_the_keys_in_use_at_once_are_bounded(seed):
+def test_the_keys_in_use_at_once_are_bounded(seed, each_plan):
     """A key head is in use from its first tile to its last."""
     draw = random.Random(seed)
     tables = launched([random_job(draw) for _ in range(8)])
@@ -166,7 +209,7 @@ def test_sequences_that_share_a_bias_go_head_by_head():
 
 
 @each_seed
-def test_splits_depend_on_the_request_alone(seed):
+def test_splits_depend_on_the_request_alone(seed, each_plan):
     alone = launched([random_job(random.Random(seed), short=True)])
     assert alone.merges
     before, after = random_batch(100 + seed), random_batch(200 + seed)
@@ -179,7 +222,7 @@ def test_splits_depend_on_the_request_alone(seed):
 
 
 @each_seed
-def test_each_split_row_is_merged_once(seed):
+def test_each_split_row_is_merged_once(seed, each_plan):
     draw = random.Random(seed)
     jobs = [random_job(draw, short) for short in (True, False, True)]
     tables = launched(jobs)
@@ -221,7 +264,7 @@ def test_what_is_not_split(sq, sk, options):
 
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize(("q_lens", "kv_lens"), [([], []), ([0, 0], [0, 0]), ([0], [5000])])
-def test_no_rows_make_no_work(q_lens, kv_lens, copies):
+def test_no_rows_make_no_work(q_lens, kv_lens, copies, each_plan):
     tables = launched([job_for(q_lens, kv_lens) for _ in range(copies)])
     assert tables.work == tables.merges == []
 

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from attnd_kernels.backends.gpu.table import BIAS, OUT, K, Q, V
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
 from tests.kernels.draws import Draw
+from tests.kernels.jobs import checked
 from tests.kernels.targets import HOPPER, assert_accurate, param
 from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS
 
@@ -21,6 +23,17 @@ def test_the_list_is_short_and_covers_every_setting():
         assert len({bias for bias, on in pairs if on}) >= 4
     for field in ("head_dim", "v_head_dim"):
         assert {getattr(variant, field) for variant in HOPPER_VARIANTS} == set(HEAD_SIZES)
+
+
+@pytest.mark.parametrize("variant", HOPPER_VARIANTS, ids=lambda variant: variant.label)
+def test_the_copy_engine_gets_aligned_rows(variant):
+    """It refuses any others, and no GPU is needed to see that."""
+    draw, backend = Draw(HOPPER_VARIANTS.index(variant)), HopperBackend(torch.device("cpu"))
+    for longest in 1, 1, 1, 2, 5, 20:
+        request = draw.request(HOPPER, variant=variant._replace(short=False), longest=longest)
+        job = backend.prepare(*checked(request))
+        for name in job.operands.keys() & {Q, K, V, OUT} | ({BIAS} if job.variant.dense else set()):
+            assert not any(n % 16 for n in (job.addresses[name], *job.operands[name].strides)), name
 
 
 @pytest.mark.parametrize(

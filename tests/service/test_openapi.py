@@ -77,7 +77,7 @@ def test_other_answers(server, document):
         server.post(EXAMPLE, headers={"x-attnd-replica": "other"}),
         server.post(EXAMPLE | {"timeout_ms": 1e-6}),
         server.post(b"{"),
-        server.post(b"[" * 2000),
+        server.post(b"[" * 2000 + b"]" * 2000),
     ]
     assert {response.status_code for response in responses} == {200, 400, 413, 421, 422, 504}
     for response in responses:

@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnd_kernels.backends.gpu import plan, table
+from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, GpuJob, row_from_bases
+from attnd_kernels.backends.gpu.plan import Plan, make_plan
+from attnd_kernels.backends.gpu.quick_plan import make_quick_plan
 
 CACHED_PLANS = 128
 CACHED_BYTES = 1 << 19  # each: a larger plan takes no time beside its work
 
 _COUNTER = bytes(16)
-_SEQUENCE_BYTES = 4 * table.SEQUENCE_FIELDS
 
 
 class Tables(NamedTuple):
@@ -26,11 +27,11 @@ class Tables(NamedTuple):
     most_rows: int  # of any sequence, with its packed heads
 
 
-class _Batch(NamedTuple):
-    """All that the tables depend on."""
+class _Key(NamedTuple):
+    """All that a lone job's tables depend on."""
 
-    job_rows: bytes
-    sequence_rows: tuple[bytes, ...]  # for each job
+    fields: bytes
+    sequences: bytes
     tile_rows: int
     key_bytes: int
     by_head: bool
@@ -38,7 +39,7 @@ class _Batch(NamedTuple):
     stream: int  # two streams must not share a counter
 
 
-_recent: dict[_Batch, Tables] = {}  # the last used comes last
+_recent: dict[_Key, Tables] = {}  # the last used comes last
 
 
 def tables_for(
@@ -48,52 +49,45 @@ def tables_for(
 
     A lone job's tables hold no address, so the layers of a model all use the same ones.
     """
-    first, alone = jobs[0], len(jobs) == 1
+    first = jobs[0]
     q = first.inputs["q"]
-    batch = _Batch(
-        row_from_bases(first) if alone else b"".join([job.row for job in jobs]),
-        tuple([job.sequences for job in jobs]),
-        tile_rows,
-        (first.problem.head_dim + first.problem.v_head_dim) * q.element_size(),
-        alone and first.shares_bias,
-        q.device,
-        stream,
-    )
-    if not alone:
-        return _upload(batch), NO_ADDRESSES
-    known = _recent.pop(batch, None)
-    tables = known or _upload(batch)
+    key_bytes = (first.problem.head_dim + first.problem.v_head_dim) * q.element_size()
+    sequence_rows = [job.sequences for job in jobs]
+    if len(jobs) > 1:  # these tables are used once
+        plan = make_quick_plan(sequence_rows, tile_rows) or make_plan(sequence_rows, tile_rows, key_bytes)
+        return _upload(b"".join([job.row for job in jobs]), sequence_rows, plan, q.device), NO_ADDRESSES
+
+    key = _Key(first.fields, first.sequences, tile_rows, key_bytes, first.shares_bias, q.device, stream)
+    tables = known = _recent.pop(key, None)
+    if tables is None:
+        plan = make_plan(sequence_rows, tile_rows, key_bytes, by_head=first.shares_bias)
+        tables = _upload(row_from_bases(first), sequence_rows, plan, q.device)
     # While a graph is captured nothing is copied, so only that graph can use new tables.
     if known or (not capturing and tables.staging.nbytes <= CACHED_BYTES):
-        _recent[batch] = tables
+        _recent[key] = tables
         if len(_recent) > CACHED_PLANS:
             for stale in list(_recent)[: CACHED_PLANS // 4]:
                 _recent.pop(stale, None)
     return tables, first.addresses
 
 
-def _upload(batch: _Batch) -> Tables:
-    joined = b"".join(batch.sequence_rows)
-    sequences = np.frombuffer(joined, np.int32).reshape(-1, table.SEQUENCE_FIELDS)
-    counts = [len(rows) // _SEQUENCE_BYTES for rows in batch.sequence_rows]
-    jobs = np.arange(len(counts)).repeat(counts)
-    work = plan.order_work(sequences, jobs, batch.tile_rows, batch.key_bytes, batch.by_head)
-    merges = plan.list_merges(sequences, jobs) if sequences[:, table.SPLIT].any() else work[:0]
-
-    content = b"".join([_COUNTER, batch.job_rows, joined, work.tobytes(), merges.tobytes()])
-    staging = torch.empty(len(content), dtype=torch.uint8, pin_memory=batch.device.type == "cuda")
-    staging.numpy().data[:] = content
-    memory = staging.to(batch.device, non_blocking=True)
-    at_jobs = memory.data_ptr() + len(_COUNTER)
-    at_sequences = at_jobs + len(batch.job_rows)
-    at_work = at_sequences + len(joined)
-    at_merges = at_work + work.nbytes
+def _upload(job_rows: bytes, sequence_rows: Sequence[bytes], plan: Plan, device: torch.device) -> Tables:
+    start = b"".join([_COUNTER, job_rows, *sequence_rows, plan.merges])
+    at_sequences, at_work = len(_COUNTER) + len(job_rows), -(-len(start) // 16) * 16
+    size = at_work + plan.work_count * table.WORK_BYTES
+    staging = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    content = staging.numpy()
+    content.data[: len(start)] = start
+    plan.write_work(np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, content, at_work))
+    memory = staging.to(device, non_blocking=True)
+    base = memory.data_ptr()
+    shared = base + len(_COUNTER), base + at_sequences
     return Tables(
         memory,
         staging,
-        (at_jobs, at_sequences, at_work),
-        len(work),
-        (at_jobs, at_sequences, at_merges),
-        len(merges),
-        int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0)),
+        (*shared, base + at_work),
+        plan.work_count,
+        (*shared, base + len(start) - len(plan.merges)),
+        len(plan.merges) // table.WORK_BYTES,
+        plan.most_rows,
     )

@@ -40,6 +40,8 @@ def operand(tensor: torch.Tensor, layout: str) -> Operand:
 def broadcast(tensor: torch.Tensor) -> Operand:
     """A tensor with axes for sequence, head and row, where size 1 means all."""
     size, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
+    if 0 in shape:  # nothing is read, and torch gives an empty tensor strides that may not be aligned
+        return Operand(tensor, (0, 0, 0))
     batch, head, row = (0 if shape[axis] == 1 else strides[axis] * size for axis in range(3))
     return Operand(tensor, (batch, head, row))
 

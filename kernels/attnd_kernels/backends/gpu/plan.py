@@ -1,5 +1,8 @@
 """Turns sequences into an ordered list of tiles of work. NumPy only, with no loop over sequences."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +14,29 @@ Table = NDArray[np.int32]
 # Keys and values that may be in use at once. An H100's 50 MB of L2 is two halves, and both cache what
 # all multiprocessors read.
 WAVE_BYTES = 16 << 20
+
+
+class Plan(NamedTuple):
+    work_count: int
+    write_work: Callable[[Table], object]  # fills the work table where it will be uploaded from
+    merges: bytes  # the rows to merge, as another work table
+    most_rows: int  # of any sequence, with its packed heads
+
+
+def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head: bool = False) -> Plan:
+    """`sequence_rows` has each job's rows of the sequence table. The rest is as for `order_work`."""
+    sequences, jobs = read_sequences(sequence_rows)
+    work = order_work(sequences, jobs, rows, key_bytes, by_head)
+    merges = list_merges(sequences, jobs).tobytes() if sequences[:, table.SPLIT].any() else b""
+    most_rows = int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0))
+    return Plan(len(work), lambda out: np.copyto(out, work), merges, most_rows)
+
+
+def read_sequences(sequence_rows: Sequence[bytes]) -> tuple[Table, Ints]:
+    """The sequence table, and each sequence's job."""
+    counts = [len(rows) // table.SEQUENCE_BYTES for rows in sequence_rows]
+    sequences = np.frombuffer(b"".join(sequence_rows), np.int32).reshape(-1, table.SEQUENCE_FIELDS)
+    return sequences, np.arange(len(counts)).repeat(counts)
 
 
 def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head: bool = False) -> Table:

@@ -37,10 +37,12 @@ PACK = 13  # query heads whose rows interleave in one tile: 1 or GROUP
 SPLIT, SPLITS = 14, 15
 PART = 16  # this row's place among its job's
 SEQUENCE_FIELDS = 17
+SEQUENCE_BYTES = 4 * SEQUENCE_FIELDS
 
 # A tile of work is a row of int32. Where heads are packed, ROW counts interleaved rows.
 JOB, SEQUENCE, HEAD, ROW = range(4)
 WORK_FIELDS = 4
+WORK_BYTES = 4 * WORK_FIELDS
 
 ALIGN = 8  # elements: rows of q, k, v and out are whole 16-byte vectors
 NO_KEY = 1 << 30  # past the end of every sequence

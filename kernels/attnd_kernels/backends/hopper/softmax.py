@@ -22,7 +22,8 @@ from attnd_kernels.backends.hopper.ptx import here, in_any_row
 from attnd_kernels.backends.hopper.tasks import Task
 
 HUGE = gl.constexpr(2.0**26)  # below it, the shared factor is between 1/4 and 4
-HEAVIEST = gl.constexpr(2.0**15)  # for a weight: float16 must hold it
+# For a weight: float16 must hold it. bfloat16 holds any, but its product with a value must fit float32.
+HEAVIEST_FLOAT16, HEAVIEST_BFLOAT16 = gl.constexpr(2.0**15), gl.constexpr(2.0**32)
 
 
 class Softmax(NamedTuple):
@@ -72,7 +73,8 @@ def weigh_in_hope(scores: gl.tensor, state: Softmax, C: gl.constexpr) -> gl.tupl
     # No weight is negative. Asking makes ptxas pack them at once, and not hold twice the registers.
     signs = gl.reduce_or(gl.reshape(weights, (weights.shape[0], weights.shape[1] // 4, 4)), 1)
     signs = gl.convert_layout(signs, sums.type.layout, assert_trivial=True)
-    return weights, sums, in_any_row((sums >= HEAVIEST) | (signs < 0))
+    heaviest: gl.constexpr = HEAVIEST_FLOAT16 if C.dtype == "float16" else HEAVIEST_BFLOAT16
+    return weights, sums, in_any_row((sums >= heaviest) | (signs < 0))
 
 
 @gluon.jit

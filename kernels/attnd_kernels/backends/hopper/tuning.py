@@ -9,6 +9,7 @@ from attnd_kernels.backends.hopper.config import Config
 # A head takes the first of these that holds it.
 WIDTHS = ((64,), (64, 16), (64, 32), (128,), (128, 64), (256,))
 SHARED_BYTES = 224 << 10  # for tiles; tasks and barriers take most of the last 3 KB
+SHORT_BYTES = 128 << 10  # short queries stream their keys, and more loads at once only slow the memory down
 WIDEST_OUTPUT = 128  # beside which the registers hold scores for 128 keys
 
 
@@ -42,6 +43,8 @@ def configure(
     for buffers in BUFFERS:
         if short:  # a warpgroup loads its own queries and stores its own output
             buffers = buffers._replace(q_slots=1, staged=False)
+            if buffers.k_slots > 2 and 2 * buffers.keys * buffers.k_slots * sum(qk + v) > SHORT_BYTES:
+                continue
         config = Config(dtype, qk, v, bias, softcap, masked, short, *buffers, turns=False)
         if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
             return replace(config, turns=not (short or config.dense))  # a bias takes the turns' barriers

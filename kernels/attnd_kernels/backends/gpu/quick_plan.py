@@ -1,0 +1,58 @@
+"""A plan for a small batch: whole sequences, the longest first, each head by head.
+
+Sorting single tiles, as `plan` does, saves the device at most the time of the longest one. If all are
+short, NumPy's hundred calls take the host longer than that. Here a sequence costs a few steps of Python.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.plan import Plan, Table, list_merges, read_sequences
+
+MOST_KEYS = 4096  # for a tile
+MOST_SEQUENCES = 512  # past which NumPy is faster
+MOST_TILES = 2048  # for a sequence; it bounds the cache's memory
+
+_WANTED = table.SQ, table.SK, table.HEADS, table.PACK, table.SPLITS  # in the table's order
+_FIELDS = struct.Struct("<" + "".join("i" if n in _WANTED else "4x" for n in range(table.SEQUENCE_FIELDS)))
+
+
+def make_quick_plan(sequence_rows: Sequence[bytes], rows: int) -> Plan | None:
+    """As `make_plan`, or None if the batch is worth that."""
+    if not 0 < sum(map(len, sequence_rows)) <= MOST_SEQUENCES * table.SEQUENCE_BYTES:
+        return None
+    found: list[tuple[int, int, int, Table]] = []
+    split = False
+    for job, its_rows in enumerate(sequence_rows):
+        for sq, sk, heads, pack, splits in _FIELDS.iter_unpack(its_rows):
+            tiles = _tiles(-(-sq * pack // rows), heads, pack, rows)
+            if tiles is None or sk > MOST_KEYS * splits:
+                return None
+            # JOB and SEQUENCE lie side by side, and are written as one number.
+            found.append((-sk // splits, len(found) << 32 | job, sq * pack, tiles))
+            split |= splits > 1
+    found.sort()
+    _, owners, packed_rows, pieces = zip(*found, strict=True)
+    counts = list(map(len, pieces))
+
+    def write_work(out: Table) -> None:
+        np.concatenate(pieces, out=out)
+        out.view(np.int64)[:, 0] = np.array(owners, np.int64).repeat(counts)
+
+    merges = list_merges(*read_sequences(sequence_rows)).tobytes() if split else b""
+    return Plan(sum(counts), write_work, merges, max(packed_rows))
+
+
+@lru_cache(256)
+def _tiles(row_tiles: int, heads: int, pack: int, rows: int) -> Table | None:
+    """Any such sequence's rows of the work table, but for their JOB and SEQUENCE."""
+    if max(row_tiles, 1) * heads > MOST_TILES * pack:
+        return None
+    work = np.zeros((heads // pack, row_tiles, table.WORK_FIELDS), np.int32)
+    work[..., table.HEAD] = np.arange(0, heads, pack)[:, None]
+    work[..., table.ROW] = np.arange(row_tiles)[::-1] * rows
+    return work.reshape(-1, table.WORK_FIELDS)
