@@ -10,6 +10,7 @@ from attnd_kernels import reference
 from attnd_kernels.backends.gpu.launch import CACHED_PLANS
 from tests.kernels.draws import Draw
 from tests.kernels.fences import fenced
+from tests.kernels.jobs import prepare, run
 from tests.kernels.targets import BF16, F32, F64, HOPPER, PORTABLE, assert_accurate, param
 
 pytestmark = pytest.mark.gpu
@@ -169,6 +170,23 @@ def test_two_streams_at_once(target, shape):
         torch.cuda.synchronize()
         for n, result in results:
             assert_same_bits(result, wanted[n], f"stream {n}")
+
+
+@each_gpu_target
+@pytest.mark.parametrize("behind", [False, True], ids=["idle device", "busy device"])
+def test_batches_in_a_row_keep_their_own_tables(target, behind):
+    """They reuse one buffer, but not while the device has yet to copy from it."""
+    batches = [[qkv(1, 4, 2, 100 + n, sk) | {"mask": "b"} for sk in (50 + n, 300)] for n in range(12)]
+    wanted = [[target.attention(**request) for request in batch] for batch in batches]
+    jobs = [[prepare(target, request) for request in batch] for batch in batches]
+    if behind:
+        torch.cuda._sleep(200_000_000)
+    for batch in jobs:
+        run(batch)
+        if not behind:
+            torch.cuda.synchronize()
+    for n, batch in enumerate(jobs):
+        assert_same_bits([job.outputs["out"] for job in batch], wanted[n], f"batch {n}")
 
 
 def capture_and_replay(target, planned):

@@ -12,6 +12,7 @@ import torch
 
 from attnd_kernels.backends.gpu import launch, plan, quick_plan, sequences, table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, Tile, make_job
+from attnd_kernels.dispatch import CPU
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 
@@ -82,11 +83,11 @@ class Launch(NamedTuple):
 
 
 def launched(jobs):
-    tables, _ = launch.tables_for(jobs, ROWS, stream=0)
+    tables, _ = launch.tables_for(jobs, ROWS, CPU, stream=0)
 
     def read(address, count, fields):
-        start = address - tables.memory.data_ptr()
-        assert 0 <= start <= start + 4 * count * fields <= len(tables.memory)
+        start = address - tables.staging.address
+        assert 0 <= start <= start + 4 * count * fields <= len(tables.staging.memory)
         return np.frombuffer(ctypes.string_at(address, 4 * count * fields), np.int32).reshape(-1, fields)
 
     count = sum(len(job.sequences) for job in jobs) // (4 * table.SEQUENCE_FIELDS)
@@ -166,7 +167,7 @@ def test_only_a_small_batch_goes_sequence_by_sequence(past_the_limit):
 def test_the_most_rows_count_packed_heads(seed, each_plan):
     jobs = random_batch(seed)
     most = max(found[table.SQ] * found[table.PACK] for found in launched(jobs).sequences)
-    assert launch.tables_for(jobs, ROWS, stream=0)[0].most_rows == most
+    assert launch.tables_for(jobs, ROWS, CPU, stream=0)[0].most_rows == most
 
 
 def test_each_wave_starts_again_from_its_longest():
@@ -271,10 +272,10 @@ def test_no_rows_make_no_work(q_lens, kv_lens, copies, each_plan):
 
 def test_like_requests_share_tables_on_one_stream_only():
     first, second = (job_for([300], [400], mask="b") for _ in range(2))
-    tables, bases = launch.tables_for([first], ROWS, stream=0)
-    again, other_bases = launch.tables_for([second], ROWS, stream=0)
+    tables, bases = launch.tables_for([first], ROWS, CPU, stream=0)
+    again, other_bases = launch.tables_for([second], ROWS, CPU, stream=0)
     assert again is tables
     assert (bases[table.Q], other_bases[table.Q]) == tuple(j.inputs["q"].data_ptr() for j in (first, second))
-    assert launch.tables_for([second], ROWS, stream=1)[0] is not tables
-    assert launch.tables_for([job_for([300], [400], mask="t")], ROWS, stream=0)[0] is not tables
-    assert launch.tables_for([first, second], ROWS, stream=0)[1] == NO_ADDRESSES
+    assert launch.tables_for([second], ROWS, CPU, stream=1)[0] is not tables
+    assert launch.tables_for([job_for([300], [400], mask="t")], ROWS, CPU, stream=0)[0] is not tables
+    assert launch.tables_for([first, second], ROWS, CPU, stream=0)[1] == NO_ADDRESSES

@@ -105,7 +105,7 @@ class TritonBackend(Backend, Generic[V]):
                 if job.mask:
                     self._classifier(*variant.tile).launch(job.mask, stream)
         capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
-        tables, bases = tables_for(batch, variant.tile.rows, stream, capturing)
+        tables, bases = tables_for(batch, variant.tile.rows, self._device, stream, capturing)
         if tables.work_count:
             self._launch(self._kernel(variant), batch[0], tables, bases, stream)
         if tables.merge_count:

@@ -10,6 +10,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, GpuJob, row_from_bases
 from attnd_kernels.backends.gpu.plan import Plan, make_plan
 from attnd_kernels.backends.gpu.quick_plan import make_quick_plan
+from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
 
 CACHED_PLANS = 128
 CACHED_BYTES = 1 << 19  # each: a larger plan takes no time beside its work
@@ -18,8 +19,7 @@ _COUNTER = bytes(16)
 
 
 class Tables(NamedTuple):
-    memory: torch.Tensor  # starts with a counter, 0 between launches, that a persistent kernel may use
-    staging: torch.Tensor  # its source, which a CUDA graph copies from at each replay
+    staging: Staging  # starts with a counter, 0 between launches, that a persistent kernel may use
     work: tuple[int, int, int]  # the addresses of the jobs, the sequences and the work
     work_count: int
     merges: tuple[int, int, int]  # likewise for the rows to merge
@@ -43,27 +43,27 @@ _recent: dict[_Key, Tables] = {}  # the last used comes last
 
 
 def tables_for(
-    jobs: Sequence[GpuJob], tile_rows: int, stream: int, capturing: bool = False
+    jobs: Sequence[GpuJob], tile_rows: int, device: torch.device, stream: int, capturing: bool = False
 ) -> tuple[Tables, tuple[int, ...]]:
     """The batch's tables, and the bases that their addresses count from.
 
-    A lone job's tables hold no address, so the layers of a model all use the same ones.
+    A lone job's tables hold no address, so the layers of a model all use the same ones. Those of several
+    jobs last only until the thread's next call, unless a graph is being captured.
     """
-    first = jobs[0]
-    q = first.inputs["q"]
-    key_bytes = (first.problem.head_dim + first.problem.v_head_dim) * q.element_size()
-    sequence_rows = [job.sequences for job in jobs]
-    if len(jobs) > 1:  # these tables are used once
-        plan = make_quick_plan(sequence_rows, tile_rows) or make_plan(sequence_rows, tile_rows, key_bytes)
-        return _upload(b"".join([job.row for job in jobs]), sequence_rows, plan, q.device), NO_ADDRESSES
+    first, sequence_rows = jobs[0], [job.sequences for job in jobs]
+    if len(jobs) > 1:
+        plan = make_quick_plan(sequence_rows, tile_rows)
+        plan = plan or make_plan(sequence_rows, tile_rows, _key_bytes(first))
+        job_rows = [job.row for job in jobs]
+        return _upload(job_rows, sequence_rows, plan, device, None if capturing else stream), NO_ADDRESSES
 
-    key = _Key(first.fields, first.sequences, tile_rows, key_bytes, first.shares_bias, q.device, stream)
+    key = _Key(first.fields, first.sequences, tile_rows, _key_bytes(first), first.shares_bias, device, stream)
     tables = known = _recent.pop(key, None)
     if tables is None:
-        plan = make_plan(sequence_rows, tile_rows, key_bytes, by_head=first.shares_bias)
-        tables = _upload(row_from_bases(first), sequence_rows, plan, q.device)
+        plan = make_plan(sequence_rows, tile_rows, key.key_bytes, key.by_head)
+        tables = _upload([row_from_bases(first)], sequence_rows, plan, device)
     # While a graph is captured nothing is copied, so only that graph can use new tables.
-    if known or (not capturing and tables.staging.nbytes <= CACHED_BYTES):
+    if known or (not capturing and tables.staging.content.nbytes <= CACHED_BYTES):
         _recent[key] = tables
         if len(_recent) > CACHED_PLANS:
             for stale in list(_recent)[: CACHED_PLANS // 4]:
@@ -71,19 +71,28 @@ def tables_for(
     return tables, first.addresses
 
 
-def _upload(job_rows: bytes, sequence_rows: Sequence[bytes], plan: Plan, device: torch.device) -> Tables:
-    start = b"".join([_COUNTER, job_rows, *sequence_rows, plan.merges])
-    at_sequences, at_work = len(_COUNTER) + len(job_rows), -(-len(start) // 16) * 16
+def _key_bytes(job: GpuJob) -> int:
+    return (job.problem.head_dim + job.problem.v_head_dim) * job.inputs["k"].element_size()
+
+
+def _upload(
+    job_rows: list[bytes],
+    sequence_rows: list[bytes],
+    plan: Plan,
+    device: torch.device,
+    once_on: int | None = None,
+) -> Tables:
+    """`once_on` is the stream, for tables that serve one launch."""
+    start = b"".join([_COUNTER, *job_rows, *sequence_rows, plan.merges])
+    at_sequences, at_work = len(_COUNTER) + len(job_rows) * len(job_rows[0]), -(-len(start) // 16) * 16
     size = at_work + plan.work_count * table.WORK_BYTES
-    staging = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    content = staging.numpy()
-    content.data[: len(start)] = start
-    plan.write_work(np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, content, at_work))
-    memory = staging.to(device, non_blocking=True)
-    base = memory.data_ptr()
+    staging = Staging(size, device) if once_on is None else for_one_launch(size, device, once_on)
+    staging.content.data[: len(start)] = start
+    plan.write_work(np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, staging.content, at_work))
+    staging.send()
+    base = staging.address
     shared = base + len(_COUNTER), base + at_sequences
     return Tables(
-        memory,
         staging,
         (*shared, base + at_work),
         plan.work_count,
