@@ -107,6 +107,7 @@ class Tensors:
 
 
 RAGGED = 128, 4096, 256, 1024, 640, 2048, 384, 128, 3072, 896, 1536, 2176
+DOCUMENTS = 150, 4000, 300, 1000, 700, 2000, 400, 134, 3100, 900, 1500, 2200
 
 PLAIN = [
     Case("dense 4x4096, 16 heads, d128", (4096,) * 4, 16, 16, 128, causal=False),
@@ -157,8 +158,11 @@ FEATURES = [
         8,
         128,
         target=1.3,
-        documents=(150, 4000, 300, 1000, 700, 2000, 400, 134, 3100, 900, 1500, 2200),
+        documents=DOCUMENTS,
     ),
+    # A caller can restate those two with no such mask, and then every peer takes them.
+    Case("the chunks as a causal batch, 8x2048", (2048,) * 8, 32, 8, 128),
+    Case("the documents as packed sequences", DOCUMENTS, 32, 8, 128),
     Case("16 rows on 32768 keys, batch 4, 32/8, d128", (32768,) * 4, 32, 8, 128, rows=16, target=1.0),
     Case("float32 causal 4x2048, 16 heads, d64", (2048,) * 4, 16, 16, 64, dtype=torch.float32, target=1.0),
     # The larger the logits, the more often the Hopper kernel has to weigh a tile twice.

@@ -16,7 +16,7 @@ import triton
 from attnd_kernels import attention
 from benchmarks import host
 from benchmarks.cases import PLAIN, SUITES, UNEVEN, Case, Tensors
-from benchmarks.peers import PEERS, Call
+from benchmarks.peers import PEERS, Call, flash_attention_3
 from benchmarks.race import Result, race
 
 OURS = "attnd"
@@ -116,6 +116,9 @@ def main() -> None:
 
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, triton {triton.__version__}. Speeds in TFLOP/s.")
+    print("They are the device's own, from CUDA graphs; the host's time is in the suite `host`.")
+    if not flash_attention_3():
+        print("FlashAttention-3 is not installed, so ratios and targets leave out the strongest peer.")
     results: dict[Case, Result] = {}
     for name in names:
         if name == "host":

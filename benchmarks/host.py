@@ -151,7 +151,7 @@ def report() -> None:
         (
             "checking and preparing the 64 jobs first",
             f"{ms['prepare']:.3f} ms; with it, {with_prepare:.2f}x",
-            "",
+            f"{BATCH_TARGET:g}x: {verdict(with_prepare >= BATCH_TARGET)}",
         ),
         ("one `attention` call with 64 packed sequences, until it returns", f"{ms['call']:.3f} ms", ""),
         ("compiles in 100 requests of new lengths and masks", str(compiles), f"0: {verdict(compiles == 0)}"),

@@ -1,4 +1,4 @@
-"""Each peer in its best form. Masks, block masks and dense biases are made before the timing.
+"""The peers. Masks, block masks and dense biases are made before the timing.
 
 A maker returns a call whose result has the axes of `q`, or None if the peer has no way to state the case.
 """

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from attnd_kernels import reference
+from attnd_kernels.backends.gpu import backend
 from attnd_kernels.backends.gpu.launch import CACHED_PLANS
 from tests.kernels.draws import Draw
 from tests.kernels.fences import fenced
@@ -214,6 +215,32 @@ def capture_and_replay(target, planned):
 @pytest.mark.parametrize("planned", [True, False], ids=["warmed on its stream", "warmed on another"])
 def test_a_graph_replays_with_new_inputs(target, planned):
     isolated(capture_and_replay, target, planned)
+
+
+@pytest.mark.parametrize("counters", [backend.GRAPH_COUNTERS, 0], ids=["counters to spare", "none"])
+@pytest.mark.parametrize("target", [param(HOPPER)])
+def test_graphs_that_share_a_plan_replay_at_once(target, counters, monkeypatch):
+    monkeypatch.setattr(backend, "GRAPH_COUNTERS", counters)
+    pair = [qkv(2, 16, 4, 1500, 1500) | {"mask": "b"} for _ in range(2)]
+    streams, graphs = [torch.cuda.Stream() for _ in pair], [torch.cuda.CUDAGraph() for _ in pair]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        wanted = [target.attention(**request) for request in pair]
+    results = []
+    for graph, request in zip(graphs, pair, strict=True):
+        with torch.cuda.graph(graph, stream=streams[0]):
+            results.append([target.attention(**request) for _ in range(10)])
+    for _ in range(3):
+        for out in results[0] + results[1]:
+            out.zero_()
+        torch.cuda._sleep(50_000_000)
+        for graph, stream in zip(graphs, streams, strict=True):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for n in range(2):
+            assert_same_bits(results[n], [wanted[n]] * 10, f"graph {n}")
 
 
 @each_gpu_target

@@ -55,7 +55,7 @@ def job_for(q_lens, kv_lens, heads=1, kv_heads=1, bias_shape=None, **options):
     infos = {name: TensorInfo(shape, "float16") for name, shape in shapes.items()}
     inputs = {name: torch.empty(shape, dtype=torch.float16) for name, shape in shapes.items()}
     problem = check(infos, q_lens=q_lens, kv_lens=kv_lens, **options)
-    return make_job(problem, inputs, "portable", None, Tile(ROWS, 64), LANES, classifier=None)
+    return make_job(problem, inputs, "portable", None, Tile(ROWS, 64), LANES)
 
 
 def random_job(draw, short=None):
@@ -241,6 +241,13 @@ def test_each_split_row_is_merged_once(seed, each_plan):
         parts = [part[table.PART] for part in tables.sequences[first : first + found[table.SPLITS]]]
         assert parts == list(range(found[table.PART], found[table.PART] + found[table.SPLITS]))
         assert parts[-1] < len(jobs[job].operands[table.PARTIAL].tensor)
+
+
+def test_only_split_sequences_take_scratch():
+    job = job_for([ROWS, 1, 0] + [1] * 100, [200, 20000, 20000] + [200] * 100, 8, 2)
+    split = [found for found in launched([job]).sequences if found[table.SPLITS] > 1]
+    assert {found[table.INDEX] for found in split} == {1}
+    assert job.operands[table.PARTIAL].tensor.shape == (len(split), 8, 1, DIM)
 
 
 def test_one_row_over_many_keys_fills_the_device():

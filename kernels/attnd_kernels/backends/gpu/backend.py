@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cache
+from itertools import count
+from threading import Lock
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
@@ -21,6 +23,7 @@ from attnd_kernels.spec.problem import Problem
 # The first two arguments of every kernel that follows the plan.
 SIGNATURE = {"tables": ("i64",) * 3, "bases": ("i64",) * table.OPERANDS}
 INTERPRETER_LANES = 8
+GRAPH_COUNTERS = 1 << 16
 
 
 class Variant(Hashable, Protocol):
@@ -55,8 +58,11 @@ class TritonBackend(Backend, Generic[V]):
         self._kernel = cache(self._make_kernel)
         self._classifier = cache(MaskClassifier)
         self._merger = cache(self._make_merger)
+        self._making = Lock()  # or two threads that miss those caches would each load a kernel of their own
         self._compiled: set[Hashable] = set()
         self._in_graphs: list[object] = []
+        self._graph_counters = torch.zeros(GRAPH_COUNTERS, dtype=torch.int32, device=device)
+        self._graph_launches = count()
 
     @abstractmethod
     def _variant(self, problem: Problem, inputs: Tensors) -> V: ...
@@ -72,16 +78,16 @@ class TritonBackend(Backend, Generic[V]):
 
     def prepare(self, problem: Problem, inputs: Tensors) -> GpuJob:
         variant = self._variant(problem, inputs)
-        tile = variant.tile
-        return make_job(problem, inputs, self.name, variant, tile, self._lanes, self._classifier(*tile))
+        return make_job(problem, inputs, self.name, variant, variant.tile, self._lanes)
 
     def kernels(self, variant: V) -> list[Kernel]:
         """The variant's kernel, then those that may run before and after it."""
-        kernels = [self._kernel(variant)]
-        if variant.masked:
-            kernels += self._classifier(*variant.tile).kernels
-        if variant.short:
-            kernels.append(self._merger(variant.dtype, variant.v_width))
+        with self._making:
+            kernels = [self._kernel(variant)]
+            if variant.masked:
+                kernels += self._classifier(*variant.tile).kernels
+            if variant.short:
+                kernels.append(self._merger(variant.dtype, variant.v_width))
         return kernels
 
     def is_compiled(self, variant: Hashable) -> bool:
@@ -106,6 +112,8 @@ class TritonBackend(Backend, Generic[V]):
                     self._classifier(*variant.tile).launch(job.mask, stream)
         capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
         tables, bases = tables_for(batch, variant.tile.rows, self._device, stream, capturing)
+        if capturing:
+            tables = tables._replace(counter=self._graph_counter())
         if tables.work_count:
             self._launch(self._kernel(variant), batch[0], tables, bases, stream)
         if tables.merge_count:
@@ -116,6 +124,14 @@ class TritonBackend(Backend, Generic[V]):
             # The graph will read these long after the caches that own them have moved on.
             self._in_graphs += [tables, *(job.cached for job in batch)]
         return None
+
+    def _graph_counter(self) -> int:
+        """A graph may be replayed on any stream, beside other users of its tables, so it counts alone."""
+        if (n := next(self._graph_launches)) < GRAPH_COUNTERS:
+            return self._graph_counters[n].data_ptr()
+        counter = self._graph_counters.new_zeros(1)  # the graph takes a step more, to clear it
+        self._in_graphs.append(counter)
+        return counter.data_ptr()
 
     def _make_merger(self, dtype: str, width: int) -> Kernel:
         constants = {

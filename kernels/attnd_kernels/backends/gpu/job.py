@@ -10,7 +10,7 @@ import torch
 from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import sequences, table
-from attnd_kernels.backends.gpu.mask_tiles import MaskClassifier, MaskTiles
+from attnd_kernels.backends.gpu.mask_tiles import MaskTiles, allocate_mask
 from attnd_kernels.backends.gpu.operands import Operand
 from attnd_kernels.spec.problem import Problem
 
@@ -43,7 +43,6 @@ def make_job(
     variant: Hashable,
     tile: Tile,
     lanes: int,
-    classifier: MaskClassifier,
 ) -> GpuJob:
     """`lanes` is how many tiles the device runs at once."""
     q = inputs["q"]
@@ -69,7 +68,7 @@ def make_job(
 
     mask = None
     if is_masked(problem, inputs):
-        mask = classifier.allocate(*forms.tile_readable(inputs["mask_values"], problem), problem.keys)
+        mask = allocate_mask(*forms.tile_readable(inputs["mask_values"], problem), problem.keys, *tile)
         operands[table.MASK_TILES] = forms.broadcast(mask.lists)
         operands[table.MASK_BITS] = forms.broadcast(mask.bits)
 
@@ -81,8 +80,10 @@ def make_job(
     if short and "probs" not in outputs:
         rows = sequences.split_keys(rows, problem, tile.rows, lanes)
     if len(rows) > problem.batch:
+        lengths = rows[rows[:, table.SPLITS] > 1, table.SQ]
+        shape = len(lengths), problem.heads, int(lengths.max())
         for name, width in (table.PARTIAL, head_dims[1]), (table.STATS, 2):
-            scratch = q.new_empty((len(rows), problem.heads, problem.rows, width), dtype=torch.float32)
+            scratch = q.new_empty((*shape, width), dtype=torch.float32)
             operands[name] = forms.operand(scratch, "bhsd")
 
     addresses, strides, present = [0] * table.OPERANDS, [0] * (3 * table.OPERANDS), 0

@@ -19,7 +19,8 @@ _COUNTER = bytes(16)
 
 
 class Tables(NamedTuple):
-    staging: Staging  # starts with a counter, 0 between launches, that a persistent kernel may use
+    staging: Staging
+    counter: int  # the address of an int32, 0 between launches, that a persistent kernel may use
     work: tuple[int, int, int]  # the addresses of the jobs, the sequences and the work
     work_count: int
     merges: tuple[int, int, int]  # likewise for the rows to merge
@@ -94,6 +95,7 @@ def _upload(
     shared = base + len(_COUNTER), base + at_sequences
     return Tables(
         staging,
+        base,
         (*shared, base + at_work),
         plan.work_count,
         (*shared, base + len(start) - len(plan.merges)),

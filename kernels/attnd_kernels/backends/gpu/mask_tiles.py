@@ -25,9 +25,19 @@ class MaskTiles(NamedTuple):
     bits: torch.Tensor  # [b, h, rows, key tiles * words a tile]; one tile's words if `key_step` is 0
 
 
+def allocate_mask(
+    values: torch.Tensor, key_step: int, keys: int, tile_rows: int, tile_keys: int
+) -> MaskTiles:
+    batch, heads, rows, _ = values.shape
+    key_tiles = -(-keys // tile_keys)
+    lists = values.new_empty((batch, heads, -(-rows // tile_rows), 2 * key_tiles + 2), dtype=torch.int32)
+    words = (key_tiles if key_step else 1) * tile_keys // 32
+    bits = values.new_empty((batch, heads, rows, words), dtype=torch.int32)
+    return MaskTiles(values, key_step, keys, lists, bits)
+
+
 class MaskClassifier:
     def __init__(self, rows: int, keys: int) -> None:
-        self._rows, self._keys = rows, keys
         addresses = dict.fromkeys(("values", "lists", "bits"), "i64")
         self.kernels = (
             Kernel(
@@ -37,14 +47,6 @@ class MaskClassifier:
             ),
             Kernel(_list_tiles, {"lists": "i64", "key_tiles": "i32"}, {"BLOCK": 256}, num_warps=1),
         )
-
-    def allocate(self, values: torch.Tensor, key_step: int, keys: int) -> MaskTiles:
-        batch, heads, rows, _ = values.shape
-        key_tiles = -(-keys // self._keys)
-        lists = values.new_empty((batch, heads, -(-rows // self._rows), 2 * key_tiles + 2), dtype=torch.int32)
-        words = (key_tiles if key_step else 1) * self._keys // 32
-        bits = values.new_empty((batch, heads, rows, words), dtype=torch.int32)
-        return MaskTiles(values, key_step, keys, lists, bits)
 
     def launch(self, mask: MaskTiles, stream: int) -> None:
         batch, heads, row_tiles, entries = mask.lists.shape

@@ -164,4 +164,4 @@ def _device_buckets(
 
 @lru_cache(64)
 def _default_slopes(heads: int, device: torch.device) -> torch.Tensor:
-    return torch.tensor(default_slopes(heads), dtype=torch.float32).to(device)
+    return torch.tensor(default_slopes(heads), dtype=torch.float32, device=device)

@@ -20,19 +20,19 @@ def is_short(problem: Problem) -> bool:
 def describe(problem: Problem, pack: int) -> Table:
     rows = np.empty((table.SEQUENCE_FIELDS, problem.batch), np.int32)
     rows[: table.INDEX] = problem.ranges
-    rows[table.INDEX : table.HEADS] = rows[table.PART] = np.arange(problem.batch, dtype=np.int32)
+    rows[table.INDEX : table.HEADS] = np.arange(problem.batch, dtype=np.int32)
     if problem.packed:
         lengths = rows[table.SQ : table.SK + 1]
         rows[table.Q_INDEX : table.K_INDEX + 1] = lengths.cumsum(axis=1, dtype=np.int32) - lengths
     sequences = rows.T
-    sequences[:, table.HEADS : table.PART] = problem.heads, problem.heads // problem.kv_heads, pack, 0, 1
+    sequences[:, table.HEADS :] = problem.heads, problem.heads // problem.kv_heads, pack, 0, 1, 0
     return sequences
 
 
 def split_keys(sequences: Table, problem: Problem, tile_rows: int, lanes: int) -> Table:
     """Repeats each sequence once for each split. `lanes` is how many tiles the GPU runs at once."""
     ranges, pack = problem.ranges, int(sequences[0, table.PACK])
-    keys = np.maximum(ranges.stop(ranges.sq - 1) - ranges.start(0), 0) + 1
+    keys = np.maximum(ranges.stop(ranges.sq - 1) - ranges.start(0), 0) * (ranges.sq > 0) + 1
     tiles = -(-ranges.sq * pack // tile_rows) * (problem.heads // pack)
     total = int(tiles @ keys)
 
@@ -44,7 +44,8 @@ def split_keys(sequences: Table, problem: Problem, tile_rows: int, lanes: int) -
     spans = (max(total / (lanes * rounds), SPLIT_KEYS) for rounds in (1, 2, 4))
     splits = min((np.maximum((keys / span).astype(np.int64), 1) for span in spans), key=time)
     parts = sequences.repeat(splits, axis=0)
-    parts[:, table.PART] = np.arange(len(parts))
     parts[:, table.SPLITS] = splits.repeat(splits)
-    parts[:, table.SPLIT] = parts[:, table.PART] - (splits.cumsum() - splits).repeat(splits)
+    parts[:, table.SPLIT] = np.arange(len(parts)) - (splits.cumsum() - splits).repeat(splits)
+    is_split = parts[:, table.SPLITS] > 1
+    parts[:, table.PART] = is_split.cumsum() - is_split
     return parts

@@ -9,7 +9,7 @@ REUSED_BYTES = 1 << 19  # at most: larger tables take no time beside their work
 
 class Staging:
     def __init__(self, size: int, device: torch.device) -> None:
-        self.source = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self.source = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         self.content = self.source.numpy()
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.address = self.memory.data_ptr()
@@ -21,7 +21,8 @@ class Staging:
 
 class _Reusable(Staging):
     def __init__(self, size: int, device: torch.device) -> None:
-        super().__init__(size, device)
+        with torch.inference_mode(False):  # or only callers in that mode could write to it
+            super().__init__(size, device)
         self._stream, self.sent = torch.cuda.current_stream(device), torch.cuda.Event()
 
     def send(self) -> None:

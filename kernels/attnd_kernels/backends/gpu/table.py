@@ -35,7 +35,7 @@ HEADS = 11
 GROUP = 12  # query heads for each key head
 PACK = 13  # query heads whose rows interleave in one tile: 1 or GROUP
 SPLIT, SPLITS = 14, 15
-PART = 16  # this row's place among its job's
+PART = 16  # a split's place among all of its job's
 SEQUENCE_FIELDS = 17
 SEQUENCE_BYTES = 4 * SEQUENCE_FIELDS
 

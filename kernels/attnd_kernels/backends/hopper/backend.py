@@ -93,7 +93,7 @@ class HopperBackend(TritonBackend[Config]):
     def _launch(
         self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
     ) -> None:
-        count, counter = tables.work_count, tables.staging.address
+        count, counter = tables.work_count, tables.counter
         descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
         bases += (anchor(self._device).data_ptr(),)
         busy_groups = 1 if tables.most_rows <= Config.group_rows else Config.groups

@@ -10,7 +10,7 @@ address moved back by as much. The rest then falls off the axis: it loads as zer
 So nothing past a sequence's end is ever touched.
 """
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 from triton.experimental import gluon
@@ -26,9 +26,14 @@ ANCHOR = gl.constexpr(table.OPERANDS)  # the anchor's address follows the operan
 LOW_BITS = gl.constexpr(34)  # 2^30 steps of 16 bytes
 
 
-@cache
+_anchors: dict[torch.device, torch.Tensor] = {}
+
+
 def anchor(device: torch.device) -> torch.Tensor:
-    return torch.zeros(1 << 18, dtype=torch.uint8, device=device)
+    """The same for every thread, which `functools.cache` does not promise to those that come at once."""
+    if device not in _anchors:
+        _anchors.setdefault(device, torch.zeros(1 << 18, dtype=torch.uint8, device=device))
+    return _anchors[device]
 
 
 @lru_cache(1024)
