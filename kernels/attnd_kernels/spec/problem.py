@@ -43,6 +43,11 @@ class Problem:
         return self.layout == "thd"
 
     @property
+    def has_padding(self) -> bool:
+        """Whether some rows of `q` lie past their sequence's end."""
+        return not self.packed and bool((self.ranges.sq < self.rows).any())
+
+    @property
     def score_axes(self) -> str:
         """The leading axes of `probs`, and so of all that broadcasts to it: "bh", "b", "h" or ""."""
         return "bh" if self.packed else "".join(axis for axis in "bh" if axis in self.layout)

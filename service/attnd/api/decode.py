@@ -8,11 +8,12 @@ import numpy as np
 from attnd.api import options
 from attnd.api.schemas import Options
 from attnd.engine.arena import Arena, Block, Slot
-from attnd.errors import invalid, too_large
+from attnd.errors import invalid
+from attnd.refusals import refused
 from attnd.wire import json_reader, safetensors
 from attnd.wire.json_reader import Form
 from attnd.wire.tensors import INTEGERS, Array, check_extent, converted, rounded
-from attnd_kernels import InvalidRequest, TooLarge
+from attnd_kernels import InvalidRequest
 from attnd_kernels.spec.check import TENSOR_NAMES, check
 from attnd_kernels.spec.problem import Problem, TensorInfo
 
@@ -65,10 +66,8 @@ def _decode(arena: Arena, body: Block, query: bytes, take: Callable[[int], Block
         if safetensors.recognises(arena.view(body)):
             return _from_safetensors(arena, body, overrides, quick)
         return _from_json(arena, body, overrides, take, quick)
-    except TooLarge as error:
-        raise too_large(str(error)) from None
     except InvalidRequest as error:
-        raise invalid(str(error)) from None
+        raise refused(error) from None
 
 
 def _from_json(

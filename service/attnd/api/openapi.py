@@ -27,6 +27,7 @@ _MEANINGS: dict[Code, str] = {
     "unavailable": "The engine is starting or down, and ran nothing. See Retry-After.",
     "timed_out": "timeout_ms passed.",
 }
+_OPTION_SCHEMAS = Options.model_json_schema()["properties"]
 _BINARY = {"schema": {"type": "string", "contentMediaType": safetensors.MEDIA_TYPE}}
 
 
@@ -49,7 +50,7 @@ def _parameter(name: str, description: str | None, schema: Json, required: bool 
 
 def _option(name: str) -> Json:
     """An option as the query string takes it."""
-    first = Options.model_json_schema()["properties"][name]["anyOf"][0]
+    first = _OPTION_SCHEMAS[name]["anyOf"][0]
     description = Options.model_fields[name].description
     if name in ("mask", "bias") or first["type"] == "array":
         return _parameter(name, f"{description} (lists and objects as JSON text)", {"type": "string"})

@@ -12,9 +12,10 @@ from attnd.api import accept, openapi
 from attnd.api.options import from_text, query_pairs, unknown_name
 from attnd.api.schemas import ExplainAnswer, Health, Info, Limits
 from attnd.api.service import Service
-from attnd.errors import invalid, shown, too_large
+from attnd.errors import invalid, shown
+from attnd.refusals import refused
 from attnd.wire import json_reader
-from attnd_kernels import InvalidRequest, TooLarge
+from attnd_kernels import InvalidRequest
 from attnd_kernels.spec import explain as explaining
 
 
@@ -78,10 +79,8 @@ def _explain(query: bytes) -> explaining.Explanation:
     specs = from_text((name, given[name]) for name in ("mask", "bias") if name in given)
     try:
         return explaining.explain(specs.get("mask"), specs.get("bias"), sq, sk)
-    except TooLarge as error:
-        raise too_large(str(error)) from None
     except InvalidRequest as error:
-        raise invalid(str(error)) from None
+        raise refused(error) from None
 
 
 def _length(name: str, text: str | None) -> int:

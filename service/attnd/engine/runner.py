@@ -10,8 +10,9 @@ import torch
 
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.messages import ABANDONED, LAUNCHED, Failed, Finished, Order
-from attnd.errors import ServiceError, invalid, too_large
-from attnd_kernels import InvalidRequest, TooLarge
+from attnd.errors import ServiceError
+from attnd.refusals import refused
+from attnd_kernels import InvalidRequest
 from attnd_kernels.backends.base import Job
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
 
@@ -156,7 +157,7 @@ class Runner:
 def for_caller(error: BaseException) -> ServiceError:
     """What to tell the caller whose request alone raised `error`."""
     if isinstance(error, InvalidRequest):
-        return too_large(str(error)) if isinstance(error, TooLarge) else invalid(str(error))
+        return refused(error)
     if is_out_of_memory(error):
         log.warning("a request ran out of memory: %s", error)
         return ServiceError(

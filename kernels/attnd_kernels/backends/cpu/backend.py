@@ -9,7 +9,8 @@ from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
 from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
 from attnd_kernels.backends.cpu.operators import VECTOR_KEYS, Result, fused, scores_of, sliding, weigh
-from attnd_kernels.backends.cpu.scores import ScoreChanges, joined, narrowed
+from attnd_kernels.backends.cpu.scores import ScoreChanges, joined
+from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
 
@@ -51,7 +52,7 @@ class _Attention:
         self.k = canonical(_aligned(inputs["k"]), problem.layout)
         self.v = canonical(_aligned(inputs["v"]), problem.v_layout)
         self.out = canonical(outputs["out"], problem.layout)
-        if not problem.packed and (problem.ranges.sq < problem.rows).any():
+        if problem.has_padding:
             self.out.zero_()
         self.lse = self.probs = self.sinks = None
         if "lse" in outputs:

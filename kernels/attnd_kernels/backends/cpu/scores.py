@@ -10,6 +10,7 @@ from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.cpu.blocks import Block
 from attnd_kernels.backends.cpu.groups import Group
+from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
@@ -65,14 +66,6 @@ class ScoreChanges:
             added = torch.where(visible, added, -math.inf).contiguous()
         block.hide(added)
         return added
-
-
-def narrowed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Converts so that a finite number stays finite: -inf has a meaning of its own."""
-    if tensor.dtype == torch.float64 and dtype != torch.float64:
-        largest = torch.finfo(dtype).max
-        tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-largest, largest))
-    return tensor.to(dtype)
 
 
 def joined(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, GpuJob, row_from_bases
+from attnd_kernels.backends.gpu.operands import round_up
 from attnd_kernels.backends.gpu.plan import Plan, make_plan
 from attnd_kernels.backends.gpu.quick_plan import make_quick_plan
 from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
@@ -85,7 +86,8 @@ def _upload(
 ) -> Tables:
     """`once_on` is the stream, for tables that serve one launch."""
     start = b"".join([_COUNTER, *job_rows, *sequence_rows, plan.merges])
-    at_sequences, at_work = len(_COUNTER) + len(job_rows) * len(job_rows[0]), -(-len(start) // 16) * 16
+    at_sequences = len(_COUNTER) + len(job_rows) * len(job_rows[0])
+    at_work = round_up(len(start), table.WORK_BYTES)
     size = at_work + plan.work_count * table.WORK_BYTES
     staging = Staging(size, device) if once_on is None else for_one_launch(size, device, once_on)
     staging.content.data[: len(start)] = start

@@ -43,7 +43,7 @@ class MaskClassifier:
             Kernel(
                 _classify,
                 addresses | {"strides": ("i64",) * 3, "sizes": ("i32",) * 4},
-                {"ROWS": rows, "PADDED_ROWS": triton.next_power_of_2(rows), "KEYS": keys},
+                {"ROWS": rows, "KEYS": keys},
             ),
             Kernel(_list_tiles, {"lists": "i64", "key_tiles": "i32"}, {"BLOCK": 256}, num_warps=1),
         )
@@ -65,7 +65,6 @@ def _classify(
     strides: tl.tuple,
     sizes: tl.tuple,
     ROWS: tl.constexpr,
-    PADDED_ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Leaves each tile's kind in its list's even entry. It reads four bools at a time."""
@@ -76,7 +75,7 @@ def _classify(
     height, width = tl.minimum(rows - first_row, ROWS), tl.minimum(keys - key_tile * KEYS, KEYS)
     width = tl.where(key_step == 0, KEYS, width)
 
-    offset, quad = tl.arange(0, PADDED_ROWS), tl.arange(0, KEYS // 4)[None, :]
+    offset, quad = tl.arange(0, ROWS), tl.arange(0, KEYS // 4)[None, :]
     row, live = (first_row + offset).to(tl.int64), (offset < height)[:, None]
     start = values + plane // heads * strides[0] + plane % heads * strides[1] + key_tile * KEYS * key_step
     starts = vector_pointer(start + row * strides[2], tl.int32)
@@ -88,7 +87,7 @@ def _classify(
     tiles_with_bits = tl.where(key_step == 0, 1, key_tiles)
     if (kind == MIXED) & (key_tile < tiles_with_bits):
         nibbles = ((quads * 0x01020408) >> 24) << (quad % 8 * 4)  # here it is their four bits
-        words = tl.sum(tl.reshape(nibbles, (PADDED_ROWS, KEYS // 32, 8)), 2)
+        words = tl.sum(tl.reshape(nibbles, (ROWS, KEYS // 32, 8)), 2)
         first_word = ((plane * rows + row) * tiles_with_bits + key_tile) * (KEYS // 32)
         tl.store(pointer(bits, tl.int32) + first_word[:, None] + tl.arange(0, KEYS // 32), words, mask=live)
 

@@ -8,6 +8,7 @@ import torch
 from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.relative import Relative
@@ -59,7 +60,7 @@ def allocate_outputs(
     problem: Problem, like: torch.Tensor
 ) -> tuple[dict[str, torch.Tensor], dict[int, Operand]]:
     """The outputs by name, and as operands. Kernels write neither padding rows nor hidden `probs`."""
-    has_padding = not problem.packed and bool((problem.ranges.sq < problem.rows).any())
+    has_padding = problem.has_padding
     axis, row_axes = problem.layout.index("d"), problem.layout.replace("d", "")
     shape = list(problem.outputs["out"].shape)
     width = shape.pop(axis)
@@ -94,13 +95,13 @@ def by_distance(problem: Problem, relative: Relative, values: torch.Tensor) -> R
     buckets, reach = _device_buckets(relative, values.shape[0], horizon(relative, longest), values.device)
     if reach > longest:
         buckets, reach = buckets[reach - longest : longest - reach], longest
-    spread = _as_float32(values).T.index_select(1, buckets)
+    spread = narrowed(values, torch.float32).T.index_select(1, buckets)
     return RelativeBias(Operand(spread, (0, 4 * spread.stride(0), 0)), reach, buckets)
 
 
 def per_head(values: torch.Tensor) -> Operand:
     """`[h]` or `[b, h]`."""
-    return broadcast(canonical(_as_float32(values), "bh"[-values.dim() :], "bhs"))
+    return broadcast(canonical(narrowed(values, torch.float32), "bh"[-values.dim() :], "bhs"))
 
 
 def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor, int]:
@@ -112,7 +113,7 @@ def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor,
     if 0 in values.stride():  # what `expand` repeated is converted and copied once
         values = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
     if values.is_floating_point() and values.dtype not in _DENSE_KINDS:
-        values = _as_float32(values)
+        values = narrowed(values, torch.float32)
     if values.shape[3] == 1:
         return values.expand(-1, -1, -1, WIDEST_TILE).contiguous(), 0
     vector = VECTOR_BYTES // values.element_size()
@@ -143,13 +144,6 @@ def _padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     copy = (tensor.new_zeros if width % multiple else tensor.new_empty)([*rows, round_up(width, multiple)])
     copy[..., :width] = tensor
     return copy
-
-
-def _as_float32(values: torch.Tensor) -> torch.Tensor:
-    if values.dtype == torch.float64:  # only -inf hides a key, so a finite number stays finite
-        limit = torch.finfo(torch.float32).max
-        values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
-    return values.float()
 
 
 @lru_cache(16)

@@ -61,7 +61,7 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     # A run is one tile of rows in every head of a section.
     counts = (-(-key_heads // section_heads) * tiles)[longest_first]
     sequence = longest_first.repeat(counts)
-    section, tile = np.divmod(_count_up(counts), tiles[sequence])
+    section, tile = np.divmod(count_up(counts), tiles[sequence])
     fields, section_heads = fields.take(sequence, axis=1), section_heads[sequence]
     first_head = section * section_heads
     end_head = np.minimum(first_head + section_heads, key_heads[sequence])
@@ -81,7 +81,7 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     counts = ((end_head - first_head) * fields[table.GROUP] // pack)[order]
     runs = runs.take(order, axis=1)
     work: Table = runs[: table.WORK_FIELDS].T.repeat(counts, axis=0)
-    work[:, table.HEAD] += _count_up(counts) * runs[-1].repeat(counts)
+    work[:, table.HEAD] += count_up(counts) * runs[-1].repeat(counts)
     return work
 
 
@@ -90,11 +90,11 @@ def list_merges(sequences: Table, jobs: Ints) -> Table:
     (split,) = ((sequences[:, table.SPLITS] > 1) & (sequences[:, table.SPLIT] == 0)).nonzero()
     counts = sequences[split, table.SQ] * sequences[split, table.HEADS]
     sequence = split.repeat(counts)
-    head, row = np.divmod(_count_up(counts), sequences[sequence, table.SQ])
+    head, row = np.divmod(count_up(counts), sequences[sequence, table.SQ])
     return np.stack([jobs[sequence], sequence, head, row], axis=1, dtype=np.int32)
 
 
-def _count_up(counts: NDArray[np.integer]) -> Table:
+def count_up(counts: NDArray[np.integer]) -> Table:
     """0 to n - 1 for each n, end to end."""
     ends = counts.cumsum(dtype=np.int32)
     total = int(ends[-1]) if len(ends) else 0

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.plan import Table
+from attnd_kernels.backends.gpu.plan import Table, count_up
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import Ints
 
@@ -45,7 +45,7 @@ def split_keys(sequences: Table, problem: Problem, tile_rows: int, lanes: int) -
     splits = min((np.maximum((keys / span).astype(np.int64), 1) for span in spans), key=time)
     parts = sequences.repeat(splits, axis=0)
     parts[:, table.SPLITS] = splits.repeat(splits)
-    parts[:, table.SPLIT] = np.arange(len(parts)) - (splits.cumsum() - splits).repeat(splits)
+    parts[:, table.SPLIT] = count_up(splits)
     is_split = parts[:, table.SPLITS] > 1
     parts[:, table.PART] = is_split.cumsum() - is_split
     return parts
