@@ -50,6 +50,10 @@ FLAGS = {
     "max_flops": Flag(_integer(1, 10**30), "most work in one request (2^50 on a GPU, 2^42 on a CPU)"),
     "max_queue_bytes": Flag(_BYTES, "most memory that admitted requests hold together (4 GiB)"),
     "max_queue_requests": Flag(_integer(1, 1 << 24), "most requests admitted at once (4096)"),
+    "cache_bytes": Flag(
+        _integer(0, 1 << 42),
+        "memory for caches and resident tensors (half of what is free on a GPU, a quarter on a CPU)",
+    ),
     "replica": Flag(
         _matching(r"[A-Za-z0-9_-]{1,128}", "1 to 128 letters, digits, hyphens and underscores"),
         "this server's name in X-Attnd-Replica (the host's name, a hyphen and the port)",

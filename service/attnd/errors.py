@@ -7,6 +7,9 @@ Code = Literal[
     "unreadable_body",
     "unauthorized",
     "not_found",
+    "cache_not_found",
+    "ref_not_found",
+    "position_mismatch",
     "too_large",
     "wrong_replica",
     "invalid_request",
@@ -14,12 +17,16 @@ Code = Literal[
     "engine_fault",
     "unavailable",
     "timed_out",
+    "cache_full",
 ]
 
 STATUS: dict[Code, int] = {
     "unreadable_body": 400,
     "unauthorized": 401,
     "not_found": 404,
+    "cache_not_found": 404,
+    "ref_not_found": 404,
+    "position_mismatch": 409,
     "too_large": 413,
     "wrong_replica": 421,
     "invalid_request": 422,
@@ -27,16 +34,18 @@ STATUS: dict[Code, int] = {
     "engine_fault": 500,
     "unavailable": 503,
     "timed_out": 504,
+    "cache_full": 507,
 }
 
 
 class ServiceError(Exception):
-    """Becomes the answer `{"error": message, "code": code}`. It pickles, so any process may raise it."""
+    """Becomes the answer `{"error": message, "code": code, **fields}`. Any process may raise it."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, **fields: object) -> None:
         super().__init__(code, message)
         self.code: Code = code
         self.message = message
+        self.fields = fields  # pickled as an attribute
 
 
 class StartupError(Exception):
@@ -53,6 +62,20 @@ def unreadable(message: str) -> ServiceError:
 
 def too_large(message: str) -> ServiceError:
     return ServiceError("too_large", message)
+
+
+def cache_not_found(ids: list[str]) -> ServiceError:
+    cause = "it was deleted, stood idle past its ttl_seconds, or was lost in a restart"
+    return ServiceError("cache_not_found", f"there is no cache {_first(ids)}: {cause}", ids=ids)
+
+
+def ref_not_found(ids: list[str]) -> ServiceError:
+    advice = "send the tensor beside its ref, or to POST /v1/tensors"
+    return ServiceError("ref_not_found", f"there is no resident tensor {_first(ids)}: {advice}", ids=ids)
+
+
+def _first(ids: list[str]) -> str:
+    return shown(ids[0]) + (f" (nor {len(ids) - 1} more: see ids)" if len(ids) > 1 else "")
 
 
 def shown(value: object) -> str:

@@ -66,6 +66,12 @@ class Metrics:
         queued.set_function(lambda: queue.requests)
         held = Gauge("attnd_queue_bytes", "Bytes that the admitted requests hold.", registry=registry)
         held.set_function(lambda: queue.bytes)
+        self.cache_bytes = Gauge(
+            "attnd_cache_bytes", "Bytes that caches and resident tensors hold.", registry=registry
+        )
+        self.cache_capacity = Gauge(
+            "attnd_cache_capacity_bytes", "The most that they may hold.", registry=registry
+        )
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests(route, status).inc()

@@ -41,7 +41,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     arena = _create_arena(settings)
     queue = Queue(arena, settings.max_queue_requests, settings.max_queue_bytes)
     metrics = Metrics(queue)
-    engine, codecs = Engine(settings.device, queue, metrics), CodecPool(arena)
+    engine, codecs = Engine(settings.device, queue, metrics, settings.cache_bytes), CodecPool(arena)
     replica = settings.replica or _default_replica(port)
     server = uvicorn.Server(
         uvicorn.Config(

@@ -16,6 +16,7 @@ class Settings:
     max_queue_requests: int = 4096
     replica: str | None = None  # by default, made of the host's name and the port
     api_key: str | None = field(default=None, repr=False)
+    cache_bytes: int | None = None  # by default, a share of the device's free memory
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]

@@ -1,25 +1,80 @@
-"""What the HTTP process and the engine say to each other. Tensors are named by their place in the arena."""
+"""What the HTTP process and the engine say to each other. Tensors are named by their place in the arena.
 
+The engine answers each order with exactly one `Finished`, `Done` or `Failed`.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from attnd.engine.arena import Slot
+from attnd.engine.commands import Command, Description
 from attnd.errors import ServiceError
-from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.problem import Problem, TensorInfo
 
-# A ticket is two flags in the arena, so that they can be read while the other side is busy or dead.
+# A ticket is some flags in the arena, so that they can be read while the other side is busy or dead.
 ABANDONED = 0  # set by the HTTP process: nobody waits for the answer
 LAUNCHED = 1  # set by the engine just before the launch
-TICKET_BYTES = 2
+COMMITTING = 2  # set by the engine just before it changes a cache; see `tickets`
+TICKET_BYTES = 3
+
+# Resident tensors' ids, by the name that each stands in for. One that is among the inputs too is kept.
+Refs = Mapping[str, str]
 
 
 class Order(NamedTuple):
-    """A job for the engine, which answers each with exactly one `Finished` or `Failed`."""
+    """Attention over the keys that came with it."""
 
     ticket: int  # its offset in the arena, which also identifies the order
     problem: Problem
     inputs: dict[str, Slot]  # all in one block, so that one copy takes them to the device
     outputs: dict[str, Slot]
     work: int
+    refs: Refs | None = None
+
+
+class CacheCall(NamedTuple):
+    problem: bytes  # a pickled `CachedProblem`: like steps send the same bytes, which are read only once
+    caches: list[str]  # all different
+    layer: int
+    positions: list[int] | None  # one for each cache
+    max_work: int
+
+
+class CacheOrder(NamedTuple):
+    """Attention over caches. If the outputs turn out to have other shapes, the engine sends `NeedsRoom`."""
+
+    ticket: int
+    call: CacheCall
+    inputs: dict[str, Slot]
+    outputs: dict[str, Slot]
+    refs: Refs
+
+
+class MergeOrder(NamedTuple):
+    ticket: int
+    inputs: dict[str, Slot]
+    outputs: dict[str, Slot]
+    refs: Refs
+
+
+class CommandOrder(NamedTuple):
+    ticket: int
+    command: Command
+
+
+AnyOrder = Order | CacheOrder | MergeOrder | CommandOrder
+
+
+class NeedsRoom(NamedTuple):
+    ticket: int
+    outputs: dict[str, TensorInfo]
+
+
+class Room(NamedTuple):
+    """The answer to `NeedsRoom`."""
+
+    ticket: int
+    outputs: dict[str, Slot] | ServiceError
 
 
 class Finished(NamedTuple):
@@ -27,7 +82,15 @@ class Finished(NamedTuple):
 
     transfer_seconds: dict[int, float]  # by ticket
     kernel_seconds: float
-    backend: str
+    backend: str  # empty for a merge
+    flops: int = 0
+
+
+class Done(NamedTuple):
+    """The answer to a command."""
+
+    ticket: int
+    description: Description | None
 
 
 class Failed(NamedTuple):
@@ -44,6 +107,7 @@ class Status(NamedTuple):
     fallback: str | None
     compiles: int
     warm: bool
+    cache_bytes: int = 0  # the pool's capacity
 
 
 class Refused(NamedTuple):

@@ -1,0 +1,98 @@
+"""What the engine can be asked about its caches and resident tensors, other than attention.
+
+Commands and orders that name one cache apply in the order in which they reach the engine. A command that
+fails has changed nothing.
+"""
+
+from typing import Literal, NamedTuple
+
+from attnd.engine.arena import Slot
+from attnd_kernels.spec.cached import CacheShape
+
+MAX_LAYERS = 1024
+MAX_CACHES = MAX_TENSORS = 65536
+
+
+class Description(NamedTuple):
+    """The answer to each command that makes, changes or describes a cache."""
+
+    id: str
+    shape: CacheShape
+    ttl_seconds: float
+    lengths: list[int]  # one for each layer
+
+
+class Create(NamedTuple):
+    """Tokens that `lengths` reserves hold nothing until `WriteTokens` fills them: keep the id till then."""
+
+    new_id: str
+    shape: CacheShape
+    ttl_seconds: float
+    lengths: list[int]
+
+
+class Describe(NamedTuple):
+    id: str
+
+
+class Delete(NamedTuple):
+    id: str
+
+
+class Fork(NamedTuple):
+    """With `snapshot_seconds` the fork is for reading: it lives that long unread, and always fits."""
+
+    id: str
+    new_id: str
+    snapshot_seconds: float | None = None
+
+
+class SetTtl(NamedTuple):
+    id: str
+    ttl_seconds: float
+
+
+class Truncate(NamedTuple):
+    id: str
+    length: int
+    keep: list[int]  # strictly ascending, from `length` on
+
+
+class ReadTokens(NamedTuple):
+    """Fills `tokens`, which is `[count, kv_heads, head size]`, from the token `start` on."""
+
+    id: str
+    layer: int
+    part: Literal["k", "v"]
+    start: int
+    tokens: Slot
+
+
+class WriteTokens(NamedTuple):
+    """The reverse, for a cache that shares no page."""
+
+    id: str
+    layer: int
+    part: Literal["k", "v"]
+    start: int
+    tokens: Slot
+
+
+class KeepTensors(NamedTuple):
+    """Keeps all or none."""
+
+    tensors: dict[str, Slot]  # by id
+
+
+class FindTensors(NamedTuple):
+    """Fails with `ref_not_found` unless all are resident."""
+
+    ids: list[str]
+
+
+class DropTensor(NamedTuple):
+    tensor_id: str
+
+
+CacheCommand = Describe | Delete | Fork | SetTtl | Truncate | ReadTokens | WriteTokens
+Command = Create | CacheCommand | KeepTensors | FindTensors | DropTensor

@@ -1,0 +1,35 @@
+"""Settles, across processes and with no wait, whether a caller gives up or its change to a cache stands.
+
+Each side sets its own flag and then reads the other's, so at least one sees both. If the engine does, it
+undoes the change. If the HTTP process does, it waits for the engine's answer. An error is thus never the
+answer to a change that was made.
+"""
+
+from mmap import mmap
+from threading import Lock
+
+from attnd.engine.messages import ABANDONED, COMMITTING
+
+_lock = Lock()
+
+
+def abandon(memory: mmap, ticket: int) -> bool:
+    """Whether the order is sure to change nothing."""
+    memory[ticket + ABANDONED] = 1
+    _fence()
+    return not memory[ticket + COMMITTING]
+
+
+def commit(memory: mmap, ticket: int) -> bool:
+    """Whether the order may make its change."""
+    memory[ticket + COMMITTING] = 1
+    _fence()
+    return not memory[ticket + ABANDONED]
+
+
+def _fence() -> None:
+    """A processor may let a read pass a write, but not a lock's release and its next taking."""
+    with _lock:
+        pass
+    with _lock:
+        pass
