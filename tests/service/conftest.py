@@ -1,7 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.service.harness")
+pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches")
 
+from tests.service.caches import Pool  # noqa: E402
 from tests.service.harness import Server  # noqa: E402
 
 
@@ -19,6 +20,30 @@ def server():
 @pytest.fixture(scope="session")
 def info(server):
     return server.http.get("/v1/info").json()
+
+
+@pytest.fixture(scope="session")
+def cramped():
+    """A second replica, whose pool and limits are soon reached."""
+    limits = ["--cache-bytes", str(1 << 20), "--max-body-bytes", "4e6", "--max-flops", "2e9"]
+    with Server("--replica", "cramped", *limits) as running:
+        yield running
+        assert running.metric("attnd_engine_restarts_total") == 0
+        assert running.metric("attnd_requests_total", status="500") == 0
+        running.wait_queued(0)
+        assert running.metric("attnd_queue_bytes") == 0
+
+
+@pytest.fixture
+def pool(server):
+    with Pool(server) as its_pool:
+        yield its_pool
+
+
+@pytest.fixture
+def small_pool(cramped):
+    with Pool(cramped) as its_pool:
+        yield its_pool
 
 
 @pytest.hookimpl(wrapper=True)

@@ -24,10 +24,14 @@ COMMAND = [sys.executable, "-m", "attnd", "serve"]
 SAFETENSORS = "application/x-safetensors"
 EXAMPLE = {"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 2], [3, 4]], "mask": "causal"}
 EXAMPLE_OUT = [[1, 2], [2.339523, 3.339523]]
+CACHE_BYTES = 1 << 30  # a pool is reserved at start, and several servers share a GPU
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+ERROR_FIELDS = {"cache_not_found": {"ids"}, "ref_not_found": {"ids"}, "position_mismatch": {"lengths"}}
 
 
 def environment(**extra):
-    return {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")} | extra
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")}
+    return inherited | {"ATTND_CACHE_BYTES": str(CACHE_BYTES)} | extra
 
 
 def wait_until(condition, seconds=30):
@@ -109,14 +113,7 @@ class Server:
             connections = [stack.enter_context(self.open_request(body[:-1], len(body))) for body in bodies]
             for connection, body in zip(connections, bodies, strict=True):
                 connection.sendall(body[-1:])
-            answers = []
-            for connection in connections:
-                answer = stack.enter_context(http.client.HTTPResponse(connection))
-                answer.begin()
-                answers.append(
-                    httpx.Response(answer.status, headers=answer.getheaders(), content=answer.read())
-                )
-            return answers
+            return [read_answer(connection) for connection in connections]
 
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -156,14 +153,33 @@ class Server:
 
     def pile_up(self, bodies, **keywords):
         """Sends requests to a paused engine, and returns their futures once all are waiting for it."""
+        with self.arriving(len(bodies)):
+            return [self.post_later(body, **keywords) for body in bodies]
+
+    def line_up(self, *calls):
+        """As `pile_up` for functions that each make one request. These arrive in the order given."""
+        futures = []
+        for call in calls:
+            with self.arriving(1):
+                futures.append(self.threads.submit(call))
+        return futures
+
+    @contextlib.contextmanager
+    def arriving(self, requests):
+        """Ends once the requests that were started inside wait for the engine, which must stand still."""
         before = self.metric("attnd_queue_requests")
-        futures = [self.post_later(body, **keywords) for body in bodies]
-        self.wait_queued(before + len(futures))
+        yield
+        self.wait_queued(before + requests)
         # A request counts from its headers on. Its bytes stop growing once it has gone to the engine.
         held = None
         while held != (held := self.metric("attnd_queue_bytes")):
             time.sleep(0.1)
-        return futures
+
+
+def read_answer(connection):
+    with http.client.HTTPResponse(connection) as answer:
+        answer.begin()
+        return httpx.Response(answer.status, headers=answer.getheaders(), content=answer.read())
 
 
 def pack(tensors, **metadata):
@@ -188,9 +204,7 @@ def expected(tensors, **keywords):
 
 
 def assert_near(out, wanted):
-    tolerance = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[
-        out.dtype
-    ]
+    tolerance = TOLERANCE[out.dtype]
     torch.testing.assert_close(out.double(), wanted, atol=tolerance, rtol=tolerance)
 
 
@@ -204,14 +218,15 @@ def assert_answer(response, **wanted):
         np.testing.assert_allclose(came, values, rtol=1e-4, atol=1e-4, strict=True, err_msg=name)
 
 
-def assert_error(response, status, code, *fragments):
+def assert_error(response, status, code, *fragments, **fields):
     assert response.status_code == status, response.text
     assert response.headers["content-type"] == "application/json"
     assert response.headers["x-request-id"] and response.headers["x-attnd-replica"]
     assert ("retry-after" in response.headers) == (status in (429, 503))
     answer = response.json()
-    assert answer.keys() == {"error", "code"}
+    assert answer.keys() == {"error", "code", *ERROR_FIELDS.get(code, ())}
     assert answer["code"] == code
+    assert {name: answer[name] for name in fields} == fields
     assert len(answer["error"]) < 400
     for fragment in fragments:
         assert fragment in answer["error"]
