@@ -1,14 +1,19 @@
 """The `attnd` command."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from attnd import __version__
+from attnd.bench.options import OPEN_LOOP_CALLERS, PRESETS, Options
+from attnd.bench.target import BenchError
 from attnd.errors import StartupError
 from attnd.settings import Settings
 
@@ -38,6 +43,42 @@ def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
     return convert
 
 
+def _number(least: float, most: float) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= float(text) <= most:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}")
+
+    return convert
+
+
+def _one_of(*names: str) -> Callable[[str], str]:
+    return _matching("|".join(names), f"one of {', '.join(names)}")
+
+
+def _url(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):  # a bad port or host name
+        parts = urlsplit(url)
+        plain = re.fullmatch(r"https?://[!-~]+", url) and not set(url) & set("@?#")
+        if plain and parts.port != 0 and (parts.hostname or "").encode("idna"):
+            return url
+    raise argparse.ArgumentTypeError("must be a server's address, such as http://127.0.0.1:8000")
+
+
+def _new_file(*suffixes: str) -> Callable[[str], Path]:
+    def convert(text: str) -> Path:
+        path = Path(text)
+        if suffixes and path.suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(suffixes)}")
+        if path.is_dir() or not path.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
+        return path
+
+    return convert
+
+
 _BYTES = _integer(1, 1 << 40)
 FLAGS = {
     "host": Flag(_matching(r"\S+", "an address or a host name"), "address to listen on (127.0.0.1)"),
@@ -63,43 +104,85 @@ FLAGS = {
         "require 'Authorization: Bearer API_KEY' (none)",
     ),
 }
+BENCH_FLAGS = {
+    "workload": Flag(
+        _one_of(*PRESETS),
+        "; ".join(f"{name}: {p.description.format(tokens=p.tokens)}" for name, p in PRESETS.items())
+        + " (mixed)",
+    ),
+    "tokens": Flag(_integer(1, 1 << 20), "another length for the workload"),
+    "dtype": Flag(_one_of("bfloat16", "float16", "float32"), "bfloat16, float16 or float32 (bfloat16)"),
+    "callers": Flag(
+        _integer(1, 1 << 14),
+        f"connections, each with one request at a time (1; {OPEN_LOOP_CALLERS} with --rate)",
+    ),
+    "rate": Flag(_number(0.01, 1e6), "an open loop: requests a second, at random times (a closed loop)"),
+    "seconds": Flag(_number(0.1, 86400), "how long to measure (10)"),
+    "warmup": Flag(_number(0, 86400), "seconds of load before that (1)"),
+    "timeout": Flag(_number(0.1, 86400), "seconds to wait for an answer before and after the load (60)"),
+    "processes": Flag(_integer(1, 256), "processes that share the callers (a quarter of the cores, up to 8)"),
+    "api_key": FLAGS["api_key"]._replace(help="the server's key; also ATTND_API_KEY (none)"),
+    "json": Flag(_new_file(), "also save the figures in this file"),
+    "plot": Flag(_new_file(".png", ".svg", ".pdf"), "draw the latencies in this .png, .svg or .pdf file"),
+}
 
 
-def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
-    """Flags win over the environment. Exits with status 2 on a bad one."""
+def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings | Options:
+    """For `serve` or for `bench`. Flags win over the environment. Exits with status 2 on a bad one."""
     parser = argparse.ArgumentParser(prog="attnd", description="Attention as a service.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"attnd {__version__}")
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "serve",
-        help="serve attention over HTTP",
-        description="Serves attention over HTTP. Each flag may also be ATTND_<NAME> in the environment.",
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    for name, flag in FLAGS.items():
-        serve.add_argument(f"--{name.replace('_', '-')}", type=flag.convert, help=flag.help)
-    values = vars(parser.parse_args(arguments))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
-    for name, flag in FLAGS.items():
+    def add_command(name: str, flags: Mapping[str, Flag], summary: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=text, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
+        for flag_name, flag in flags.items():
+            command.add_argument(f"--{flag_name.replace('_', '-')}", type=flag.convert, help=flag.help)
+        return command
+
+    serve = add_command(
+        "serve",
+        FLAGS,
+        "serve attention over HTTP",
+        "Serves attention over HTTP. Each flag may also be ATTND_<NAME> in the environment.",
+    )
+    bench = add_command(
+        "bench",
+        BENCH_FLAGS,
+        "put a server under load",
+        "Puts a server under load, measures its latency and checks a sample of its answers.",
+    )
+    bench.add_argument("url", type=_url, metavar="URL", help="the server, such as http://127.0.0.1:8000")
+    values = vars(parser.parse_args(arguments))
+    serving = values.pop("command") == "serve"
+
+    for name in FLAGS if serving else ["api_key"]:
         variable = f"ATTND_{name.upper()}"
         text = environment.get(variable)
         # Kubernetes sets ATTND_PORT=tcp://... for a Service named attnd.
         if name in values or text is None or (name == "port" and text.startswith("tcp://")):
             continue
         try:
-            values[name] = flag.convert(text.strip())
+            values[name] = FLAGS[name].convert(text.strip())
         except argparse.ArgumentTypeError as error:
-            serve.error(f"{variable}: {error}")
-    return Settings(**values)
+            (serve if serving else bench).error(f"{variable}: {error}")
+    return Settings(**values) if serving else Options(**values)
 
 
 def main() -> None:
-    settings = parse_settings(sys.argv[1:], os.environ)
+    asked = parse_settings(sys.argv[1:], os.environ)
     try:
-        from attnd.server import serve  # only now, so that --help is instant
+        # Imported only now, so that --help is instant.
+        if isinstance(asked, Settings):
+            from attnd.server import serve
 
-        serve(settings)
-    except StartupError as error:
+            serve(asked)
+        else:
+            from attnd.bench.command import bench
+
+            bench(asked)
+    except (StartupError, BenchError) as error:
         sys.exit(f"attnd: {error}")
-    except KeyboardInterrupt:  # before the server took over the signal
+    except KeyboardInterrupt:  # for `serve`, before the server took over the signal
         sys.exit(130)

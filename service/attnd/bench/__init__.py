@@ -1,0 +1,1 @@
+"""The load generator behind `attnd bench`. It imports no torch."""

@@ -1,0 +1,45 @@
+"""Writes request bodies, and reads rows out of answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from attnd.bench.target import Part
+from attnd.wire import safetensors
+from attnd.wire.tensors import DTYPES, Array
+
+JSON = "application/json"
+LAYOUT = "bshd"  # of every request, with one sequence; tensors here leave out that first axis
+
+
+def as_safetensors(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:
+    """A file with the options in its metadata. The tensors must be contiguous, and are not copied."""
+    header, entries = safetensors.write_header({n: ((1, *t.shape), t.dtype.name) for n, t in tensors.items()})
+    fields = orjson.loads(header[safetensors.PREFIX_BYTES :])
+    fields["__metadata__"] = {
+        name: value if isinstance(value, str) else orjson.dumps(value).decode()
+        for name, value in {"layout": LAYOUT, **options}.items()
+    }
+    text = orjson.dumps(fields)
+    text += b" " * (-len(text) % 8)  # as the library pads it
+    data = (tensors[name].reshape(-1).view(np.uint8).data for name in entries)
+    return len(text).to_bytes(safetensors.PREFIX_BYTES, "little") + text, *data
+
+
+def as_json(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:
+    lists = {name: tensor.astype(np.float32)[None] for name, tensor in tensors.items()}
+    fields = {**lists, "dtype": tensors["q"].dtype.name, "layout": LAYOUT, **options}
+    return (orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY),)
+
+
+def read_rows(answer: bytes, rows: Sequence[int]) -> tuple[int, Array]:
+    """How many rows `out` has, and the given ones in float64: `[rows, heads, d]`."""
+    if safetensors.recognises(answer):
+        entry = safetensors.read_header(answer)[0]["out"]
+        data = memoryview(answer)[safetensors.data_offset(answer) :][entry.start : entry.stop]
+        (out,) = np.frombuffer(data, DTYPES[entry.dtype]).reshape(entry.shape)
+    else:
+        (out,) = orjson.loads(answer)["out"]
+    return len(out), np.array([out[row] for row in rows]).astype(np.float64)

@@ -1,0 +1,87 @@
+"""What an answer should be, in float64 NumPy. It shares no code with the kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from attnd.bench.bodies import read_rows
+from attnd.errors import ServiceError
+from attnd.wire.tensors import Array
+
+ROWS, HEADS = 16, 3  # the most that are compared in one answer
+# Of a row's largest number. Rounding stays well inside, and a wrong mask, key or caller far outside.
+TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8, "float32": 1e-4}
+
+
+class Mask(NamedTuple):
+    """The keys that a row sees to each side of its position, aligned bottom-right; -1 for all."""
+
+    left: int = -1
+    right: int = -1
+
+    def __str__(self) -> str:
+        return {NO_MASK: "n", CAUSAL: "b"}.get(self, f"b:{self.left},{self.right}")
+
+
+NO_MASK, CAUSAL = Mask(), Mask(-1, 0)
+
+
+@dataclass
+class Expected:
+    """A check of one request. The first and last rows and heads are compared, and some between."""
+
+    q: Array  # [rows, heads, d]
+    keys: Sequence[Array]  # the sequence in runs, each [tokens, key heads, d]
+    values: Sequence[Array]
+    mask: Mask = NO_MASK
+
+    def __call__(self, answer: bytes) -> str | None:
+        try:
+            count, out = read_rows(answer, self._rows)
+        except (ServiceError, ValueError, LookupError, TypeError):
+            return f"it holds no readable `out` of shape {[1, *self.q.shape]}"
+        if (count, *out.shape[1:]) != self.q.shape:
+            return f"`out` has shape {[1, count, *out.shape[1:]]}, not {[1, *self.q.shape]}"
+        for head, exact in self.exact.items():
+            errors = np.abs(out[:, head] - exact).max(axis=1)
+            allowed = TOLERANCE[self.q.dtype.name] * np.abs(exact).max(axis=1)
+            for row, error, most in zip(self._rows, errors, allowed, strict=True):
+                if not error <= most:  # NaN too
+                    return f"row {row} of head {head} is off by {error:.3g}, where {most:.3g} is allowed"
+        return None
+
+    @cached_property
+    def exact(self) -> dict[int, Array]:
+        """The compared rows of each compared head."""
+        return {head: self._attend(head) for head in _spread(self.q.shape[1], HEADS)}
+
+    @property
+    def _rows(self) -> list[int]:
+        return _spread(len(self.q), ROWS)
+
+    def _attend(self, head: int) -> Array:
+        rows, heads, size = self.q.shape
+        key_head = head // (heads // self.keys[0].shape[1])
+        q = self.q[self._rows, head].astype(np.float64) / np.sqrt(size)
+        scores = np.concatenate([q @ run[:, key_head].astype(np.float64).T for run in self.keys], axis=1)
+        count = scores.shape[1]
+        for row, seen in zip(self._rows, scores, strict=True):
+            position = row + count - rows
+            if self.mask.left >= 0:
+                seen[: max(position - self.mask.left, 0)] = -np.inf
+            if self.mask.right >= 0:
+                seen[position + self.mask.right + 1 :] = -np.inf
+            seen[:] = np.exp(seen - seen.max())
+            seen /= seen.sum()
+        out, start = np.zeros((len(q), size)), 0
+        for run in self.values:
+            out += scores[:, start : start + len(run)] @ run[:, key_head].astype(np.float64)
+            start += len(run)
+        return out
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return [int(index) for index in np.linspace(0, count - 1, min(count, most)).round()]
