@@ -7,13 +7,16 @@ from attnd_kernels.spec.errors import InvalidRequest, TooLarge
 
 if TYPE_CHECKING:
     from attnd_kernels.functional import attention
+    from attnd_kernels.merging import merge
 
-__all__ = ["InvalidRequest", "TooLarge", "attention"]
+__all__ = ["InvalidRequest", "TooLarge", "attention", "merge"]
+
+_MODULES = {"attention": "functional", "merge": "merging"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `attnd_kernels.spec` imports without torch.
-    if name == "attention":
-        globals()[name] = import_module("attnd_kernels.functional").attention
+    if name in _MODULES:
+        globals()[name] = getattr(import_module(f"attnd_kernels.{_MODULES[name]}"), name)
         return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

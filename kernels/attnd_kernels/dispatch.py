@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
+from attnd_kernels.appends import Append, append_with_torch
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu import CpuBackend
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.errors import InvalidRequest
 from attnd_kernels.spec.problem import Problem
 
@@ -31,6 +34,11 @@ class Dispatcher:
         self.device = device
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
         self._backends = {backend.name: backend for backend in backends or _backends_for(device)}
+        self._appender = None
+        if "decode" in self._backends:
+            from attnd_kernels.backends.decode.append import Appender
+
+            self._appender = Appender(device)
 
     @property
     def backend(self) -> str:
@@ -45,14 +53,24 @@ class Dispatcher:
         """Where the request's tensors must be for `prepare`."""
         return CPU if problem.dtype == "float64" else self.device
 
-    def prepare(self, problem: Problem, inputs: Tensors, backend: str | None = None) -> Job:
+    def backend_for(self, problem: Problem, inputs: Tensors, paged: bool = False) -> str:
+        """The fastest back end that takes the request."""
+        decode = self._backends.get("decode") if paged else None
+        if decode and decode.refusal(problem, inputs) is None:
+            return decode.name
+        return next(b.name for b in self._usable() if b.refusal(problem, inputs) is None)
+
+    def prepare(
+        self, problem: Problem, inputs: Tensors, backend: str | None = None, paged: Paged | None = None
+    ) -> Job:
         """Makes a job on the fastest back end that takes the request, or on the one named.
 
         A named back end is compiled here, so that a fallback can never swap it for another.
         """
-        usable = self._usable()
+        arguments: Any = (problem, inputs) if paged is None else (problem, inputs, paged)
         if backend is None:
-            return next(b for b in usable if b.refusal(problem, inputs) is None).prepare(problem, inputs)
+            return self._backends[self.backend_for(problem, inputs, paged is not None)].prepare(*arguments)
+        usable = self._usable()
         chosen = next((b for b in usable if b.name == backend), None)
         if chosen is None:
             names = ", ".join(b.name for b in usable)
@@ -60,7 +78,7 @@ class Dispatcher:
             raise InvalidRequest(f"backend is {backend!r}, but {why}")
         if refusal := chosen.refusal(problem, inputs):
             raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
-        job = chosen.prepare(problem, inputs)
+        job = chosen.prepare(*arguments)
         if not (chosen.is_compiled(job.variant) or self._compile(chosen, job.variant)):
             raise InvalidRequest(f"backend is {backend!r}, but {self.fallback}")
         return job
@@ -72,16 +90,26 @@ class Dispatcher:
         """Compiles what the job needs, from any thread. Returns the job to run: another after a fallback."""
         if self._compile(self._backends[job.backend], job.variant):
             return job
-        return self.compile(self.prepare(job.problem, job.inputs))
+        return self.compile(self.prepare(job.problem, job.inputs, None, job.paged))
 
     def run(self, jobs: Sequence[Job]) -> None:
         self._backends[jobs[0].backend].run(jobs)
+
+    def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
+        """Runs a long job in about that many launches. It yields between them, so that others can run."""
+        return self._backends[job.backend].run_in_slices(job, slices)
+
+    def append(self, appends: Sequence[Append]) -> None:
+        """Writes new tokens to their pages. On a GPU: one launch, on the current stream."""
+        (self._appender or append_with_torch)(appends)
 
     def warm_up(self) -> None:
         """Compiles the common variants, side by side."""
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             list(pool.map(lambda pair: self._compile(*pair), wanted))
+        if self._appender:
+            self._appender.kernel.load(self.device)
 
     def _usable(self) -> list[Backend]:
         return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
@@ -110,12 +138,13 @@ def _backends_for(device: torch.device) -> list[Backend]:
     # Triton is imported only where it will run: it is slow to load, and exists for Linux alone.
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         return [CpuBackend()]
+    from attnd_kernels.backends.decode.backend import DecodeBackend
     from attnd_kernels.backends.portable.backend import PortableBackend
 
     if device.type == "cpu":
-        return [CpuBackend(), PortableBackend(device)]
+        return [CpuBackend(), PortableBackend(device), DecodeBackend(device)]
     if torch.cuda.get_device_capability(device) != (9, 0):
-        return [PortableBackend(device), CpuBackend()]
+        return [PortableBackend(device), DecodeBackend(device), CpuBackend()]
     from attnd_kernels.backends.hopper.backend import HopperBackend
 
-    return [HopperBackend(device), PortableBackend(device), CpuBackend()]
+    return [HopperBackend(device), PortableBackend(device), DecodeBackend(device), CpuBackend()]

@@ -1,12 +1,13 @@
 """What the dispatcher asks of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 Tensors = Mapping[str, torch.Tensor]
@@ -22,6 +23,7 @@ class Job:
     backend: str
     variant: Hashable  # the compiled kernel that it needs
     batch_key: Hashable  # jobs with equal keys can share a launch; it implies back end and variant
+    paged: Paged | None = field(default=None, kw_only=True)
 
 
 class Backend(ABC):
@@ -35,12 +37,20 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def prepare(self, problem: Problem, inputs: Tensors) -> Job:
-        """Allocates the outputs. `inputs` may have any strides; `mask_values` is bool."""
+    def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> Job:
+        """Allocates the outputs. `inputs` may have any strides; `mask_values` is bool.
+
+        With `paged`, they lack k and v. Its pages must stay where they are until the job has run.
+        """
 
     @abstractmethod
     def run(self, jobs: Sequence[Job]) -> None:
         """Computes compiled jobs that share a batch key. On a GPU: one launch, on the current stream."""
+
+    def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
+        """Computes a job in about that many launches of like length, and yields between them."""
+        self.run([job])
+        yield from ()
 
     def common_variants(self) -> Sequence[Hashable]:
         """The variants to compile before a server reports ready."""

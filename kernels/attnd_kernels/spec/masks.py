@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from attnd_kernels.spec.errors import InvalidRequest
-from attnd_kernels.spec.ranges import LENGTH_LIMIT, Ints, KeyRanges
+from attnd_kernels.spec.ranges import LENGTH_LIMIT, Ints, KeyRanges, OneRange
 
 Align = Literal["top_left", "bottom_right"]
 
@@ -51,8 +51,7 @@ class Mask(ABC):
         low, high, chunk, prefix, sinks = self.band(shift, batch)
         if isinstance(sq, int) and isinstance(sk, int) and isinstance(prefix, int):
             # Python's arithmetic on one sequence takes less time than two NumPy calls.
-            edges = max(-sq, min(int(low), sk)), max(-sq, min(int(high), sk))
-            one = sq, sk, shift, *edges, min(chunk, max(sq, sk, 1)), min(prefix, sk), min(sinks, sk)
+            one = self.one_range(sq, sk)
             return KeyRanges(*np.array(one, np.int64).repeat(batch).reshape(len(one), batch))
         table = np.empty((len(KeyRanges._fields), batch), np.int64)
         for row, field in enumerate((sq, sk, shift, low, high, chunk, prefix, sinks)):
@@ -65,6 +64,13 @@ class Mask(ABC):
         if chunk > 1:
             np.minimum(chunk, np.maximum(np.maximum(sq, sk), 1), out=ranges.chunk)
         return ranges
+
+    def one_range(self, sq: int, sk: int) -> OneRange:
+        """The mask over one sequence. It must be the same for all, and aligned unless that is square."""
+        shift = int(self.shift(sq, sk))
+        low, high, chunk, prefix, sinks = self.band(shift, 1)
+        edges = max(-sq, min(int(low), sk)), max(-sq, min(int(high), sk))
+        return sq, sk, shift, *edges, min(chunk, max(sq, sk, 1)), min(int(prefix), sk), min(sinks, sk)
 
     def _as_json(self, kind: str, **fields: object) -> str:
         return json.dumps(

@@ -1,12 +1,13 @@
 """Every structured mask, as a range of keys for each row and a leading run of sink tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+OneRange = tuple[int, ...]  # the fields of `KeyRanges` for one sequence
 
 LENGTH_LIMIT = 2**30  # lengths lie below it, so that a sum of two fits 32 bits and a product 64
 
@@ -44,19 +45,32 @@ class KeyRanges(NamedTuple):
 
     def area(self) -> int:
         """The visible pairs of all the sequences together."""
-        fields = self.sq, self.sk, self.low, self.high, self.chunk, self.prefix, self.sinks
         if len(self.sq) <= _FEW:
-            return sum(_area(min, *one) for one in zip(*(field.tolist() for field in fields), strict=True))
-        return sum(_area(np.minimum, *fields).tolist())
+            return sum(map(area_of, self.each()))
+        return sum(_area(np.minimum, *self).tolist())
+
+    def each(self) -> Iterator[OneRange]:
+        return zip(*(field.tolist() for field in self), strict=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Every request crosses to the engine's process, and one array pickles faster than eight.
         return KeyRanges._make, (np.array(self),)
 
 
+def keys_seen(one: OneRange) -> int:
+    """How many keys lie between the first row's start and the last row's stop, or among its sinks."""
+    sq, sk, _, low, high, chunk, prefix, sinks = one
+    stop = min(max(sq - 1 + high, prefix), sk)
+    return stop - max(min(max(low, 0) // chunk * chunk, stop) - sinks, 0) if sq else 0
+
+
+def area_of(one: OneRange) -> int:
+    return keys_seen(one) if one[0] == 1 else int(_area(min, *one))
+
+
 def _area(least: Callable[[Any, Any], Any], *fields: Any) -> Any:
     """The visible pairs of each sequence, given integers and `min`, or arrays and `np.minimum`."""
-    sq, sk, low, high, chunk, prefix, sinks = fields
+    sq, sk, _, low, high, chunk, prefix, sinks = fields
 
     def staircase(n: Any, step: Any, cap: Any) -> Any:
         """The sum over `t` in `[0, n)` of `min(t // step * step, cap)`."""

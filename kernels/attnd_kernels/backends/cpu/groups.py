@@ -22,10 +22,11 @@ class Group(NamedTuple):
     sequences: Index  # along the batch axis
     q_at: Index  # along the first axis of `by_sequence`, for q, out and lse
     k_at: Index  # likewise for k and v
+    first: int = 0  # of its sequences
 
 
-def groups(problem: Problem) -> Iterator[Group]:
-    """Every sequence that has a row, once."""
+def groups(problem: Problem, alone: bool = False) -> Iterator[Group]:
+    """Every sequence that has a row, once; each `alone` in its group if asked."""
     ranges = problem.ranges
     if problem.packed:
         q_starts, k_starts = ranges.sq.cumsum() - ranges.sq, ranges.sk.cumsum() - ranges.sk
@@ -37,14 +38,21 @@ def groups(problem: Problem) -> Iterator[Group]:
             continue
         # Scattered sequences are copied to be gathered, so long ones go alone, as views.
         elements = problem.heads * max(sq * sk, (sq + sk) * max(problem.head_dim, problem.v_head_dim))
-        most = max(BUDGET // elements, 1)
+        most = 1 if alone else max(BUDGET // elements, 1)
         for begin in range(0, len(alike), most):
             members = alike[begin : begin + most]
             at = _index(members)
             if problem.packed:
-                yield Group(one, len(members), at, _index(q_starts[members]), _index(k_starts[members]))
+                yield Group(
+                    one,
+                    len(members),
+                    at,
+                    _index(q_starts[members]),
+                    _index(k_starts[members]),
+                    int(members[0]),
+                )
             else:
-                yield Group(one, len(members), at, at, at)
+                yield Group(one, len(members), at, at, at, int(members[0]))
 
 
 def by_sequence(tensor: torch.Tensor, length: int, packed: bool) -> torch.Tensor:

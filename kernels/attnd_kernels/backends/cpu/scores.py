@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
@@ -18,9 +19,11 @@ from attnd_kernels.views import like_scores
 
 
 class ScoreChanges:
-    def __init__(self, problem: Problem, inputs: Tensors, dtype: torch.dtype) -> None:
-        """`dtype` is that of the scores: float32 or float64."""
-        self.dtype = dtype
+    def __init__(
+        self, problem: Problem, inputs: Tensors, dtype: torch.dtype, masked_from: Sequence[int] | None = None
+    ) -> None:
+        """`dtype` is that of the scores: float32 or float64. `masked_from` is as in `Paged`."""
+        self.dtype, self._masked_from = dtype, masked_from
         self._bias = like_scores(inputs["bias_values"], problem) if problem.bias == "elementwise" else None
         self._visible = like_scores(inputs["mask_values"], problem) if "mask_values" in inputs else None
         self._slopes: torch.Tensor | None = None
@@ -61,7 +64,14 @@ class ScoreChanges:
             added = bias.new_empty((*bias.shape[:2], *size), dtype=self.dtype).copy_(bias)
         else:
             added = torch.zeros((1, 1, *size), dtype=self.dtype, device="cpu")
-        if self._visible is not None:
+        if self._visible is not None and self._masked_from:
+            first = self._masked_from[group.first]
+            covered = torch.from_numpy(keys[keys >= first] - first)
+            visible = _rows(self._visible, group, heads, block)
+            visible = visible[..., covered if visible.shape[3] > 1 else covered * 0]
+            visible = pad(visible, (len(keys) - len(covered), 0), value=True)
+            added = torch.where(visible, added, -math.inf).contiguous()
+        elif self._visible is not None:
             visible = _part(self._visible, group, heads, block)
             added = torch.where(visible, added, -math.inf).contiguous()
         block.hide(added)
@@ -82,8 +92,11 @@ def _diagonals(values: torch.Tensor, buckets: torch.Tensor, positions: range, ke
 
 def _part(tensor: torch.Tensor, group: Group, heads: slice, block: Block) -> torch.Tensor:
     """A block of a tensor that broadcasts to the scores. Its axes of size 1 stay so."""
-    wanted = zip((group.sequences, heads, block.rows), tensor.shape, strict=False)
-    index = tuple(part if size > 1 else slice(None) for part, size in wanted)
     if tensor.shape[3] == 1:
-        return tensor[index]
-    return joined([tensor[(*index, span)] for span in block.spans], 3)
+        return _rows(tensor, group, heads, block)
+    return joined([_rows(tensor[..., span], group, heads, block) for span in block.spans], 3)
+
+
+def _rows(tensor: torch.Tensor, group: Group, heads: slice, block: Block) -> torch.Tensor:
+    wanted = zip((group.sequences, heads, block.rows), tensor.shape, strict=False)
+    return tensor[tuple(part if size > 1 else slice(None) for part, size in wanted)]

@@ -1,7 +1,8 @@
 """The half of a Triton back end that is the same for every kernel."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import count
 from threading import Lock
@@ -13,17 +14,20 @@ import triton.language as tl
 
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.compiler import Kernel
+from attnd_kernels.backends.gpu.compiler import Kernel, current_stream
 from attnd_kernels.backends.gpu.job import GpuJob, Tile, make_job
-from attnd_kernels.backends.gpu.launch import Tables, tables_for
+from attnd_kernels.backends.gpu.launch import Tables, tables_for, tables_in_slices
 from attnd_kernels.backends.gpu.mask_tiles import MaskClassifier
 from attnd_kernels.backends.gpu.merge import merge_kernel
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 # The first two arguments of every kernel that follows the plan.
 SIGNATURE = {"tables": ("i64",) * 3, "bases": ("i64",) * table.OPERANDS}
 INTERPRETER_LANES = 8
 GRAPH_COUNTERS = 1 << 16
+
+_ALREADY = nullcontext()
 
 
 class Variant(Hashable, Protocol):
@@ -41,31 +45,65 @@ class Variant(Hashable, Protocol):
     def short(self) -> bool: ...
 
 
+K = TypeVar("K", bound=Hashable)
 V = TypeVar("V", bound=Variant)
 
 
-class TritonBackend(Backend, Generic[V]):
-    merges_early = False  # needs Hopper's dependent launches
+class CompiledBackend(Backend, Generic[K]):
+    """Keeps the kernels of each variant."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._on_gpu = device.type == "cuda"
-        self._lanes = (
-            torch.cuda.get_device_properties(device).multi_processor_count
-            if self._on_gpu
-            else INTERPRETER_LANES
-        )
-        self._kernel = cache(self._make_kernel)
-        self._classifier = cache(MaskClassifier)
-        self._merger = cache(self._make_merger)
+        self._lanes, self._capability = INTERPRETER_LANES, 0
+        if self._on_gpu:
+            properties = torch.cuda.get_device_properties(device)
+            self._lanes = properties.multi_processor_count
+            self._capability = 10 * properties.major + properties.minor
+        self._kernels = cache(self._make_kernels)
+        self._shared_kernel = cache(lambda make, *arguments: make(*arguments))
         self._making = Lock()  # or two threads that miss those caches would each load a kernel of their own
         self._compiled: set[Hashable] = set()
+
+    @abstractmethod
+    def _variant(self, problem: Problem, inputs: Tensors) -> K: ...
+
+    @abstractmethod
+    def _make_kernels(self, variant: K) -> list[Kernel]: ...
+
+    def kernels(self, variant: K) -> list[Kernel]:
+        """The variant's kernel, then those that may run before and after it."""
+        with self._making:
+            return self._kernels(variant)
+
+    def is_compiled(self, variant: Hashable) -> bool:
+        return variant in self._compiled
+
+    def compile(self, variant: Hashable) -> None:
+        for kernel in self.kernels(cast(K, variant)):
+            kernel.load(self._device)
+        self._compiled.add(variant)
+        self.compiles = len(self._compiled)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        elsewhere = self._on_gpu and torch.cuda.current_device() != self._device.index
+        return torch.cuda.device(self._device) if elsewhere else _ALREADY
+
+    def _stream(self) -> int:
+        return current_stream(self._device)
+
+
+class TritonBackend(CompiledBackend[V]):
+    """For the kernels that follow the plan."""
+
+    merges_early = False  # needs Hopper's dependent launches
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._classifier = cache(MaskClassifier)
         self._in_graphs: list[object] = []
         self._graph_counters = torch.zeros(GRAPH_COUNTERS, dtype=torch.int32, device=device)
         self._graph_launches = count()
-
-    @abstractmethod
-    def _variant(self, problem: Problem, inputs: Tensors) -> V: ...
 
     @abstractmethod
     def _make_kernel(self, variant: V) -> Kernel: ...
@@ -76,54 +114,56 @@ class TritonBackend(Backend, Generic[V]):
     ) -> None:
         """Starts the kernel on all of the tables' work. `job` is any job of the batch."""
 
-    def prepare(self, problem: Problem, inputs: Tensors) -> GpuJob:
+    def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
         variant = self._variant(problem, inputs)
-        return make_job(problem, inputs, self.name, variant, variant.tile, self._lanes)
-
-    def kernels(self, variant: V) -> list[Kernel]:
-        """The variant's kernel, then those that may run before and after it."""
-        with self._making:
-            kernels = [self._kernel(variant)]
-            if variant.masked:
-                kernels += self._classifier(*variant.tile).kernels
-            if variant.short:
-                kernels.append(self._merger(variant.dtype, variant.v_width))
-        return kernels
-
-    def is_compiled(self, variant: Hashable) -> bool:
-        return variant in self._compiled
-
-    def compile(self, variant: Hashable) -> None:
-        for kernel in self.kernels(cast(V, variant)):
-            kernel.load(self._device)
-        self._compiled.add(variant)
-        self.compiles = len(self._compiled)
+        return make_job(problem, inputs, self.name, variant, variant.tile, self._lanes, paged)
 
     def run(self, jobs: Sequence[Job]) -> None:
-        if self._on_gpu and torch.cuda.current_device() != self._device.index:
-            with torch.cuda.device(self._device):
-                return self.run(jobs)
         batch = cast(Sequence[GpuJob], jobs)
+        rows = cast(V, batch[0].variant).tile.rows
+        with self._on_device():
+            self._classify(batch)  # first, so that the device works while the host plans
+            capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
+            tables, bases = tables_for(batch, rows, self._device, self._stream(), capturing)
+            if capturing:
+                tables = tables._replace(counter=self._graph_counter())
+                # The graph will read these long after the caches that own them have moved on.
+                self._in_graphs += [tables, *(job.cached for job in batch)]
+            self._start(batch[0], tables, bases)
+
+    def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
+        """The tiles are those of `run`, and so are the results."""
+        assert isinstance(job, GpuJob)
+        with self._on_device():
+            self._classify([job])
+            runs = list(tables_in_slices(job, cast(V, job.variant).tile, self._device, slices, self._lanes))
+        for index, (tables, bases) in enumerate(runs):
+            if index:
+                yield
+            with self._on_device():
+                self._start(job, tables, bases)
+
+    def _classify(self, batch: Sequence[GpuJob]) -> None:
         variant = cast(V, batch[0].variant)
-        stream = triton.runtime.driver.active.get_current_stream(self._device.index) if self._on_gpu else 0
-        if variant.masked:  # first, so that the device works while the host plans
+        if variant.masked:
             for job in batch:
                 if job.mask:
-                    self._classifier(*variant.tile).launch(job.mask, stream)
-        capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
-        tables, bases = tables_for(batch, variant.tile.rows, self._device, stream, capturing)
-        if capturing:
-            tables = tables._replace(counter=self._graph_counter())
+                    self._classifier(*variant.tile).launch(job.mask, self._stream())
+
+    def _start(self, job: GpuJob, tables: Tables, bases: tuple[int, ...]) -> None:
+        kernels, stream = self._kernels(job.variant), self._stream()
         if tables.work_count:
-            self._launch(self._kernel(variant), batch[0], tables, bases, stream)
+            self._launch(kernels[0], job, tables, bases, stream)
         if tables.merge_count:
-            self._merger(variant.dtype, variant.v_width).launch(
-                tables.merge_count, stream, tables.merges, bases
-            )
-        if capturing:
-            # The graph will read these long after the caches that own them have moved on.
-            self._in_graphs += [tables, *(job.cached for job in batch)]
-        return None
+            kernels[-1].launch(tables.merge_count, stream, tables.merges, bases)
+
+    def _make_kernels(self, variant: V) -> list[Kernel]:
+        kernels = [self._make_kernel(variant)]
+        if variant.masked:
+            kernels += self._classifier(*variant.tile).kernels
+        if variant.short:
+            kernels.append(self._shared_kernel(self._make_merger, variant.dtype, variant.v_width))
+        return kernels
 
     def _graph_counter(self) -> int:
         """A graph may be replayed on any stream, beside other users of its tables, so it counts alone."""

@@ -44,8 +44,10 @@ class Kernel:
         return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
 
     def load(self, device: torch.device) -> None:
+        if INTERPRETED or self._binary:
+            return
         with self._loading:
-            if INTERPRETED or self._binary:
+            if self._binary:
                 return
             major, minor = torch.cuda.get_device_capability(device)
             binary = self.build(10 * major + minor)
@@ -72,12 +74,15 @@ class Kernel:
         )
 
 
+def current_stream(device: torch.device) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
+
+
 @cache
 def _source_digest() -> str:
-    backends = Path(__file__).parent.parent
-    files = sorted(
-        file for package in ("gpu", "hopper", "portable") for file in (backends / package).glob("*.py")
-    )
+    backends, packages = Path(__file__).parent.parent, ("gpu", "hopper", "portable", "decode")
+    files = sorted(file for package in packages for file in (backends / package).glob("*.py"))
+    files.append(backends.parent / "pages.py")
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -12,6 +12,7 @@ from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import sequences, table
 from attnd_kernels.backends.gpu.mask_tiles import MaskTiles, allocate_mask
 from attnd_kernels.backends.gpu.operands import Operand
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 _ADDRESSES = struct.Struct(f"<{table.OPERANDS}q")
@@ -36,6 +37,57 @@ class GpuJob(Job):
     cached: torch.Tensor | None  # what its bias reads that a cache may own
 
 
+class Packed(NamedTuple):
+    addresses: tuple[int, ...]
+    fields: bytes  # the row after the addresses
+    row: bytes
+
+
+class JobRow:
+    """What every kernel needs of a request. Each adds its own scratch, and its form of `mask_values`."""
+
+    def __init__(self, problem: Problem, inputs: Tensors, paged: Paged | None) -> None:
+        q = inputs["q"]
+        self.problem, self.bias_kind = problem, forms.bias_kind(problem, inputs)
+        self.outputs, operands = forms.allocate_outputs(problem, q)
+        self.operands = operands
+        operands[table.Q] = forms.vector_rows(q, problem.layout)
+        if paged:
+            operands[table.K] = forms.operand(paged.pages.k, "_hsd")
+            operands[table.V] = forms.operand(paged.pages.v, "_hsd")
+        else:
+            operands[table.K] = forms.vector_rows(inputs["k"], problem.layout)
+            operands[table.V] = forms.vector_rows(inputs["v"], problem.v_layout)
+        if "sink_logits" in inputs:
+            operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
+
+        self.bias_step = self.mask_step = 1
+        self.reach, self.shares_bias = 0, False
+        self.cached: torch.Tensor | None = None
+        if problem.bias == "alibi":
+            operands[table.SLOPES] = forms.slopes(problem, inputs.get("alibi_slopes"), q.device)
+            self.cached = operands[table.SLOPES].tensor
+        elif problem.relative:
+            by_distance = forms.by_distance(problem, problem.relative, inputs["bias_values"])
+            operands[table.BIAS], self.reach, self.cached = by_distance
+        elif problem.bias == "elementwise":
+            values, self.bias_step = forms.tile_readable(inputs["bias_values"], problem)
+            operands[table.BIAS] = forms.broadcast(values)
+            self.shares_bias = values.shape[0] < problem.batch and min(values.shape[1:3]) > 1
+
+    def pack(self) -> Packed:
+        problem = self.problem
+        addresses, strides, present = [0] * table.OPERANDS, [0] * (3 * table.OPERANDS), 0
+        for name, found in self.operands.items():
+            addresses[name] = found.tensor.data_ptr()
+            strides[3 * name : 3 * name + 3] = found.strides
+            present |= 1 << name
+        sizes = forms.round_up(problem.head_dim, table.ALIGN), forms.round_up(problem.v_head_dim, table.ALIGN)
+        extras = self.bias_kind, self.bias_step, self.mask_step, self.reach
+        fields = _FIELDS.pack(*strides, present, *sizes, *extras, problem.scale, problem.softcap)
+        return Packed(tuple(addresses), fields, _ADDRESSES.pack(*addresses) + fields)
+
+
 def make_job(
     problem: Problem,
     inputs: Tensors,
@@ -43,73 +95,52 @@ def make_job(
     variant: Hashable,
     tile: Tile,
     lanes: int,
+    paged: Paged | None = None,
 ) -> GpuJob:
     """`lanes` is how many tiles the device runs at once."""
-    q = inputs["q"]
-    outputs, operands = forms.allocate_outputs(problem, q)
-    operands[table.Q] = forms.vector_rows(q, problem.layout)
-    operands[table.K] = forms.vector_rows(inputs["k"], problem.layout)
-    operands[table.V] = forms.vector_rows(inputs["v"], problem.v_layout)
-    if "sink_logits" in inputs:
-        operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
-
-    bias_step, reach, shares_bias, cached = 1, 0, False, None
-    if problem.bias == "alibi":
-        operands[table.SLOPES] = forms.slopes(problem, inputs.get("alibi_slopes"), q.device)
-        cached = operands[table.SLOPES].tensor
-    elif problem.relative:
-        operands[table.BIAS], reach, cached = forms.by_distance(
-            problem, problem.relative, inputs["bias_values"]
-        )
-    elif problem.bias == "elementwise":
-        values, bias_step = forms.tile_readable(inputs["bias_values"], problem)
-        operands[table.BIAS] = forms.broadcast(values)
-        shares_bias = values.shape[0] < problem.batch and min(values.shape[1:3]) > 1
-
-    mask = None
+    q, parts = inputs["q"], JobRow(problem, inputs, paged)
+    operands, mask = parts.operands, None
     if is_masked(problem, inputs):
-        mask = allocate_mask(*forms.tile_readable(inputs["mask_values"], problem), problem.keys, *tile)
+        visible = inputs["mask_values"]
+        if paged and paged.masked_from:
+            visible = forms.over_all_keys(visible, problem, paged.masked_from)
+        mask = allocate_mask(*forms.tile_readable(visible, problem), problem.keys, *tile)
         operands[table.MASK_TILES] = forms.broadcast(mask.lists)
         operands[table.MASK_BITS] = forms.broadcast(mask.bits)
+        parts.mask_step = mask.key_step
 
-    head_dims = [forms.round_up(size, table.ALIGN) for size in (problem.head_dim, problem.v_head_dim)]
     short = sequences.is_short(problem)
     # A tile has one list of `mask_values` and one block of a dense bias, so these keep heads apart.
     packs = problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1))
     rows = sequences.describe(problem, problem.heads // problem.kv_heads if short and packs else 1)
-    if short and "probs" not in outputs:
+    if paged:
+        operands[table.PAGES], rows[:, table.K_INDEX] = forms.page_tables(paged, problem)
+    if short and "probs" not in parts.outputs:
         rows = sequences.split_keys(rows, problem, tile.rows, lanes)
     if len(rows) > problem.batch:
         lengths = rows[rows[:, table.SPLITS] > 1, table.SQ]
         shape = len(lengths), problem.heads, int(lengths.max())
-        for name, width in (table.PARTIAL, head_dims[1]), (table.STATS, 2):
+        for name, width in (table.PARTIAL, forms.round_up(problem.v_head_dim, table.ALIGN)), (table.STATS, 2):
             scratch = q.new_empty((*shape, width), dtype=torch.float32)
             operands[name] = forms.operand(scratch, "bhsd")
 
-    addresses, strides, present = [0] * table.OPERANDS, [0] * (3 * table.OPERANDS), 0
-    for name, found in operands.items():
-        addresses[name] = found.tensor.data_ptr()
-        strides[3 * name : 3 * name + 3] = found.strides
-        present |= 1 << name
-    kind, mask_step = forms.bias_kind(problem, inputs), mask.key_step if mask else 1
-    fields = _FIELDS.pack(
-        *strides, present, *head_dims, kind, bias_step, mask_step, reach, problem.scale, problem.softcap
-    )
+    addresses, fields, row = parts.pack()
     return GpuJob(
         problem=problem,
         inputs=inputs,
-        outputs=outputs,
+        outputs=parts.outputs,
         backend=backend,
         variant=variant,
         batch_key=variant,
+        paged=paged,
         operands=operands,
-        addresses=tuple(addresses),
+        addresses=addresses,
         fields=fields,
-        row=_ADDRESSES.pack(*addresses) + fields,
+        row=row,
         sequences=rows.tobytes(),
         mask=mask,
-        shares_bias=shares_bias,
-        cached=cached,
+        shares_bias=parts.shares_bias,
+        cached=parts.cached,
     )
 
 

@@ -1,15 +1,16 @@
 """Plans a batch and puts its tables on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.job import NO_ADDRESSES, GpuJob, row_from_bases
+from attnd_kernels.backends.gpu.job import NO_ADDRESSES, GpuJob, Tile, row_from_bases
 from attnd_kernels.backends.gpu.operands import round_up
-from attnd_kernels.backends.gpu.plan import Plan, make_plan
+from attnd_kernels.backends.gpu.plan import Plan, Table, cut_work, make_plan, read_sequences
 from attnd_kernels.backends.gpu.quick_plan import make_quick_plan
 from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
 
@@ -73,8 +74,24 @@ def tables_for(
     return tables, first.addresses
 
 
+def tables_in_slices(
+    job: GpuJob, tile: Tile, device: torch.device, slices: int, lanes: int
+) -> Iterator[tuple[Tables, tuple[int, ...]]]:
+    """As `tables_for`, cut into runs of about equal work. The last has the rows to merge."""
+    plan = make_plan([job.sequences], tile.rows, _key_bytes(job), job.shares_bias)
+    tables = _upload([row_from_bases(job)], [job.sequences], plan, device)
+    *shared, start = tables.work
+    at_work = start - tables.staging.address
+    work: Table = np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, tables.staging.content, at_work)
+    cuts = cut_work(read_sequences([job.sequences])[0], work, tile, slices, lanes)
+    for first, stop in pairwise(cuts):
+        run = shared[0], shared[1], start + first * table.WORK_BYTES
+        merge_count = tables.merge_count if stop == plan.work_count else 0
+        yield tables._replace(work=run, work_count=stop - first, merge_count=merge_count), job.addresses
+
+
 def _key_bytes(job: GpuJob) -> int:
-    return (job.problem.head_dim + job.problem.v_head_dim) * job.inputs["k"].element_size()
+    return (job.problem.head_dim + job.problem.v_head_dim) * job.inputs["q"].element_size()
 
 
 def _upload(

@@ -6,7 +6,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, read_ending, within
-from attnd_kernels.backends.gpu.work import address, pointer, read_work, vector_pointer
+from attnd_kernels.backends.gpu.work import Work, address, pointer, read_work, vector_pointer
 
 
 @triton.jit
@@ -18,13 +18,28 @@ def merge_kernel(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """An EARLY launch starts, and reads its tables, while the kernel before it still runs."""
     work = read_work(tables, bases, tl.program_id(0))
+    strides = work.job + table.STRIDES
+    partial = address(work, table.PARTIAL, work.head, work.row), tl.load(strides + 3 * table.PARTIAL)
+    stats = address(work, table.STATS, work.head, work.row), tl.load(strides + 3 * table.STATS)
+    merge_row(work, partial, stats, DTYPE, WIDTH, BLOCK, EARLY)
+
+
+@triton.jit
+def merge_row(
+    work: Work,
+    partial: tl.tuple,
+    stats: tl.tuple,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`partial` and `stats` are each the first split's address, and the bytes from one split to the next.
+
+    An EARLY launch starts, and reads its tables, while the kernel before it still runs.
+    """
     splits = tl.load(work.sequence + table.SPLITS)
-    stats = address(work, table.STATS, work.head, work.row)
-    partial = address(work, table.PARTIAL, work.head, work.row)
-    stats_stride = tl.load(work.job + table.STRIDES + 3 * table.STATS)
-    partial_stride = tl.load(work.job + table.STRIDES + 3 * table.PARTIAL)
     column = tl.arange(0, WIDTH)
     inside = within(work, table.V_HEAD_DIM, column)
     ending = read_ending(work, work.head)
@@ -40,8 +55,8 @@ def merge_kernel(
     for first in range(0, splits, BLOCK):
         split = first + tl.arange(0, BLOCK)
         live = split < splits
-        pairs = pointer(stats + split * stats_stride, tl.float32)
-        rows = vector_pointer(partial + split * partial_stride, tl.float32)
+        pairs = pointer(stats[0] + split * stats[1], tl.float32)
+        rows = vector_pointer(partial[0] + split * partial[1], tl.float32)
         maxima = tl.load(pairs, mask=live, other=LOWEST)
         parts = tl.load(rows[:, None] + column[None, :], mask=live[:, None] & inside[None, :], other=0.0)
         top = tl.maximum(maximum, tl.max(maxima))

@@ -1,16 +1,20 @@
 """Brings a request's tensors into the forms that the kernels read. Well-formed ones are not copied."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.narrowing import narrowed
+from attnd_kernels.pages import PAGE_TOKENS, Paged
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.ranges import Ints
 from attnd_kernels.spec.relative import Relative
 from attnd_kernels.views import canonical, like_scores
 
@@ -120,6 +124,23 @@ def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor,
     if values.stride(3) == 1 and values.shape[3] % vector == 0 and _is_aligned(broadcast(values)):
         return values, 1
     return _padded(values, vector), 1
+
+
+def page_tables(paged: Paged, problem: Problem) -> tuple[Operand, Ints]:
+    """The sequences' tables end to end on the device, and where each starts."""
+    counts = -(-problem.ranges.sk // PAGE_TOKENS)
+    tables = [its[:count] for its, count in zip(paged.tables, counts.tolist(), strict=True)]
+    entries = torch.from_numpy(np.concatenate([*tables, np.zeros(1, np.int32)]))
+    return Operand(entries.to(paged.pages.k.device), (4, 0, 0)), counts.cumsum() - counts
+
+
+def over_all_keys(visible: torch.Tensor, problem: Problem, masked_from: Sequence[int]) -> torch.Tensor:
+    """`mask_values` that covers each sequence's last keys, as one that also shows all before them."""
+    visible = like_scores(visible, problem).expand(problem.batch, -1, -1, -1)
+    whole = visible.new_ones((*visible.shape[:3], round_up(problem.keys, VECTOR_BYTES)))
+    for index, (first, stop) in enumerate(zip(masked_from, problem.ranges.sk.tolist(), strict=True)):
+        whole[index, :, :, first:stop] = visible[index, :, :, : stop - first]
+    return whole[tuple(slice(None) if axis in problem.score_axes else 0 for axis in "bh")]
 
 
 def round_up(size: int, multiple: int) -> int:

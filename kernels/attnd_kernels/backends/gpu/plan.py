@@ -85,6 +85,17 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     return work
 
 
+def cut_work(sequences: Table, work: Table, tile: tuple[int, int], slices: int, lanes: int) -> list[int]:
+    """The bounds of at most `slices` runs of about equal work, each of whole rounds of `lanes` tiles."""
+    rows, tile_keys = tile
+    fields = sequences.T.astype(np.int64).take(work[:, table.SEQUENCE], axis=1)
+    ranges, pack, row = KeyRanges(*fields[: table.INDEX]), fields[table.PACK], work[:, table.ROW]
+    keys = np.maximum(ranges.stop((row + (rows - 1)) // pack) - ranges.start(row // pack), 0) + ranges.sinks
+    done = (keys // fields[table.SPLITS] + tile_keys).cumsum()
+    cuts = done.searchsorted(np.linspace(0, done.max(initial=0), slices, endpoint=False)) // lanes * lanes
+    return [*np.unique(cuts).tolist(), len(work)]
+
+
 def list_merges(sequences: Table, jobs: Ints) -> Table:
     """A row of the work table for each row of each head whose keys were split. It names the first split."""
     (split,) = ((sequences[:, table.SPLITS] > 1) & (sequences[:, table.SPLIT] == 0)).nonzero()

@@ -5,11 +5,11 @@ Lengths, masks, strides and scales are all data here, so that none of them cause
 
 # Operands: the tensors that a job may have.
 Q, OUT, LSE = 0, 1, 2  # indexed by a sequence's Q_INDEX
-K, V = 3, 4  # by its K_INDEX
-PARTIAL, STATS = 5, 6  # by its PART: a split's unnormalised output; its maximum and sum
-PROBS, BIAS, SLOPES, SINK_LOGITS = 7, 8, 9, 10  # by its INDEX, as are the next two
-MASK_TILES, MASK_BITS = 11, 12  # `mask_values`, as `mask_tiles.py` digests it
-OPERANDS = 13
+K, V, PAGES = 3, 4, 5  # by its K_INDEX. With PAGES, a page table, K and V are those of a page at unit 0.
+PARTIAL, STATS = 6, 7  # by its PART: a split's unnormalised output; its maximum and sum
+PROBS, BIAS, SLOPES, SINK_LOGITS = 8, 9, 10, 11  # by its INDEX, as are the next two
+MASK_TILES, MASK_BITS = 12, 13  # `mask_values`, as `mask_tiles.py` digests it
+OPERANDS = 14
 
 # A job is a row of int64. It starts with each operand's address, which counts from the launch's base
 # for that operand; then come each operand's strides in bytes, for sequence, head and row.
@@ -30,7 +30,7 @@ NO_BIAS, ALIBI, RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16 = range(6
 # A sequence, or one split of its keys, is a row of int32. It starts with the fields of `KeyRanges`.
 SQ, SK, SHIFT, LOW, HIGH, CHUNK, PREFIX, SINKS = range(8)
 INDEX = 8  # in its request
-Q_INDEX, K_INDEX = 9, 10  # the same; or its first token where sequences are packed
+Q_INDEX, K_INDEX = 9, 10  # the same; or its first token where sequences are packed; or its first page
 HEADS = 11
 GROUP = 12  # query heads for each key head
 PACK = 13  # query heads whose rows interleave in one tile: 1 or GROUP

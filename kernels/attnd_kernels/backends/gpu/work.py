@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnd_kernels import pages as paging
 from attnd_kernels.backends.gpu import table
 
 
@@ -74,7 +75,7 @@ def address(work: Work, operand: tl.constexpr, head: tl.tensor, row: tl.tensor) 
     """Where a row of an operand starts, in 64 bits. `head` and `row` are scalars or vectors."""
     if operand <= table.LSE:
         index = tl.load(work.sequence + table.Q_INDEX)
-    elif operand <= table.V:
+    elif operand <= table.PAGES:
         index = tl.load(work.sequence + table.K_INDEX)
     elif operand <= table.STATS:
         index = tl.load(work.sequence + table.PART)
@@ -88,6 +89,20 @@ def address(work: Work, operand: tl.constexpr, head: tl.tensor, row: tl.tensor) 
 @triton.jit
 def key_head(work: Work) -> tl.tensor:
     return work.head // tl.load(work.sequence + table.GROUP)
+
+
+@triton.jit
+def find_pages(work: Work) -> tl.tuple:
+    """The sequence's page table, and whether it has one."""
+    return pointer(address(work, table.PAGES, 0, 0), tl.int32), has(work, table.PAGES)
+
+
+@triton.jit
+def find_key(pages: tl.tuple, key: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """Where a key is, from the start of K or V: the bytes to its page, and its row there."""
+    entries, paged = pages
+    unit = tl.load(entries + key // paging.PAGE_TOKENS, mask=paged & exists, other=0)
+    return unit.to(tl.int64) * paging.UNIT, tl.where(paged, key & (paging.PAGE_TOKENS - 1), key)
 
 
 @triton.jit
@@ -135,6 +150,23 @@ def key_stop(work: Work, row: tl.tensor) -> tl.tensor:
 def plan_walk(
     work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor
 ) -> Walk:
+    walk = whole_walk(work, ROWS, KEYS, PACKED, masked)
+    if PACKED:  # only short queries are split
+        walk = share_walk(walk, tl.load(work.sequence + table.SPLIT), tl.load(work.sequence + table.SPLITS))
+    return walk
+
+
+@triton.jit
+def share_walk(walk: Walk, split: tl.tensor, splits: tl.tensor) -> Walk:
+    share, spare = walk.steps // splits, walk.steps % splits
+    first, steps = split * share + tl.minimum(split, spare), share + (split < spare).to(tl.int32)
+    return Walk(first, steps, walk.lead, walk.gap, walk.mask_tiles)
+
+
+@triton.jit
+def whole_walk(
+    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor
+) -> Walk:
     """Ranges never move left as rows go down, so a tile's first and last rows bound all that it sees."""
     first_row, last_row = row_span(work, 0, ROWS, PACKED)
     start, stop = key_start(work, first_row), key_stop(work, last_row)
@@ -148,13 +180,7 @@ def plan_walk(
         begin = tl.load(mask_tiles + 2 * begin)
         end = tl.load(mask_tiles + 2 * end)
     steps = lead + end - begin
-    first = steps * 0
-    if PACKED:  # only short queries are split
-        split, splits = tl.load(work.sequence + table.SPLIT), tl.load(work.sequence + table.SPLITS)
-        share, spare = steps // splits, steps % splits
-        first = split * share + tl.minimum(split, spare)
-        steps = share + (split < spare).to(tl.int32)
-    return Walk(first, steps, lead, begin - lead, mask_tiles)
+    return Walk(steps * 0, steps, lead, begin - lead, mask_tiles)
 
 
 @triton.jit

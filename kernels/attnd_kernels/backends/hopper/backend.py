@@ -18,6 +18,7 @@ from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.config import Config, Constants
 from attnd_kernels.backends.hopper.copy_engine import anchor, descriptor
 from attnd_kernels.backends.hopper.kernel import hopper_kernel
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 # The kernel takes a row's maximum before it scales, and divides ALiBi's slopes by the scale.
@@ -63,8 +64,8 @@ class HopperBackend(TritonBackend[Config]):
             for short in (False, True)
         ]
 
-    def prepare(self, problem: Problem, inputs: Tensors) -> GpuJob:
-        job = super().prepare(problem, inputs)
+    def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
+        job = super().prepare(problem, inputs, paged)
         found = job.operands
         strides = [found[name].strides[2] if name in found else 0 for name in _COPIED]
         sizes = round_up(problem.head_dim, table.ALIGN), round_up(problem.v_head_dim, table.ALIGN)

@@ -71,13 +71,14 @@ def load_values(bases: gl.tuple, shared: Shared, v_from: gl.tuple, C: gl.constex
 def _find_keys(work: Work, operand: gl.constexpr) -> gl.tuple:
     """This and the next are all that know where K and V live."""
     start, stride = find_rows(work, operand, wk.key_head(work), 0)
-    return start, stride, gl.load(work.sequence + table.SK)
+    return start, stride, gl.load(work.sequence + table.SK), wk.find_pages(work)
 
 
 @gluon.jit
 def _load_key_tile(ring: Ring, n: gl.tensor, source: gl.tuple, keys: gl.tuple, key: gl.tensor) -> None:
-    start, stride, length = keys
-    _load(ring, n, source, start + key * stride, stride, length - key, 0)
+    start, stride, length, pages = keys
+    page, row = wk.find_key(pages, key, key < length)
+    _load(ring, n, source, start + page + row * stride, stride, length - key, 0)
 
 
 @gluon.jit

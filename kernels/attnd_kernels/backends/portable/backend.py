@@ -56,6 +56,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
             or problem.softcap > 0
             or "mask_values" in inputs
             or "probs" in problem.outputs
+            or "k" not in inputs
         )
         return PortableVariant(problem.dtype, width, rich)
 

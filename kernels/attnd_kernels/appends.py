@@ -1,0 +1,63 @@
+"""Writes many requests' new keys and values to their pages at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnd_kernels.backends.gpu.operands import Operand, vector_rows
+from attnd_kernels.pages import Pages, PageTable, Part, as_bits
+from attnd_kernels.spec.problem import Problem
+
+
+class NewTokens:
+    """A request's k and v."""
+
+    def __init__(self, pages: Pages, k: Operand, v: Operand) -> None:
+        """Their rows are as long as those of the pages."""
+        self.pages, self.k, self.v = pages, k, v
+        self.addresses = k.tensor.data_ptr(), v.tensor.data_ptr()
+
+    @classmethod
+    def of(cls, pages: Pages, problem: Problem, k: torch.Tensor, v: torch.Tensor) -> "NewTokens":
+        return cls(pages, vector_rows(k, problem.layout), vector_rows(v, problem.v_layout))
+
+    def sequence(self, part: Part, index: int, count: int) -> torch.Tensor:
+        """`[count, heads, head size]`."""
+        shape = self.pages.shape
+        (tensor, strides), size = (self.k, shape.head_dim) if part == "k" else (self.v, shape.v_head_dim)
+        sequence, head, row = (stride // tensor.element_size() for stride in strides)
+        start = int(tensor.storage_offset()) + index * sequence
+        return tensor.as_strided((count, shape.kv_heads, size), (row, head, 1), start)
+
+
+class Append(NamedTuple):
+    """One sequence's new tokens, and where they go."""
+
+    tokens: NewTokens
+    sequence: int  # its index; or its first token where sequences are packed
+    table: PageTable
+    start: int
+    length: int
+
+    def is_in_place(self) -> bool:
+        """Whether the pages hold these very bits already."""
+        where = np.arange(self.start, self.start + self.length)
+        return all(
+            torch.equal(
+                as_bits(self.tokens.pages.read(part, self.table, where)),
+                as_bits(self.tokens.sequence(part, self.sequence, self.length)),
+            )
+            for part in _PARTS
+        )
+
+
+_PARTS: tuple[Part, Part] = "k", "v"
+
+
+def append_with_torch(appends: Sequence[Append]) -> None:
+    for tokens, sequence, table, start, length in appends:
+        where = np.arange(start, start + length)
+        for part in _PARTS:
+            tokens.pages.write(part, table, where, tokens.sequence(part, sequence, length))

@@ -1,0 +1,185 @@
+"""Launches the decode kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import torch
+
+from attnd_kernels.backends.base import Job, Tensors
+from attnd_kernels.backends.decode import records, tuning
+from attnd_kernels.backends.decode.kernel import decode_kernel, merge_kernel
+from attnd_kernels.backends.decode.records import Record, Recorder
+from attnd_kernels.backends.gpu import operands as forms
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
+from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
+from attnd_kernels.backends.gpu.job import JobRow
+from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
+from attnd_kernels.backends.portable.tuning import WIDTHS
+from attnd_kernels.pages import Paged
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.views import like_scores
+
+_SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
+_ENTRY_BYTES = 4 * records.ENTRY_FIELDS
+MERGE_BLOCK = 4096  # floats that a program of the merge reads at once
+
+
+class DecodeVariant(NamedTuple):
+    dtype: str
+    width: int  # of q, k and v
+    rich: bool  # takes softcap, biases and `mask_values`
+    settings: tuning.Settings
+
+
+@dataclass(slots=True, eq=False)
+class DecodeJob(Job):
+    parts: JobRow
+    row: bytes
+    recorder: Recorder
+    records: list[Record]
+
+
+class Launch(NamedTuple):
+    """A batch whose tables are on the device."""
+
+    variant: DecodeVariant
+    work: tuple[int, int, int]  # the addresses of the jobs, the records and the work
+    work_count: int
+    merges: tuple[int, int, int]
+    merge_count: int
+    scratch: tuple[int, int]
+    held: tuple[Staging, torch.Tensor | None]
+
+
+class DecodeBackend(CompiledBackend[DecodeVariant]):
+    name = "decode"
+
+    def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
+        if "k" in inputs:
+            return "takes only keys that lie in pages"
+        if problem.dtype == "float64":
+            return "does not take float64"
+        if "probs" in problem.outputs:
+            return "does not return probs"
+        if problem.rows > 1 and _packed_rows(problem) > tuning.MOST_ROWS:
+            return f"takes at most {tuning.MOST_ROWS} rows for each key head"
+        return None
+
+    def common_variants(self) -> list[DecodeVariant]:
+        return [
+            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows))
+            for dtype in ("float32", "float16", "bfloat16")
+            for width in (64, 128)
+            for rich, rows in ((False, 1), (True, 1), (True, tuning.MOST_ROWS))
+        ]
+
+    def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> DecodeJob:
+        assert paged is not None
+        variant = self._variant(problem, inputs)
+        parts = JobRow(problem, inputs, paged)
+        masked_from: Sequence[int] = [table.NO_KEY] * problem.batch
+        if "mask_values" in inputs:
+            visible = like_scores(inputs["mask_values"], problem)
+            parts.operands[table.MASK_BITS] = forms.broadcast(visible)
+            parts.mask_step = visible.stride(3) if visible.shape[3] > 1 else 0
+            masked_from = paged.masked_from or [0] * problem.batch
+
+        recorder = Recorder(problem.heads, problem.heads // problem.kv_heads, variant.settings, self._lanes)
+        made, token = [], 0
+        for index, ranges in enumerate(problem.ranges.each()):
+            q_index = token if problem.packed else index
+            made.append(recorder.record(ranges, index, q_index, paged.tables[index], masked_from[index]))
+            token += ranges[0]
+        arguments = problem, inputs, parts.outputs, self.name, variant, variant
+        return DecodeJob(*arguments, parts, parts.pack().row, recorder, made, paged=paged)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        with self._on_device():
+            self.launch(self.upload(jobs))
+
+    def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
+        with self._on_device():
+            launch = self.upload([job], lasting=True)
+        step = max(-(-launch.work_count // slices), 1)
+        step += -step % (launch.variant.settings.split_waves * self._lanes)
+        for first in range(0, launch.work_count, step):
+            if first:
+                yield
+            with self._on_device():
+                self.launch(launch, first, step)
+
+    def upload(self, jobs: Sequence[Job], lasting: bool = False) -> Launch:
+        """Unless it is `lasting`, the result serves only until this thread's next upload."""
+        batch = cast(Sequence[DecodeJob], jobs)
+        variant = cast(DecodeVariant, batch[0].variant)
+        plan = records.make_plan([job.records for job in batch])
+        content = b"".join([plan.work, plan.merges, *(job.row for job in batch), plan.records])
+        size = len(content)
+        staging = (
+            Staging(size, self._device)
+            if lasting
+            else for_one_launch(size, self._device, self._stream(), self.name)
+        )
+        staging.content.data[:size] = content
+        staging.send()
+        merges = staging.address + len(plan.work)
+        shared = merges + len(plan.merges), staging.address + size - len(plan.records)
+
+        scratch, partial = None, 0
+        if plan.scratch_rows:
+            floats = plan.scratch_rows * (variant.width + 2)
+            scratch = torch.empty(floats, dtype=torch.float32, device=self._device)
+            partial = scratch.data_ptr()
+        return Launch(
+            variant,
+            (*shared, staging.address),
+            len(plan.work) // _ENTRY_BYTES,
+            (*shared, merges),
+            len(plan.merges) // _ENTRY_BYTES,
+            (partial, partial + 4 * plan.scratch_rows * variant.width),
+            (staging, scratch),
+        )
+
+    def launch(self, launch: Launch, first: int = 0, most: int | None = None) -> None:
+        """Starts the tiles from `first` on; and the merge, if the last is among them."""
+        (kernel, merger), stream = self._kernels(launch.variant), self._stream()
+        left = launch.work_count - first
+        count = left if most is None else min(left, most)
+        if count:
+            kernel.launch(count, stream, launch.work, launch.scratch, first)
+        if launch.merge_count and count == left:
+            merger.launch(launch.merge_count, stream, launch.merges, launch.scratch)
+
+    def _variant(self, problem: Problem, inputs: Tensors) -> DecodeVariant:
+        width = next(width for width in WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
+        rows = _packed_rows(problem)
+        rich = problem.bias != "none" or problem.softcap > 0 or "mask_values" in inputs
+        # Many rows are mostly a draft tree, so one kernel serves them all.
+        rich = rich or rows > tuning.FEW_ROWS
+        return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
+
+    def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
+        settings, early = variant.settings, self._capability >= 90
+        constants = {
+            "DTYPE": triton_dtype(variant.dtype),
+            "ROWS": settings.rows,
+            "KEYS": settings.keys,
+            "WIDTH": variant.width,
+            "RICH": variant.rich,
+            "PRECISION": "ieee" if INTERPRETED else settings.precision,
+            "EARLY": early,
+        }
+        options = {"num_warps": settings.warps, "num_stages": settings.stages}
+        kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
+        return [kernel, self._shared_kernel(_make_merger, variant.dtype, variant.width, early)]
+
+
+def _make_merger(dtype: str, width: int, early: bool) -> Kernel:
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": MERGE_BLOCK // width, "EARLY": early}
+    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=2, launch_pdl=early)
+
+
+def _packed_rows(problem: Problem) -> int:
+    return problem.rows * (problem.heads // problem.kv_heads)

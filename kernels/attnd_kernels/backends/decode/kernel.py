@@ -1,0 +1,130 @@
+"""One program for each split of each key head's keys, with all its query heads' rows in one tile.
+
+A step's lengths are new every time, so its tables must be cheap to make. A sequence is one record, which
+holds its pages too; all its entries in the work table are the same, and a program works out the rest.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from attnd_kernels.backends.decode import records
+from attnd_kernels.backends.gpu import scores as sc
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import work as wk
+from attnd_kernels.backends.gpu.merge import merge_row
+from attnd_kernels.backends.gpu.scores import HIDDEN, LOWEST
+from attnd_kernels.backends.gpu.work import Work
+from attnd_kernels.backends.portable import tiles
+
+_NO_BASES = tl.constexpr((0,) * table.OPERANDS)  # jobs hold whole addresses
+
+
+@triton.jit
+def decode_kernel(
+    tables: tl.tuple,
+    scratch: tl.tuple,
+    first: tl.tensor,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RICH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`scratch` has the addresses of the splits' outputs and sums. The launch starts at the entry `first`."""
+    if EARLY:
+        gdc_launch_dependents()
+    job, sequence, place, part = _read_entry(tables, first + tl.program_id(0))
+    group = tl.load(sequence + table.GROUP)
+    key_heads, packed_rows = tl.load(sequence + table.HEADS) // group, tl.load(sequence + table.SQ) * group
+    row_tiles, splits = tl.cdiv(packed_rows, ROWS), tl.load(sequence + table.SPLITS)
+    # Key heads go fastest, since they lie side by side in a page.
+    key_head, row_tile, split = (
+        place % key_heads,
+        place // key_heads % row_tiles,
+        place // key_heads // row_tiles,
+    )
+    work = Work(_NO_BASES, job, sequence, key_head * group, row_tile * ROWS)
+
+    head, row = wk.locate(work, tl.arange(0, ROWS), True)
+    live, dim = wk.is_live(work, row), tl.arange(0, WIDTH)[None, :]
+    q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
+    q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
+    walk = wk.share_walk(wk.whole_walk(work, ROWS, KEYS, True, False), split, splits)
+    k_rows = tiles.key_rows(work, table.K, table.HEAD_DIM, dim)
+    v_rows = tiles.key_rows(work, table.V, table.V_HEAD_DIM, dim)
+    scale, interior = wk.job_float(work, table.SCALE), tiles.interior(work, ROWS)
+    column = tl.arange(0, KEYS)[None, :]
+
+    maximum, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    out = tl.zeros((ROWS, WIDTH), tl.float32)
+    for step in range(walk.steps):
+        key = wk.key_tile(walk, step, KEYS, False)[0]
+        place_of_key = wk.find_key((sequence + records.PAGES, True), key, True)
+        k = tiles.load_keys(k_rows, key, place_of_key, KEYS, DTYPE)
+        scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
+        if RICH:
+            scores = _hide_masked(tiles.change(scores, work, head, row, key, column), work, head, row, key)
+        scores = tiles.hide_edges(scores, work, row, key, column, interior)
+        weights, decay, maximum, total = tiles.weigh(scores, maximum, total)
+        out = tiles.add_values(
+            out, weights, decay, tiles.load_keys(v_rows, key, place_of_key, KEYS, DTYPE), PRECISION
+        )
+
+    if splits > 1:
+        slot = part + ((split * key_heads + key_head) * packed_rows + work.row + tl.arange(0, ROWS)).to(
+            tl.int64
+        )
+        stats = wk.pointer(scratch[1] + slot * 8, tl.float32)
+        tl.store(stats, maximum, mask=live)
+        tl.store(stats + 1, total, mask=live)
+        partial = wk.vector_pointer(scratch[0] + slot * (4 * WIDTH), tl.float32)
+        tl.store(partial[:, None] + dim, out, mask=live[:, None])
+    else:
+        out *= sc.finish(work, sc.read_ending(work, head), head, row, maximum, total)[:, None]
+        stored = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
+        tl.store(sc.tile_pointers(work, table.OUT, head, row, dim, DTYPE), out.to(DTYPE), mask=stored)
+
+
+@triton.jit
+def merge_kernel(
+    tables: tl.tuple,
+    scratch: tl.tuple,
+    DTYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """One program for each row of each head, in the order of a split's rows of the scratch."""
+    job, sequence, place, part = _read_entry(tables, tl.program_id(0))
+    group, rows = tl.load(sequence + table.GROUP), tl.load(sequence + table.SQ)
+    head = place // (rows * group) * group + place % group
+    work = Work(_NO_BASES, job, sequence, head, place // group % rows)
+    slot, stride = (part + place).to(tl.int64), (tl.load(sequence + table.HEADS) * rows).to(tl.int64)
+    partial = scratch[0] + slot * (4 * WIDTH), stride * (4 * WIDTH)
+    merge_row(work, partial, (scratch[1] + slot * 8, stride * 8), DTYPE, WIDTH, BLOCK, EARLY)
+
+
+@triton.jit
+def _read_entry(tables: tl.tuple, index: tl.tensor) -> tl.tuple:
+    """Its job and sequence, its place among that sequence's entries, and their first row of scratch."""
+    entry = wk.pointer(tables[2], tl.int32) + index.to(tl.int64) * records.ENTRY_FIELDS
+    job = wk.pointer(tables[0], tl.int64) + tl.load(entry + records.JOB) * table.JOB_FIELDS
+    sequence = wk.pointer(tables[1], tl.int32) + tl.load(entry + records.RECORD)
+    return job, sequence, index - tl.load(entry + records.FIRST), tl.load(entry + records.SCRATCH_ROW)
+
+
+@triton.jit
+def _hide_masked(scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Reads `mask_values` as it came: a few rows of it cost less than a launch to digest them."""
+    masked_from = tl.load(work.sequence + records.MASKED_FROM)
+    if key + scores.shape[1] > masked_from:
+        keys = key + tl.arange(0, scores.shape[1])[None, :]
+        covered = (keys >= masked_from) & (keys < tl.load(work.sequence + table.SK))
+        rows = wk.pointer(wk.address(work, table.MASK_BITS, head, row), tl.int8)[:, None]
+        offsets = (keys - masked_from).to(tl.int64) * tl.load(work.job + table.MASK_STEP)
+        visible = tl.load(rows + offsets, mask=wk.is_live(work, row)[:, None] & covered, other=1)
+        scores = tl.where(visible != 0, scores, HIDDEN)
+    return scores

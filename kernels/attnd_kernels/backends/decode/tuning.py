@@ -1,0 +1,35 @@
+"""The decode kernel's settings. `python -m benchmarks.decode --try` measures them beside their rivals."""
+
+from typing import NamedTuple
+
+from attnd_kernels.backends.portable import tuning as portable
+
+FEW_ROWS = 16  # the fewest that the matrix units take
+MOST_ROWS = 128  # of a key head, past which the matrix units set the pace and other kernels are faster
+
+
+class Settings(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    precision: str = "ieee"  # as for `portable`
+    split_keys: int = 1024  # about as many as a split has,
+    split_waves: int = 2  # until one sequence has this many tiles for each multiprocessor
+
+
+# All fit the 99 KB of shared memory of any Ampere.
+_HALF = {
+    64: Settings(FEW_ROWS, 128, 4, 3),
+    128: Settings(FEW_ROWS, 64, 4, 3),
+    256: Settings(FEW_ROWS, 32, 4, 3),
+    512: Settings(FEW_ROWS, 32, 8, 1),
+}
+
+
+def configure(dtype: str, width: int, rows: int) -> Settings:
+    """`rows` counts those of all the query heads that share a key head."""
+    if dtype != "float32" and (rows <= FEW_ROWS or width > 128):
+        return _HALF[width]
+    usual = Settings(*(portable.SINGLE if dtype == "float32" else portable.HALF)[width])
+    return usual._replace(rows=FEW_ROWS) if rows <= FEW_ROWS else usual

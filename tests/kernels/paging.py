@@ -1,0 +1,60 @@
+"""Ordinary requests, run with their keys in shuffled pages of a pool that is otherwise NaN."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnd_kernels.appends import Append, NewTokens
+from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
+from attnd_kernels.spec.cached import CacheShape
+from tests.kernels.jobs import checked
+from tests.kernels.targets import PORTABLE, Target
+
+DECODE = PORTABLE._replace(name="decode", probs=False)
+
+
+def paged_job(target, request, masked_from=None):
+    """With `masked_from`, the job gets only those columns of `mask_values`, which must have all four axes."""
+    problem, inputs = checked(request)
+    k, v = inputs.pop("k"), inputs.pop("v")
+    shape = CacheShape(problem.kv_heads, problem.head_dim, problem.v_head_dim, problem.dtype)
+    units, lengths = Pages(torch.empty(0, dtype=torch.uint8), shape).units, problem.ranges.sk.tolist()
+    starts = [1 + n * (units + 1) for n in range(sum(map(pages_for, lengths)) + 1)]
+    pages = Pages(torch.full(((starts[-1] + units) * UNIT,), 255, dtype=torch.uint8, device=k.device), shape)
+    random.Random(0).shuffle(starts)
+    tables = [np.array([starts.pop() for _ in range(pages_for(n))], np.int32) for n in lengths]
+
+    dispatcher, tokens = dispatcher_for(k.device), NewTokens.of(pages, problem, k, v)
+    firsts = np.cumsum([0, *lengths]).tolist() if problem.packed else range(problem.batch)
+    appends = [Append(tokens, *one, 0, n) for *one, n in zip(firsts, tables, lengths, strict=False)]
+    dispatcher.append(appends)
+    assert all(append.is_in_place() for append in appends)
+
+    if masked_from:
+        width = max(n - first for n, first in zip(lengths, masked_from, strict=True))
+        rolled = [one.roll(-first, -1) for one, first in zip(inputs["mask_values"], masked_from, strict=True)]
+        inputs["mask_values"] = torch.stack(rolled)[..., :width]
+    return dispatcher.prepare(problem, inputs, target.name, Paged(pages, tables, masked_from))
+
+
+class OverPages(NamedTuple):
+    """Stands in for a `Target` in `assert_accurate`."""
+
+    target: Target
+    masked_from: list[int] | None = None
+    slices: int = 0
+
+    def moved(self, request):
+        return self.target.moved(request)
+
+    def attention(self, **request):
+        job = paged_job(self.target, request, self.masked_from)
+        dispatcher = dispatcher_for(job.inputs["q"].device)
+        if self.slices:
+            list(dispatcher.run_in_slices(job, self.slices))
+        else:
+            dispatcher.run([job])
+        return tuple(job.outputs.values())
