@@ -2,10 +2,11 @@
 
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics
 
 from attnd import __version__
 from attnd.engine.queue import Queue
+from attnd.histograms import Histograms
 
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
 
@@ -22,33 +23,28 @@ class Metrics:
         requests = Counter(
             "attnd_requests_total", "Requests answered.", ["route", "status"], registry=registry
         )
-        durations = Histogram(
+        self._durations = Histograms(
             "attnd_request_duration_seconds",
             "From a request's headers to the last byte of its answer.",
-            ["route"],
-            buckets=seconds,
-            registry=registry,
+            "route",
+            seconds,
         )
-        stages = Histogram(
+        stages = Histograms(
             "attnd_stage_duration_seconds",
             "Time that a computed request spent in each stage.",
-            ["stage"],
-            buckets=(10e-6, 25e-6, *seconds),
-            registry=registry,
+            "stage",
+            (10e-6, 25e-6, *seconds),
         )
-        batches = Histogram(
-            "attnd_batch_requests",
-            "Requests that shared a launch.",
-            ["backend"],
-            buckets=[2**n for n in range(9)],
-            registry=registry,
+        self._batches = Histograms(
+            "attnd_batch_requests", "Requests that shared a launch.", "backend", [2**n for n in range(9)]
         )
+        for histograms in self._durations, stages, self._batches:
+            registry.register(histograms)
         flops = Counter(
             "attnd_flops_total", "Flops computed, for visible pairs only.", ["backend"], registry=registry
         )
         # `labels` takes a lock and checks its arguments on every call.
-        self._requests, self._durations = cache(requests.labels), cache(durations.labels)
-        self._batches, self._flops = cache(batches.labels), cache(flops.labels)
+        self._requests, self._flops = cache(requests.labels), cache(flops.labels)
         self._stages = [stages.labels(stage) for stage in STAGES]
 
         self.kernel_compiles = Counter(
@@ -75,7 +71,7 @@ class Metrics:
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._requests(route, status).inc()
-        self._durations(route).observe(seconds)
+        self._durations.labels(route).observe(seconds)
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
@@ -83,7 +79,7 @@ class Metrics:
             stage.observe(duration)
 
     def count_batch(self, backend: str, requests: int, flops: int) -> None:
-        self._batches(backend).observe(requests)
+        self._batches.labels(backend).observe(requests)
         self._flops(backend).inc(flops)
 
     def describe_build(self, device: str, backend: str) -> None:

@@ -2,17 +2,18 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from attnd import __version__
-from attnd.api import attention, openapi
-from attnd.api.gateway import OPEN_PATHS, Gateway, error_response, internal_error
+from attnd.api import attention, caches, merge, moving, openapi, residents
+from attnd.api.exchange import endpoint
+from attnd.api.gateway import OPEN_PATHS, Gateway, error_response, internal_error, wrong_method
 from attnd.api.routes import create_router
 from attnd.api.service import Service
-from attnd.errors import ServiceError, invalid, shown
+from attnd.errors import ServiceError, shown
 
 
 def create_app(service: Service) -> Gateway:
-    endpoint = attention.AttentionEndpoint(service)
     app = FastAPI(
         title="attnd",
         version=__version__,
@@ -23,12 +24,27 @@ def create_app(service: Service) -> Gateway:
         exception_handlers={ServiceError: _on_error, HTTPException: _on_no_route, Exception: _on_error},
     )
     app.include_router(create_router(service))
-    # The gateway takes the POSTs there itself; the route gives the other methods their 405.
-    app.router.add_route(attention.PATH, endpoint, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
-
     document = openapi.describe(app, needs_key=service.settings.api_key is not None)
     app.openapi = lambda: document  # type: ignore[method-assign]
-    return Gateway(service, app, {*document["paths"], *OPEN_PATHS}, {attention.PATH: endpoint})
+    return Gateway(service, app, {*document["paths"], *OPEN_PATHS}, _direct_routes(service))
+
+
+def _direct_routes(service: Service) -> dict[str, dict[str, ASGIApp]]:
+    return {
+        attention.PATH: {"POST": attention.AttentionEndpoint(service)},
+        merge.PATH: {"POST": merge.MergeEndpoint(service)},
+        "/v1/tensors": {"POST": endpoint(service, residents.upload)},
+        "/v1/tensors/{id}": {"DELETE": endpoint(service, residents.drop)},
+        "/v1/caches": {"POST": endpoint(service, caches.create)},
+        "/v1/caches/{id}": {
+            "GET": endpoint(service, caches.describe),
+            "DELETE": endpoint(service, caches.delete),
+        },
+        "/v1/caches/{id}/fork": {"POST": endpoint(service, caches.fork)},
+        "/v1/caches/{id}/truncate": {"POST": endpoint(service, caches.truncate)},
+        "/v1/caches/{id}/export": {"GET": endpoint(service, moving.export_cache, streams=True)},
+        "/v1/caches/import": {"POST": endpoint(service, moving.import_cache, streams=True)},
+    }
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -36,10 +52,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 async def _on_no_route(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 405:
+        return wrong_method(request.scope, (error.headers or {})["Allow"])
     path = shown(request.scope["path"])
-    if error.status_code != 405:
-        return error_response(ServiceError("not_found", f"there is no route {path}: /docs lists the routes"))
-    allowed = (error.headers or {})["Allow"]
-    response = error_response(invalid(f"the method is {request.method}, but {path} takes {allowed}"))
-    response.status_code, response.headers["allow"] = 405, allowed
-    return response
+    return error_response(ServiceError("not_found", f"there is no route {path}: /docs lists the routes"))

@@ -15,10 +15,14 @@ _PIECE_BYTES = 1 << 20
 _ALIGNMENT = 64  # divides 256, so the first byte of a header's length decides the padding
 
 
-def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
-    """The body's size, unless it is chunked. Refuses what the headers already show to be wrong."""
+def refuse_compressed(headers: Mapping[bytes, bytes]) -> None:
     if headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
         raise unreadable("the body has a Content-Encoding, but must come uncompressed")
+
+
+def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
+    """The body's size, unless it is chunked. Refuses what the headers already show to be wrong."""
+    refuse_compressed(headers)
     if b"content-length" not in headers:
         return None
     size = int(headers[b"content-length"])
@@ -51,7 +55,7 @@ async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int |
         if past_json and not safetensors.recognises(view):
             raise too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")
     if not filled:
-        raise unreadable("the body is empty, but must be JSON or safetensors with q, k and v")
+        raise unreadable("the body is empty, but must be JSON or safetensors that holds the tensors")
     if size is None:
         lease.shrink(block, start + filled)
     return Block(block.offset + start, filled)

@@ -7,40 +7,69 @@ from attnd.engine.queue import Lease
 from attnd.errors import too_large
 from attnd.wire import json_reader, json_writer, safetensors
 from attnd.wire.json_reader import Form
-from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.problem import TensorInfo
 
-QUICK_JSON_BYTES = 512 << 10  # of `json_bound`: about a millisecond on the event loop
-
-
-class Answer(NamedTuple):
-    file: Block  # the outputs as safetensors: the engine fills in the data, and it can be sent as it is
-    outputs: dict[str, Slot]
-    json_bound: int  # bytes; 0 unless the answer is JSON
+QUICK_JSON_BYTES = 512 << 10  # of JSON's bound: about a millisecond on the event loop
 
 
-def reserve(arena: Arena, lease: Lease, problem: Problem, form: Form | None, limit: int) -> Answer:
-    """`form` is None for safetensors. Refuses an answer that may pass `limit`, before any work is done."""
-    header, entries = safetensors.write_header(problem.outputs)
+class Layout(NamedTuple):
+    """The outputs as a safetensors file."""
+
+    header: bytes
+    entries: dict[str, safetensors.Entry]  # in the order that JSON lists them
+    size: int
+
+
+def lay_out(outputs: dict[str, TensorInfo]) -> Layout:
+    header, entries = safetensors.write_header(outputs)
     size = len(header) + max(entry.stop for entry in entries.values())
-    names = " and ".join(problem.outputs)
-    json_bound = 0
-    if form is not None:
-        json_bound = sum(json_writer.size_bound(*output, form) for output in problem.outputs.values())
-        if json_bound > (json_limit := min(limit, json_reader.MAX_BYTES)):
-            raise too_large(
-                f"the answer ({names}) may take {json_bound} bytes as JSON, but the limit is {json_limit}: "
-                f"ask for less, or accept {safetensors.MEDIA_TYPE}"
-            )
-    elif size > limit:
-        raise too_large(f"the answer ({names}) would take {size} bytes, but --max-body-bytes is {limit}")
+    return Layout(header, {name: entries[name] for name in outputs}, size)
 
-    file = lease.take(size)
-    arena.view(file)[: len(header)] = header
-    data, outputs = file.offset + len(header), {}
-    for name in problem.outputs:
-        shape, dtype, start, stop = entries[name]
-        outputs[name] = Slot(data + start, stop - start, shape, dtype)
-    return Answer(file, outputs, json_bound)
+
+class Answer:
+    """All the room that an answer needs. It is taken before the work, so that nothing is refused after it."""
+
+    __slots__ = ("_arena", "_form", "_lease", "_limit", "file", "outputs", "text")
+
+    file: Block  # the engine fills in the data, and it can be sent as it is
+    outputs: dict[str, Slot]
+    text: Block | None  # for the answer as JSON
+
+    def __init__(self, arena: Arena, lease: Lease, layout: Layout, form: Form | None, limit: int) -> None:
+        """`form` is None for safetensors. Refuses an answer that may pass `limit`."""
+        self._arena, self._lease, self._form, self._limit = arena, lease, form, limit
+        self._reserve(layout)
+
+    def make_room(self, outputs: dict[str, TensorInfo]) -> dict[str, Slot]:
+        """For outputs whose shapes only the engine knew."""
+        self._lease.give_back(self.file)
+        if self.text:
+            self._lease.give_back(self.text)
+        self._reserve(lay_out(outputs))
+        return self.outputs
+
+    def _reserve(self, layout: Layout) -> None:
+        header, entries, size = layout
+        if self._form is not None:
+            bound = sum(json_writer.size_bound(e.shape, e.dtype, self._form) for e in entries.values())
+            if bound > (limit := min(self._limit, json_reader.MAX_BYTES)):
+                raise too_large(
+                    f"the answer ({' and '.join(entries)}) may take {bound} bytes as JSON, but the limit is "
+                    f"{limit}: ask for less, or accept {safetensors.MEDIA_TYPE}"
+                )
+        elif size > self._limit:
+            raise too_large(
+                f"the answer ({' and '.join(entries)}) would take {size} bytes, "
+                f"but --max-body-bytes is {self._limit}"
+            )
+        self.file = self._lease.take(size)
+        self.text = self._lease.take(bound) if self._form else None
+        data = self.file.offset + len(header)
+        self._arena.memory[self.file.offset : data] = header
+        self.outputs = {
+            name: Slot(data + start, stop - start, shape, dtype)
+            for name, (shape, dtype, start, stop) in entries.items()
+        }
 
 
 def write_json(arena: Arena, outputs: dict[str, Slot], form: Form, room: Block) -> int:

@@ -2,20 +2,20 @@
 
 import hmac
 import itertools
+import json
 import logging
 import re
 import secrets
 from collections.abc import Collection, Mapping
 from time import perf_counter
 
-import orjson
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from attnd.api.linger import lingering
 from attnd.api.service import Service
-from attnd.errors import STATUS, ServiceError, shown, too_large
+from attnd.errors import STATUS, ServiceError, invalid, shown, too_large
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,22 @@ CALLER_LEFT = 499  # only ever a metric's label, as in nginx
 MAX_QUERY_BYTES = 64 << 10
 
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
+_WITH_ID = re.compile(r"(/v1/(?:caches|tensors))/([^/]+)(/[a-z]+|)")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 class Gateway:
-    """`direct` holds the POST routes that are plain ASGI, and skip FastAPI's layers for speed."""
+    """`direct` holds the routes that are plain ASGI and skip FastAPI's layers, by template and method."""
 
     def __init__(
-        self, service: Service, app: ASGIApp, paths: Collection[str], direct: Mapping[str, ASGIApp]
+        self,
+        service: Service,
+        app: ASGIApp,
+        paths: Collection[str],
+        direct: Mapping[str, Mapping[str, ASGIApp]],
     ) -> None:
         self._app, self._paths, self._direct, self._metrics = app, frozenset(paths), direct, service.metrics
+        self._plain_paths = frozenset(path for path in paths if "{" not in path)
         self._replica = service.replica.encode()
         self._key = service.settings.api_key.encode() if service.settings.api_key else None
         self._id_prefix, self._id_numbers = secrets.token_hex(8).encode(), itertools.count()
@@ -42,8 +48,9 @@ class Gateway:
         began = perf_counter()
         path, headers = scope["path"], dict(scope["headers"])
         request_id = headers.get(b"x-request-id", b"")
-        if not _USABLE_ID.fullmatch(request_id):
+        if not (request_id and _USABLE_ID.fullmatch(request_id)):
             request_id = self._new_id()
+        route = path if path in self._plain_paths else self._match(scope)
         status = None
         if headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0":
             receive, send = lingering(receive, send)
@@ -63,18 +70,23 @@ class Gateway:
                     f"the query string has {size} bytes, but may have {MAX_QUERY_BYTES}: "
                     "put long lists in the body"
                 )
-            app = self._direct.get(path, self._app) if scope["method"] == "POST" else self._app
+            app = self._app
+            if methods := self._direct.get(route):
+                app = methods.get(scope["method"]) or wrong_method(scope, ", ".join(methods))
             await app(scope, receive, send_stamped)
         except ServiceError as error:
-            await error_response(error)(scope, receive, send_stamped)
+            if status is None:
+                await error_response(error)(scope, receive, send_stamped)
+            else:  # uvicorn closes the connection of an unfinished answer, so it cannot pass for whole
+                log.warning("request %s failed midway: %s", request_id.decode(), error.code)
+                status = STATUS[error.code]
         except ClientDisconnect:
-            pass
+            status = None
         except Exception:
             log.exception("request %s failed", request_id.decode())
             if status is None:
                 await error_response(internal_error())(scope, receive, send_stamped)
         finally:
-            route = path if path in self._paths else "unmatched"
             self._metrics.count_request(route, status or CALLER_LEFT, perf_counter() - began)
 
     def refuse_unparsed(self, error: ServiceError) -> Response:
@@ -83,6 +95,14 @@ class Gateway:
         response.raw_headers += [(b"x-request-id", self._new_id()), (b"x-attnd-replica", self._replica)]
         self._metrics.count_request("unmatched", response.status_code, 0)
         return response
+
+    def _match(self, scope: Scope) -> str:
+        """The template of a path that holds an id, which goes to the scope."""
+        found = _WITH_ID.fullmatch(scope["path"])
+        if not found or (route := f"{found[1]}/{{id}}{found[3]}") not in self._paths:
+            return "unmatched"
+        scope["path_params"] = {"id": found[2]}
+        return route
 
     def _new_id(self) -> bytes:
         return b"%b-%x" % (self._id_prefix, next(self._id_numbers))
@@ -102,8 +122,16 @@ class Gateway:
 
 def error_response(error: ServiceError) -> Response:
     status = STATUS[error.code]
-    body = orjson.dumps({"error": error.message, "code": error.code})
+    # Not orjson, which refuses the half characters that a caller's id may hold.
+    body = json.dumps({"error": error.message, "code": error.code, **error.fields}, separators=(",", ":"))
     return Response(body, status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def wrong_method(scope: Scope, allowed: str) -> Response:
+    message = f"the method is {scope['method']}, but {shown(scope['path'])} takes {allowed}"
+    response = error_response(invalid(message))
+    response.status_code, response.headers["allow"] = 405, allowed
+    return response
 
 
 def internal_error() -> ServiceError:

@@ -3,23 +3,54 @@
 import difflib
 import json
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, Generic, TypeVar
 from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
-from attnd.api.schemas import Options
+from attnd.api.schemas import (
+    CacheRequest,
+    MergeOptions,
+    NoOptions,
+    Options,
+    Strict,
+    TruncateRequest,
+    UploadOptions,
+)
 from attnd.errors import ServiceError, invalid, shown
+from attnd.wire.json_text import without_repeats
 from attnd_kernels.spec.biases import parse_bias
 from attnd_kernels.spec.check import TENSOR_NAMES
 from attnd_kernels.spec.mask_syntax import parse_mask
 from attnd_kernels.spec.parsing import parse_number
 
-OPTION_NAMES = frozenset(Options.model_fields)
+M = TypeVar("M", bound=Strict)
 
-_STRINGS = ("layout", "v_layout", "dtype", "mask", "bias")  # the spec reads a mask object's JSON text itself
+
+class Vocabulary(Generic[M]):
+    """The names that a route knows. `tensors` is None where every name but an option's is a tensor's."""
+
+    def __init__(self, tensors: tuple[str, ...] | None, model: type[M], example: str) -> None:
+        self.tensors, self.model, self.example = tensors, model, example
+        self.option_names = frozenset(model.model_fields)
+
+    def is_tensor(self, name: str) -> bool:
+        return name not in self.option_names if self.tensors is None else name in self.tensors
+
+
+ATTENTION = Vocabulary(TENSOR_NAMES, Options, '{"q": ..., "k": ..., "v": ...}')
+MERGE = Vocabulary(("out", "lse"), MergeOptions, '{"out": ..., "lse": ...}')
+UPLOAD = Vocabulary(None, UploadOptions, '{"bias_values": ...}')
+CREATE = Vocabulary((), CacheRequest, '{"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16"}')
+TRUNCATE = Vocabulary((), TruncateRequest, '{"length": 0}')
+NOTHING = Vocabulary((), NoOptions, "{} or no body")
+
+OPTION_NAMES = ATTENTION.option_names
+
+# The spec reads a mask object's JSON text itself.
+_STRINGS = ("layout", "v_layout", "dtype", "mask", "bias", "mask_span")
+_FRACTIONS = ("scale", "softcap", "timeout_ms", "ttl_seconds")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
-_NOT_YET = ("refs", "caches", "layer", "positions", "mask_span")
 
 # What other attention libraries call things.
 _ADVICE = {
@@ -40,6 +71,9 @@ _ADVICE = {
         "sinks s_aux": "use sink_logits",
         "return_attn_probs need_weights output_attentions": "use return_probs",
         "return_softmax_lse": "use return_lse",
+        "past_key_values kv_cache k_cache v_cache cache cache_id": "use caches, a list of ids",
+        "cache_seqlens cache_position": "use positions",
+        "layer_idx": "use layer",
         "enable_gqa": "drop it, since the shapes of q and k already say how heads are grouped",
         "dropout dropout_p": "drop it, since attnd computes inference only",
     }.items()
@@ -47,23 +81,23 @@ _ADVICE = {
 }
 
 
-def check_name(name: str) -> None:
-    if name in OPTION_NAMES:
+def check_name(name: str, vocabulary: Vocabulary[Any] = ATTENTION) -> None:
+    if name in vocabulary.option_names:
         return
-    if name in TENSOR_NAMES:
+    if name in (tensors := vocabulary.tensors or ()):
         raise invalid(f"{name} came as text, but is a tensor: send it with the other tensors in the body")
-    if name in _NOT_YET:
-        raise invalid(
-            f"{name} is not supported yet: this version keeps no caches or tensors between requests"
-        )
-    raise unknown_name(name, (*TENSOR_NAMES, *Options.model_fields), _ADVICE.get(name.lower()))
+    known = (*tensors, *vocabulary.model.model_fields)
+    advice = _ADVICE.get(name.lower()) if vocabulary is ATTENTION else None
+    raise unknown_name(name, known, advice if known else "drop it, since this route takes no options")
 
 
-def unknown_name(name: str, known: Collection[str], advice: str | None = None) -> ServiceError:
+def unknown_name(
+    name: str, known: Collection[str], advice: str | None = None, where: str = ""
+) -> ServiceError:
     if advice is None:
         close = difflib.get_close_matches(name[:64].strip().lower(), known, n=1)
         advice = f"did you mean {close[0]}?" if close else f"the names are {', '.join(known)}"
-    return invalid(f"{shown(name)} is not a known name: {advice}")
+    return invalid(f"{shown(name)}{where} is not a known name: {advice}")
 
 
 def query_pairs(query: bytes) -> list[tuple[str, str]]:
@@ -78,28 +112,31 @@ def query_pairs(query: bytes) -> list[tuple[str, str]]:
     return pairs
 
 
-def from_text(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+def from_text(pairs: Iterable[tuple[str, str]], vocabulary: Vocabulary[Any] = ATTENTION) -> dict[str, Any]:
     """Text that fits no type stays text, for `validate` to refuse."""
     options = {}
     for name, raw in pairs:
         text = raw.strip()
         # A blank spec is how a form says "none". A bare `?return_lse` means something, so it is refused.
         if text != "null" and (text or name not in ("mask", "bias")):
-            check_name(name)
+            check_name(name, vocabulary)
             options[name] = _value(name, text)
     return options
 
 
-def validate(given: dict[str, Any]) -> Options:
+def validate(given: dict[str, Any], vocabulary: Vocabulary[M] = ATTENTION) -> M:  # type: ignore[assignment]
     try:
-        return Options.model_validate(given)
+        return vocabulary.model.model_validate(given)
     except ValidationError as error:
         name, *inside = error.errors(include_url=False)[0]["loc"]
+    right = vocabulary.model.model_fields[str(name)].description
+    if name not in given:
+        raise invalid(f"{name} is missing, but must be {right}")
     value = given[str(name)]
     if name in ("mask", "bias"):
         (parse_mask if name == "mask" else parse_bias)(value)  # its refusal says more than pydantic's
     came = f"holds {shown(value[inside[0]])}" if inside and type(inside[0]) is int else f"is {shown(value)}"
-    raise invalid(f"{name} {came}, but must be {Options.model_fields[str(name)].description}")
+    raise invalid(f"{name} {came}, but must be {right}")
 
 
 def _value(name: str, text: str) -> Any:
@@ -108,8 +145,8 @@ def _value(name: str, text: str) -> Any:
     if name in _STRINGS and not text.startswith('"'):
         return text
     try:
-        if text.startswith(("[", '"')) or text.isdigit():
-            return json.loads(text, parse_float=parse_number)
-        return float(text)
+        if text.startswith(("[", "{", '"')) or text.isdigit():
+            return json.loads(text, parse_float=parse_number, object_pairs_hook=without_repeats)
+        return float(text) if name in _FRACTIONS else parse_number(text)
     except (ValueError, RecursionError):
         return text

@@ -1,10 +1,12 @@
 """uvicorn's HTTP/1.1, mended where a request would not reach the gateway whole."""
 
+import asyncio
 from typing import cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from attnd.api.connection import SCOPE_KEY, Connection
 from attnd.api.gateway import Gateway
 from attnd.errors import unreadable
 
@@ -15,6 +17,14 @@ class Protocol(HttpToolsProtocol):
     Java's HttpClient and `curl --http2` offer HTTP/2 beside their body. The parser takes every offer as
     accepted and skips the body, so such a request is parsed again without the offer.
     """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._connection = Connection(self.flow.resume_reading)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._connection.lose()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -39,6 +49,7 @@ class Protocol(HttpToolsProtocol):
         self.url, _, query = self.url.partition(b"?")
         super().on_headers_complete()
         self.scope["query_string"] = query
+        self.scope[SCOPE_KEY] = self._connection  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

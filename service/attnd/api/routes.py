@@ -1,4 +1,4 @@
-"""The routes that compute no attention."""
+"""The routes that ask nothing of the engine."""
 
 import re
 from dataclasses import asdict
@@ -46,6 +46,7 @@ def create_router(service: Service) -> APIRouter:
                 max_flops=settings.flops_limit(status.device),
                 max_queue_bytes=settings.max_queue_bytes,
                 max_queue_requests=settings.max_queue_requests,
+                cache_bytes=status.cache_bytes,
             ),
         )
 

@@ -96,9 +96,17 @@ Bias = str | Literal[0, 1, 2] | Annotated[BiasObject, Field(discriminator="type"
 Lengths = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
 
 
-class Options(Strict):
-    """Each description completes the sentence "it must be", for error messages."""
+Timeout = Annotated[float | None, Field(gt=0, description="a finite number of milliseconds above 0")]
+Refs = Annotated[
+    dict[str, str | None] | None,
+    Field(
+        description="an object of ids from POST /v1/tensors, by the name of the tensor that each stands for"
+    ),
+]
 
+
+# In the models that check requests, each description completes "it must be", for error messages.
+class Options(Strict):
     layout: str | None = Field(None, description="the axis order: an order of sd, hsd, bsd or bhsd, or thd")
     v_layout: str | None = Field(None, description="another order of the layout's letters, for v alone")
     q_lens: Lengths | None = Field(None, description="a list of integers from 0 up: each sequence's rows")
@@ -113,7 +121,62 @@ class Options(Strict):
     )
     return_lse: bool | None = Field(None, description="true or false")
     return_probs: bool | None = Field(None, description="true or false")
-    timeout_ms: float | None = Field(None, gt=0, description="a finite number of milliseconds above 0")
+    timeout_ms: Timeout = None
+    refs: Refs = None
+    caches: Annotated[list[str], Field(fail_fast=True)] | None = Field(
+        None, description="a list of cache ids, one for each sequence"
+    )
+    layer: NonNegativeInt | None = Field(
+        None, description="an integer from 0 (the default) up: the caches' layer"
+    )
+    positions: Lengths | None = Field(
+        None, description="a list of integers from 0 up: the length of each cache before this request"
+    )
+    mask_span: Literal["new"] | None = Field(
+        None, description='"new", to say that mask_values covers only the appended keys'
+    )
+
+
+class MergeOptions(Strict):
+    dtype: FloatDtype | None = Field(
+        None, description="float32 (the default), float16, bfloat16 or float64: the dtype of a nested out"
+    )
+    timeout_ms: Timeout = None
+    refs: Refs = None
+
+
+class UploadOptions(Strict):
+    dtype: FloatDtype | None = Field(
+        None, description="float32 (the default), float16, bfloat16 or float64: the dtype of nested lists"
+    )
+
+
+class NoOptions(Strict):
+    pass
+
+
+class CacheRequest(Strict):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16"}]}
+    )
+
+    layers: PositiveInt | None = Field(None, description="an integer from 1 (the default) to 1024")
+    kv_heads: int = Field(ge=1, le=2**22, description="an integer from 1 to 4194304: the heads of k and v")
+    head_dim: int = Field(ge=1, le=512, description="an integer from 1 to 512: the head size of q and k")
+    v_head_dim: int | None = Field(
+        None, ge=1, le=512, description="an integer from 1 to 512; the default is head_dim"
+    )
+    dtype: FloatDtype = Field(description="float32, float16, bfloat16 or float64")
+    ttl_seconds: float | None = Field(
+        None, gt=0, description="a finite number above 0: how long the cache may stand idle, by default 600"
+    )
+
+
+class TruncateRequest(Strict):
+    length: NonNegativeInt = Field(description="an integer from 0 up: the most tokens that a layer keeps")
+    keep: Lengths | None = Field(
+        None, description="an ascending list of integers from length on: the tokens that then follow"
+    )
 
 
 NonFinite = Annotated[str, Field(pattern=r"^([+-]?[Ii][Nn][Ff]([Ii][Nn][Ii][Tt][Yy])?|[Nn][Aa][Nn])$")]
@@ -150,15 +213,16 @@ class AttentionRequest(Options):
 
     model_config = ConfigDict(
         json_schema_extra={
+            "anyOf": [{"required": ["q", "k", "v"]}, {"required": ["q", "caches"]}, {"required": ["refs"]}],
             "examples": [
                 {"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 2], [3, 4]], "mask": "causal"}
-            ]
+            ],
         }
     )
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    q: Tensor | None = Field(None, description="Required, unless refs names it.")
+    k: Tensor | None = Field(None, description="Required, unless refs names it or there are caches.")
+    v: Tensor | None = Field(None, description="As k.")
     bias_values: Tensor | None = Field(
         None, description="Added to the scores; broadcasts to probs. For a relative bias: [buckets,h]."
     )
@@ -177,6 +241,50 @@ class AttentionAnswer(BaseModel):
     )
 
 
+class MergeRequest(MergeOptions):
+    """Attention over disjoint sets of keys, with the parts stacked on a new first axis."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "anyOf": [{"required": ["out", "lse"]}, {"required": ["refs"]}],
+            "examples": [{"out": [[[1, 2]], [[3, 4]]], "lse": [[0], [0]]}],
+        }
+    )
+
+    out: Tensor | None = Field(None, description="The parts first and d last.")
+    lse: Tensor | None = Field(None, description="out's shape without d. A part at -inf counts for nothing.")
+
+
+class MergeAnswer(BaseModel):
+    """Without the axis of parts. Tensors take the form that out had."""
+
+    out: Tensor
+    lse: Tensor
+
+
+class UploadRequest(UploadOptions):
+    """One or more tensors, under any names but dtype."""
+
+    model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"bias_values": [[0, -1]]}]})
+
+    __pydantic_extra__: dict[str, Tensor | Flags | MaskTensor | None]
+
+
+class UploadAnswer(BaseModel):
+    refs: dict[str, str] = Field(description="Each tensor's id: the same on every replica.")
+
+
+class CacheAnswer(BaseModel):
+    id: str = Field(description="The replica's name, a dot and a secret.")
+    layers: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: FloatDtype
+    ttl_seconds: float
+    lengths: list[int] = Field(description="The tokens in each layer.")
+
+
 class ExplainAnswer(BaseModel):
     mask: str = Field(description="The canonical form.")
     bias: str = Field(description="The canonical form.")
@@ -192,6 +300,7 @@ class Limits(BaseModel):
     max_flops: int
     max_queue_bytes: int
     max_queue_requests: int
+    cache_bytes: int = Field(description="What caches and resident tensors may hold together.")
 
 
 class Info(BaseModel):
@@ -209,3 +318,5 @@ class Health(BaseModel):
 class ErrorAnswer(BaseModel):
     error: str = Field(description="One sentence for people.")
     code: Code
+    ids: list[str] | None = Field(None, description="With cache_not_found and ref_not_found: the missing.")
+    lengths: list[int] | None = Field(None, description="With position_mismatch: each cache's true length.")

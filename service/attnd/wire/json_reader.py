@@ -2,7 +2,7 @@
 
 import binascii
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -28,12 +28,19 @@ class Document:
 
 
 def read(
-    body: bytes, floats: Collection[str], integers: Collection[str], check_option: Callable[[str], None]
+    body: bytes,
+    floats: Container[str],
+    integers: Container[str],
+    check_option: Callable[[str], None],
+    example: str = '{"q": ..., "k": ..., "v": ...}',
 ) -> Document:
-    """`floats` and `integers` name the tensors; `check_option` may refuse another name before it is read."""
+    """`floats` and `integers` name the tensors; `check_option` may refuse another name before it is read.
+
+    A nested list whose name is in both holds integers if it starts with true or false.
+    """
     root, text = json_text.parse(body)
     if not isinstance(root, simdjson.Object):
-        raise unreadable('the body is JSON but no object: send {"q": ..., "k": ..., "v": ...}')
+        raise unreadable(f"the body is JSON but no object: send {example}")
 
     reader = _Reader()
     document = Document()
@@ -41,7 +48,8 @@ def read(
         if node is None:
             continue
         if name in floats or name in integers:
-            document.tensors[name], document.forms[name] = reader.tensor(name, node, name in floats)
+            as_floats = name in floats and not (name in integers and _starts_with_flag(node))
+            document.tensors[name], document.forms[name] = reader.tensor(name, node, as_floats)
         else:
             check_option(name)
             document.options[name] = json_text.plain(node, name)
@@ -119,6 +127,12 @@ def _from_base64(name: str, text: str, shape: Shape, dtype: str) -> Array:
             f"takes {byte_size(shape, dtype)}"
         )
     return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
+def _starts_with_flag(node: Any) -> bool:
+    while isinstance(node, simdjson.Array):
+        node = next(iter(node), None)
+    return isinstance(node, bool)
 
 
 def _lists_in(value: Any) -> int:

@@ -8,6 +8,7 @@ import simdjson
 from attnd.errors import ServiceError, invalid, shown, too_large, unreadable
 
 MAX_DEPTH = 32
+MAX_MEMBERS = 64  # of one object: each look-up is a linear search
 
 
 def parse(body: bytes) -> tuple[Any, bytes]:
@@ -31,7 +32,7 @@ def members(node: simdjson.Object, where: str) -> dict[str, Any]:
             raise invalid(f"{shown(name)} appears twice in {where}, but may appear once")
         if "\0" in name:  # the look-up would stop there, and find another member or none
             raise invalid(f"{shown(name)} in {where} is not a known name: it holds a NUL character")
-        if len(found) == 64:  # each look-up is a linear search
+        if len(found) == MAX_MEMBERS:
             raise invalid(f"{where} has {len(node)} members, far more than there are names for")
         found[name] = node.get(name)
     return found
@@ -82,7 +83,7 @@ def _rewrite(text: bytes) -> bytes:
             text.decode(),
             parse_constant=str,
             parse_int=lambda digits: int(digits) if len(digits) < 19 else float(digits),
-            object_pairs_hook=_without_repeats,
+            object_pairs_hook=without_repeats,
         )
     except RecursionError:
         raise too_deep() from None
@@ -127,7 +128,7 @@ def _cause(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at").lower()
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for name, value in pairs:
         if name in found:

@@ -54,8 +54,18 @@ def data_offset(body: bytes | memoryview) -> int:
 def read_header(body: bytes | memoryview) -> tuple[dict[str, Entry], dict[str, str]]:
     """The tensors of a whole file, checked to cover its data exactly; and its metadata."""
     offset = data_offset(body)
+    fields, metadata = parse_header(body[PREFIX_BYTES:offset])
+    entries = read_entries(fields)
+    described, came = max((entry.stop for entry in entries.values()), default=0), len(body) - offset
+    if described != came:
+        raise unreadable(f"the safetensors header describes {described} bytes of data, but {came} came")
+    return entries, metadata
+
+
+def parse_header(text: bytes | memoryview) -> tuple[dict[str, Any], dict[str, str]]:
+    """What a header says of each tensor, for `read_entries`; and its metadata."""
     try:
-        header = orjson.loads(body[PREFIX_BYTES:offset])
+        header = orjson.loads(text)
     except orjson.JSONDecodeError as error:
         raise unreadable(f"the safetensors header is not JSON: {error}") from None
     if not isinstance(header, dict):
@@ -66,25 +76,29 @@ def read_header(body: bytes | memoryview) -> tuple[dict[str, Entry], dict[str, s
         metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
         raise unreadable("the safetensors __metadata__ must be an object whose values are all strings")
+    return header, metadata
 
+
+def read_entries(header: Mapping[str, Any]) -> dict[str, Entry]:
+    """The tensors, checked to lie end to end."""
     entries = {name: _entry(name, fields) for name, fields in header.items()}
-    _check_coverage(entries, len(body) - offset)
-    return entries, metadata
+    _check_coverage(entries)
+    return entries
 
 
-def write_header(tensors: Mapping[str, tuple[Shape, str]]) -> tuple[bytes, dict[str, Entry]]:
+def write_header(
+    tensors: Mapping[str, tuple[Shape, str]], metadata: dict[str, str] | None = None
+) -> tuple[bytes, dict[str, Entry]]:
     """All that precedes the data of a file with these shapes and dtypes, and where each tensor goes."""
     entries, start = {}, 0
     # The format allows no gaps: widest first keeps every tensor aligned.
     for name, (shape, dtype) in sorted(tensors.items(), key=lambda item: -DTYPES[item[1][1]].itemsize):
         entries[name] = Entry(shape, dtype, start, start + byte_size(shape, dtype))
         start = entries[name].stop
-    text = orjson.dumps(
-        {
-            name: {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": entry[2:]}
-            for name, entry in entries.items()
-        }
-    )
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    for name, entry in entries.items():
+        header[name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": entry[2:]}
+    text = orjson.dumps(header)
     text += b" " * (-(PREFIX_BYTES + len(text)) % 16)
     return len(text).to_bytes(PREFIX_BYTES, "little") + text, entries
 
@@ -114,7 +128,7 @@ def _entry(name: str, fields: Any) -> Entry:
     return entry
 
 
-def _check_coverage(entries: dict[str, Entry], data_bytes: int) -> None:
+def _check_coverage(entries: dict[str, Entry]) -> None:
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1][2:]):
         if entry.start != end:
@@ -123,5 +137,3 @@ def _check_coverage(entries: dict[str, Entry], data_bytes: int) -> None:
                 f"{end}: tensors may neither overlap nor leave gaps"
             )
         end = entry.stop
-    if end != data_bytes:
-        raise unreadable(f"the safetensors header describes {end} bytes of data, but {data_bytes} came")

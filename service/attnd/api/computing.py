@@ -1,0 +1,115 @@
+"""A route that computes, as plain ASGI: the body streams into shared memory, and nothing copies it again."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from time import perf_counter
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from attnd.api import accept, encode
+from attnd.api.body import declared_size, receive_body, send_body
+from attnd.api.connection import Connection, connection_of
+from attnd.api.decode import Decoded, Step
+from attnd.api.service import Service
+from attnd.engine.arena import Block
+from attnd.engine.queue import Lease
+from attnd.engine.supervisor import Submission, Timing
+from attnd.errors import ServiceError
+from attnd.metrics import STAGES
+from attnd.wire import json_reader, safetensors
+
+_SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()  # milliseconds
+
+
+class ComputingEndpoint(ABC):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._arena = service.queue.arena
+
+    @abstractmethod
+    async def _decode(self, lease: Lease, body: Block, query: bytes) -> Decoded: ...
+
+    @abstractmethod
+    def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = perf_counter()
+        service, headers = self._service, dict(scope["headers"])
+        limit = service.settings.max_body_bytes
+        size = declared_size(headers, limit)
+        service.engine.require_ready()
+        lease = service.queue.admit()
+        try:
+            body = await receive_body(receive, self._arena, lease, size, limit)
+            received = perf_counter()
+            connection = connection_of(scope)
+            connection.listen()
+
+            job = await self._decode(lease, body, scope["query_string"])
+            media_type = self._answer_type(body, headers.get(b"accept", b""))
+            form = job.form if media_type == json_reader.MEDIA_TYPE else None
+            answer = encode.Answer(self._arena, lease, job.answer, form, limit)
+            decoded = perf_counter()
+
+            timing = await self._compute(lease, job, answer, began, connection)
+            computed = perf_counter()
+            content = await self._encode(lease, job, answer, answer.text) if answer.text else answer.file
+
+            stages = (received - began, decoded - received, *timing, perf_counter() - computed)
+            answer_headers = [
+                (b"content-type", media_type.encode()),
+                (b"content-length", b"%d" % content.size),
+                (b"server-timing", _SERVER_TIMING % tuple([1000 * seconds for seconds in stages])),
+            ]
+            service.metrics.count_stages(stages)
+            await send({"type": "http.response.start", "status": 200, "headers": answer_headers})
+            await send_body(send, self._arena.view(content))
+        finally:
+            lease.release()
+
+    def _answer_type(self, body: Block, accepted: bytes) -> str:
+        if safetensors.recognises(self._arena.view(body)):
+            return accept.choose(accepted, safetensors.MEDIA_TYPE, json_reader.MEDIA_TYPE)
+        return accept.choose(accepted, json_reader.MEDIA_TYPE, safetensors.MEDIA_TYPE)
+
+    async def _compute(
+        self, lease: Lease, job: Decoded, answer: encode.Answer, began: float, connection: Connection
+    ) -> Timing:
+        if connection.lost:
+            raise ClientDisconnect
+        seconds_left = None if job.timeout_ms is None else began + job.timeout_ms / 1000 - perf_counter()
+        if seconds_left is not None and seconds_left <= 0:
+            raise _timed_out(job)
+
+        submission = self._submit(lease, job, answer)
+        connection.on_lost = lambda: submission.abandon(ClientDisconnect())
+        timer = None
+        if seconds_left is not None:
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(seconds_left, lambda: submission.abandon(_timed_out(job)))
+        try:
+            return await submission.result
+        finally:
+            connection.on_lost = None
+            if timer is not None:
+                timer.cancel()
+
+    async def _encode(self, lease: Lease, job: Decoded, answer: encode.Answer, room: Block) -> Block:
+        if room.size <= encode.QUICK_JSON_BYTES:
+            return lease.shrink(room, encode.write_json(self._arena, answer.outputs, job.form, room))
+        try:
+            async with self._service.codecs.acquire() as codec:
+                size = await codec.call(encode.write_json, answer.outputs, job.form, room)
+        except (ServiceError, OSError):
+            if not isinstance(job.problem, Step):
+                raise
+            # The caches have changed, and an error would say that they have not.
+            size = await asyncio.to_thread(encode.write_json, self._arena, answer.outputs, job.form, room)
+        return lease.shrink(room, size)
+
+
+def _timed_out(job: Decoded) -> ServiceError:
+    return ServiceError(
+        "timed_out", f"timeout_ms is {job.timeout_ms:g}, which passed before the answer was ready"
+    )

@@ -1,0 +1,221 @@
+"""Reads a body of tensors and options, in either encoding, for any route. Runs in any process."""
+
+from collections.abc import Callable, Container
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+
+from attnd.api import options
+from attnd.api.options import M, Vocabulary
+from attnd.engine.arena import Arena, Block, Slot
+from attnd.errors import invalid, ref_not_found, shown
+from attnd.wire import json_reader, json_text, safetensors, tensor_ids
+from attnd.wire.json_reader import Form
+from attnd.wire.tensors import FLOATS, INTEGERS, Array, converted, rounded
+from attnd_kernels.spec.problem import TensorInfo
+
+MASK = "mask_values"
+_LENGTHS = ("q_lens", "kv_lens")
+_SCORES = ("bias_values", "alibi_slopes", "sink_logits", "lse")  # never narrowed to the others' dtype
+_LEADS = ("q", "out", "k", "v")  # the first to come has the request's dtype
+_ALIGNMENT = 64
+
+# The most that is decoded on the event loop: about a millisecond of work each.
+QUICK_TEXT_BYTES = 128 << 10
+QUICK_MASK_BYTES = 2 << 20
+QUICK_HASH_BYTES = 512 << 10
+QUICK_SEQUENCES = 1 << 14
+
+
+class Slow(Exception):
+    """The request would hold up the event loop. Nothing has been changed."""
+
+
+class Source(NamedTuple):
+    arena: Arena
+    body: Block
+    query: bytes
+    take: Callable[[int], Block]  # gives room for JSON's tensors
+    quick: bool  # whether to raise Slow rather than take long
+
+
+def room_needed(arena: Arena, body: Block) -> int:
+    if safetensors.recognises(arena.view(body)):
+        return 0
+    return 4 * body.size + _ALIGNMENT * json_text.MAX_MEMBERS  # at worst, the bytes "0," become a float64
+
+
+class Contents(Generic[M]):
+    """Reading changes nothing. Check `tensors` and `checked`, then call `place`."""
+
+    def __init__(self, source: Source, vocabulary: Vocabulary[M]) -> None:
+        self._source, self._vocabulary = source, vocabulary
+        self._arrays: dict[str, Array] = {}  # from JSON, not yet in the arena
+        self._slots: dict[str, Slot] = {}  # from safetensors
+        self.forms: dict[str, Form] = {}
+        overrides = options.from_text(options.query_pairs(source.query), vocabulary) if source.query else {}
+        binary = safetensors.recognises(source.arena.view(source.body))
+        self.given = (self._read_safetensors() if binary else self._read_json()) | overrides
+        self.checked = options.validate(self.given, vocabulary)
+        self.refs = self._read_refs()
+
+        self.tensors = {name: TensorInfo(slot.shape, slot.dtype) for name, slot in self._slots.items()}
+        self._resident = {
+            name: TensorInfo(*found) for name, ref in self.refs.items() if (found := tensor_ids.describe(ref))
+        }
+        unsent = [name for name in self.refs if name not in self._slots and name not in self._arrays]
+        if any(name not in self._resident for name in unsent):
+            # It lists all that may be missing. The engine knows which of them are.
+            raise ref_not_found(list(dict.fromkeys(self.refs[name] for name in unsent)))
+        self.tensors |= {name: self._resident[name] for name in unsent}
+        for name in sorted(self._arrays, key=lambda name: name in _SCORES):  # those follow the others' dtype
+            if self.forms[name] == "nested":
+                self._arrays[name] = self._typed(name, self._arrays[name])
+            self.tensors[name] = TensorInfo(self._arrays[name].shape, self._arrays[name].dtype.name)
+
+    def require_dtype(self, name: str) -> None:
+        """Refuses a `dtype` option that would be ignored."""
+        dtype, tensor = self.given.get("dtype"), self.tensors.get(name)
+        if tensor and dtype not in (None, tensor.dtype):
+            raise invalid(f"dtype is {dtype}, but {name} came as {tensor.dtype}: dtype is for nested lists")
+
+    def place(self, hashed: Container[str]) -> tuple[dict[str, Slot], dict[str, str]]:
+        """The tensors that came, in the arena, with masks as bool; and the ids of those in `hashed`."""
+        arena = self._source.arena
+        sizes = {name: array.nbytes for name, array in self._arrays.items()}
+        sizes |= {name: slot.size for name, slot in self._slots.items()}
+        masks = [name for name in sizes if name == MASK or self.tensors[name].dtype == "bool"]
+        if self._source.quick and (
+            sum(sizes[name] for name in masks) > QUICK_MASK_BYTES
+            or sum(size for name, size in sizes.items() if name in hashed) > QUICK_HASH_BYTES
+        ):
+            raise Slow
+
+        slots = self._copy_arrays() if self._arrays else self._slots
+        for name in masks:
+            mask = slots[name]
+            visible = as_bool(name, arena.array(mask))
+            beside_integers = name in self._resident and self._resident[name].dtype in INTEGERS
+            if mask.dtype != "bool" and not beside_integers:  # no larger, so it takes the integers' place
+                slots[name] = Slot(mask.offset, visible.size, mask.shape, "bool")
+                arena.array(slots[name])[...] = visible
+        ids = {
+            name: tensor_ids.identify(slot.shape, slot.dtype, arena.view(Block(slot.offset, slot.size)))
+            for name, slot in slots.items()
+            if name in hashed
+        }
+        return slots, ids
+
+    def inputs(self) -> dict[str, Slot]:
+        """As `place`, where a tensor that came beside its ref must be the one that the ref names."""
+        slots, ids = self.place(self.refs)
+        for name, found in ids.items():
+            if found != self.refs[name]:
+                raise invalid(
+                    f"refs.{name} is {shown(self.refs[name])}, but the {name} beside it has the id "
+                    f"{shown(found)}: send the tensor that was uploaded, or drop the ref"
+                )
+        return slots
+
+    def _read_json(self) -> dict[str, Any]:
+        source, vocabulary = self._source, self._vocabulary
+        if source.quick and source.body.size > QUICK_TEXT_BYTES:
+            raise Slow
+        floats = _Names(lambda name: name != MASK and vocabulary.is_tensor(name))
+        # Under a name that means nothing here, only the entries can tell a mask.
+        flags = _Names(lambda name: vocabulary.is_tensor(name) and (name == MASK or not vocabulary.tensors))
+        document = json_reader.read(
+            bytes(source.arena.view(source.body)),
+            floats,
+            flags,
+            lambda name: options.check_name(name, vocabulary),
+            vocabulary.example,
+        )
+        self._arrays, self.forms = document.tensors, document.forms
+        return document.options
+
+    def _read_safetensors(self) -> dict[str, Any]:
+        arena, body = self._source.arena, self._source.body
+        data = safetensors.data_offset(arena.view(body))
+        if self._source.quick and data > QUICK_TEXT_BYTES:
+            raise Slow
+        entries, metadata = safetensors.read_header(arena.view(body))
+        metadata.pop("format", None)
+        given = options.from_text(metadata.items(), self._vocabulary)
+        for name, (shape, dtype, start, stop) in entries.items():
+            slot = Slot(body.offset + data + start, stop - start, shape, dtype)
+            if self._vocabulary.is_tensor(name):
+                self._slots[name] = slot
+            else:
+                given[name] = self._lengths(name, slot, given)
+        return given
+
+    def _lengths(self, name: str, slot: Slot, metadata: dict[str, Any]) -> Any:
+        options.check_name(name, self._vocabulary)
+        if name not in _LENGTHS:
+            raise invalid(
+                f"{name} came as a tensor, but is an option: put it in the metadata or the query string"
+            )
+        if name in metadata:
+            raise invalid(f"{name} came both as a tensor and in the metadata, but may come once")
+        if slot.dtype not in INTEGERS or len(slot.shape) != 1:
+            raise invalid(
+                f"{name} is {slot.dtype} in shape {list(slot.shape)}, but must be integers on one axis"
+            )
+        if self._source.quick and slot.shape[0] > QUICK_SEQUENCES:
+            raise Slow
+        return self._source.arena.array(slot).tolist()
+
+    def _read_refs(self) -> dict[str, str]:
+        refs = {name: ref for name, ref in (self.given.get("refs") or {}).items() if ref is not None}
+        for name in refs:
+            if name in self._vocabulary.option_names:
+                raise invalid(f"refs names {name}, but only tensors can be resident: send {name} itself")
+            if not self._vocabulary.is_tensor(name):
+                raise options.unknown_name(name, self._vocabulary.tensors or (), where=" in refs")
+        return refs
+
+    def _typed(self, name: str, values: Array) -> Array:
+        """A nested list's values, which were read as float64 or int64, in the dtype to compute with."""
+        resident = self._resident[name].dtype if name in self._resident else None
+        if name == MASK and values.dtype.kind == "f":
+            return values  # to be refused
+        if values.dtype.kind != "f":
+            visible = as_bool(name, values)
+            return visible.astype(resident) if resident in INTEGERS else visible
+        dtype = self.given.get("dtype")
+        if name not in _SCORES:
+            return converted(name, values, dtype or (resident if resident in FLOATS else "float32"))
+        if resident in FLOATS:  # as it was uploaded, whatever comes with it now
+            return converted(name, values, resident)
+        lead = next((self.tensors[name].dtype for name in _LEADS if name in self.tensors), None)
+        if dtype and not lead:
+            return converted(name, values, dtype)
+        # Scores are float32 for every narrower q; float64 is kept for the numbers past its range.
+        narrow = None if lead == "float64" else rounded(values, "float32")
+        return values if narrow is None else narrow
+
+    def _copy_arrays(self) -> dict[str, Slot]:
+        sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in self._arrays.values()]
+        offset, slots = self._source.take(sum(sizes)).offset, {}
+        for (name, array), size in zip(self._arrays.items(), sizes, strict=True):
+            slots[name] = Slot(offset, array.nbytes, *self.tensors[name])
+            self._source.arena.array(slots[name])[...] = array
+            offset += size
+        return slots
+
+
+class _Names:
+    def __init__(self, holds: Callable[[str], bool]) -> None:
+        self._holds = holds
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._holds(name)
+
+
+def as_bool(name: str, mask: Array) -> Array:
+    numbers = mask.view(np.uint8) if mask.dtype == np.bool_ else mask  # a bool's byte may be anything
+    if numbers.size and (numbers.min() < 0 or numbers.max() > 1):
+        called = name if name == MASK else shown(name)
+        raise invalid(f"{called} holds integers other than 0 and 1: use bias_values to weight keys")
+    return mask.astype(np.bool_, copy=False)
