@@ -16,16 +16,13 @@ LAYOUT = "bshd"  # of every request, with one sequence; tensors here leave out t
 
 def as_safetensors(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:
     """A file with the options in its metadata. The tensors must be contiguous, and are not copied."""
-    header, entries = safetensors.write_header({n: ((1, *t.shape), t.dtype.name) for n, t in tensors.items()})
-    fields = orjson.loads(header[safetensors.PREFIX_BYTES :])
-    fields["__metadata__"] = {
+    metadata = {
         name: value if isinstance(value, str) else orjson.dumps(value).decode()
         for name, value in {"layout": LAYOUT, **options}.items()
     }
-    text = orjson.dumps(fields)
-    text += b" " * (-len(text) % 8)  # as the library pads it
-    data = (tensors[name].reshape(-1).view(np.uint8).data for name in entries)
-    return len(text).to_bytes(safetensors.PREFIX_BYTES, "little") + text, *data
+    shapes = {name: ((1, *tensor.shape), tensor.dtype.name) for name, tensor in tensors.items()}
+    header, entries = safetensors.write_header(shapes, metadata)
+    return header, *(tensors[name].reshape(-1).view(np.uint8).data for name in entries)
 
 
 def as_json(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:

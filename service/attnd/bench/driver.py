@@ -30,7 +30,7 @@ class Driver:
         for caller in self._callers:  # one by one, as a burst would all be accepted by one worker
             await caller.connect()
 
-    async def run(self, start: float, seconds: float, stop: asyncio.Event) -> Recorder:
+    async def run(self, start: float, seconds: float) -> Recorder:
         """Begins at once. Until `start` it is the warm-up."""
         self._recorder, self._start, self._end = Recorder(start, seconds), start, start + seconds
         self._running = True
@@ -43,7 +43,7 @@ class Driver:
             self._next = monotonic() + self._random.expovariate(self._rate)
             self._arrive(self._rate)
 
-        while not stop.is_set() and not self._is_over():
+        while not self._is_over():
             await asyncio.sleep(POLL_SECONDS)
 
         self._running = False
@@ -54,6 +54,10 @@ class Driver:
         for due in self._backlog:
             self._recorder.note(due, now, now, NOT_SENT)
         return self._recorder
+
+    def stop(self) -> None:
+        """Ends the load now. Requests on their way are still waited for."""
+        self._end = min(self._end, monotonic())
 
     def _is_over(self) -> bool:
         late = monotonic() - self._end

@@ -79,7 +79,7 @@ class Running:
             pipe.close()
 
     def stop(self) -> None:
-        """Ends the load early. Requests on their way get no answer."""
+        """Ends the load early."""
         for pipe in self._children:
             with contextlib.suppress(OSError):  # it has ended already
                 pipe.send(None)
@@ -109,7 +109,7 @@ def _work(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends this process
 
     async def drive() -> object:
-        driver, stop = Driver(load.target, scripts, rate), asyncio.Event()
+        driver = Driver(load.target, scripts, rate)
         try:
             await driver.connect()
         except OSError as error:
@@ -118,8 +118,13 @@ def _work(
         pipe.send(None)
         start = pipe.recv()
         loop = asyncio.get_running_loop()
-        loop.add_reader(pipe.fileno(), stop.set)
-        recorder = await driver.run(start, load.seconds, stop)
+
+        def stop() -> None:
+            loop.remove_reader(pipe.fileno())
+            driver.stop()
+
+        loop.add_reader(pipe.fileno(), stop)
+        recorder = await driver.run(start, load.seconds)
         loop.remove_reader(pipe.fileno())
         os.set_blocking(pipe.fileno(), True)  # uvloop changed that
         return recorder.finish()

@@ -31,7 +31,7 @@ class Result:
         # By when they ended, since under overload answers come long after they were due.
         answered = ended[(statuses == GOOD) & (ended >= start)] - start
         in_time = int((answered <= seconds).sum())
-        self.rate: float = in_time / seconds if in_time else len(answered) / answered.max(initial=seconds)
+        self.rate = in_time / seconds if in_time else len(answered) / float(answered.max(initial=seconds))
 
         self.errors = {status: text for record in records for status, text in record.errors.items()}
         self.checked = sum(len(record.verdicts) for record in records)
