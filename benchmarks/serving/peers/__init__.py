@@ -1,0 +1,1 @@
+"""The servers that attnd is measured against."""
