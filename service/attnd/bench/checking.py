@@ -66,21 +66,20 @@ class Expected:
         rows, heads, size = self.q.shape
         key_head = head // (heads // self.keys[0].shape[1])
         q = self.q[self._rows, head].astype(np.float64) / np.sqrt(size)
-        scores = np.concatenate([q @ run[:, key_head].astype(np.float64).T for run in self.keys], axis=1)
-        count = scores.shape[1]
-        for row, seen in zip(self._rows, scores, strict=True):
-            position = row + count - rows
+        positions = np.array(self._rows)[:, None] + sum(map(len, self.keys)) - rows
+        out, total, start = np.zeros((len(q), size)), np.zeros((len(q), 1)), 0
+        for keys, values in zip(self.keys, self.values, strict=True):
+            # The workloads' scores are far too small to overflow float64, so no maximum is taken off.
+            weights = np.exp(q @ keys[:, key_head].astype(np.float64).T)
+            indexes = np.arange(start, start + len(keys))
             if self.mask.left >= 0:
-                seen[: max(position - self.mask.left, 0)] = -np.inf
+                weights[indexes < positions - self.mask.left] = 0
             if self.mask.right >= 0:
-                seen[position + self.mask.right + 1 :] = -np.inf
-            seen[:] = np.exp(seen - seen.max())
-            seen /= seen.sum()
-        out, start = np.zeros((len(q), size)), 0
-        for run in self.values:
-            out += scores[:, start : start + len(run)] @ run[:, key_head].astype(np.float64)
-            start += len(run)
-        return out
+                weights[indexes > positions + self.mask.right] = 0
+            out += weights @ values[:, key_head].astype(np.float64)
+            total += weights.sum(axis=1, keepdims=True)
+            start += len(keys)
+        return out / total
 
 
 def _spread(count: int, most: int) -> list[int]:
