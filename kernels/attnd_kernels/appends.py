@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from attnd_kernels.backends.gpu.operands import Operand, vector_rows
-from attnd_kernels.pages import Pages, PageTable, Part, as_bits
+from attnd_kernels.pages import PARTS, Pages, PageTable, Part, as_bits
 from attnd_kernels.spec.problem import Problem
 
 
@@ -40,6 +40,13 @@ class Append(NamedTuple):
     table: PageTable
     start: int
     length: int
+    skipped: int = 0  # of the sequence's new tokens, before these
+
+    def part(self, first: int, length: int) -> "Append":
+        return self._replace(start=self.start + first, length=length, skipped=self.skipped + first)
+
+    def source(self, part: Part) -> torch.Tensor:
+        return self.tokens.sequence(part, self.sequence, self.skipped + self.length)[self.skipped :]
 
     def is_in_place(self) -> bool:
         """Whether the pages hold these very bits already."""
@@ -47,17 +54,14 @@ class Append(NamedTuple):
         return all(
             torch.equal(
                 as_bits(self.tokens.pages.read(part, self.table, where)),
-                as_bits(self.tokens.sequence(part, self.sequence, self.length)),
+                as_bits(self.source(part)),
             )
-            for part in _PARTS
+            for part in PARTS
         )
 
 
-_PARTS: tuple[Part, Part] = "k", "v"
-
-
 def append_with_torch(appends: Sequence[Append]) -> None:
-    for tokens, sequence, table, start, length in appends:
-        where = np.arange(start, start + length)
-        for part in _PARTS:
-            tokens.pages.write(part, table, where, tokens.sequence(part, sequence, length))
+    for append in appends:
+        where = np.arange(append.start, append.start + append.length)
+        for part in PARTS:
+            append.tokens.pages.write(part, append.table, where, append.source(part))

@@ -35,7 +35,7 @@ class Dispatcher:
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
         self._backends = {backend.name: backend for backend in backends or _backends_for(device)}
         self._appender = None
-        if "decode" in self._backends:
+        if self.has_backend("decode"):
             from attnd_kernels.backends.decode.append import Appender
 
             self._appender = Appender(device)
@@ -48,6 +48,9 @@ class Dispatcher:
     @property
     def compiles(self) -> int:
         return sum(backend.compiles for backend in self._backends.values())
+
+    def has_backend(self, name: str) -> bool:
+        return name in self._backends
 
     def device_for(self, problem: Problem) -> torch.device:
         """Where the request's tensors must be for `prepare`."""

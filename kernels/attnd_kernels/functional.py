@@ -69,7 +69,7 @@ def attention(
         return_probs=return_probs,
     )
     if mask_values is not None:
-        inputs["mask_values"] = _as_bool(mask_values)
+        inputs["mask_values"] = as_bool(mask_values)
 
     dispatcher = dispatcher_for(q.device)
     device = dispatcher.device_for(problem)
@@ -105,7 +105,7 @@ def _describe(name: str, tensor: object, q: torch.Tensor) -> TensorInfo:
     return TensorInfo(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
-def _as_bool(mask_values: torch.Tensor) -> torch.Tensor:
+def as_bool(mask_values: torch.Tensor) -> torch.Tensor:
     if mask_values.dtype == torch.bool:
         return mask_values
     visible = mask_values == 1

@@ -20,6 +20,7 @@ ROW_ALIGN = 8  # elements: rows are whole vectors, padded with zeros
 
 PageTable = NDArray[np.int32]
 Part = Literal["k", "v"]
+PARTS: tuple[Part, Part] = "k", "v"
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -38,6 +39,7 @@ class Pages:
         k_width, v_width = (-(-n // ROW_ALIGN) * ROW_ALIGN for n in (shape.head_dim, shape.v_head_dim))
         self.units = -(-rows * (k_width + v_width) * size // UNIT)  # of one page
         self.row_bytes = k_width * size, v_width * size
+        self.token_bytes = shape.kv_heads * sum(self.row_bytes)
         count = max(len(memory) // UNIT - self.units + 1, 0)
 
         def part(width: int, offset: int) -> torch.Tensor:

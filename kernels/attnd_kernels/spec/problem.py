@@ -64,9 +64,17 @@ class Problem:
     @property
     def flops(self) -> int:
         """The floating-point operations of both matrix products, over visible pairs only."""
-        return 2 * self.area * self.heads * (self.head_dim + self.v_head_dim)
+        return self.area * self.pair_flops
 
     @property
     def work(self) -> int:
         """What `--max-flops` limits. A small head takes about as long as one of size 64."""
-        return 4 * self.area * self.heads * max(self.head_dim, self.v_head_dim, 64)
+        return self.area * self.pair_work
+
+    @property
+    def pair_flops(self) -> int:
+        return 2 * self.heads * (self.head_dim + self.v_head_dim)
+
+    @property
+    def pair_work(self) -> int:
+        return 4 * self.heads * max(self.head_dim, self.v_head_dim, 64)

@@ -14,6 +14,5 @@ class Board:
     def cache_bytes(self) -> int:
         return self._figures[0]
 
-    @cache_bytes.setter
-    def cache_bytes(self, used: int) -> None:
+    def post_cache_bytes(self, used: int) -> None:
         self._figures[0] = used

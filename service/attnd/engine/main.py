@@ -1,8 +1,10 @@
 """The engine process."""
 
+import json
 import logging
 import os
 
+from attnd.engine.board import Board
 from attnd.engine.child import Parent
 from attnd.engine.messages import Refused
 from attnd.errors import StartupError
@@ -16,7 +18,8 @@ def main() -> None:
         # Only now: importing torch takes seconds, during which the parent may die.
         from attnd.engine.loop import Loop
 
-        Loop(parent, device=parent.arguments[0]).run()
+        device, board, cache_bytes = parent.arguments
+        Loop(parent, device, Board(parent.arena, int(board)), json.loads(cache_bytes)).run()
     except StartupError as error:
         parent.send(Refused(str(error)))
     except BaseException:

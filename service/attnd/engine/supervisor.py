@@ -1,6 +1,7 @@
 """The HTTP process's side of the engine: starts it, feeds it, and starts it again when it dies."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -138,7 +139,7 @@ class Engine:
 
     async def _run_one_process(self) -> bool:
         """Returns, once the engine has died, whether it had become ready."""
-        arguments = self._device, str(self._board.offset), str(self._cache_bytes)
+        arguments = self._device, str(self._board.offset), json.dumps(self._cache_bytes)
         self._child = child = await Child.start("attnd.engine.main", self._queue.arena, *arguments)
         self._compiles = 0
         probing = None
@@ -164,7 +165,7 @@ class Engine:
             if probing is not None:
                 probing.cancel()
             exit_status = await child.stop()
-            self._board.cache_bytes = 0
+            self._board.post_cache_bytes(0)
             self._fail_pending()
         log.error("the engine died with status %d", exit_status)
         return was_ready

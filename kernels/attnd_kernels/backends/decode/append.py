@@ -30,11 +30,12 @@ class Appender:
 
     def __call__(self, appends: Sequence[Append]) -> None:
         runs, shares = [], 1
-        for tokens, sequence, table, start, length in appends:
+        for tokens, sequence, table, start, length, skipped in appends:
             pages, (k_from, v_from) = tokens.pages, tokens.addresses
             heads, (k_bytes, v_bytes) = pages.shape.kv_heads, pages.row_bytes
             (k_sequence, k_head, k_row), (v_sequence, v_head, v_row) = tokens.k.strides, tokens.v.strides
-            k_from, v_from = k_from + sequence * k_sequence, v_from + sequence * v_sequence
+            k_from += sequence * k_sequence + skipped * k_row
+            v_from += sequence * v_sequence + skipped * v_row
             if length * heads * k_bytes > 16 * BLOCK * SHARES:
                 shares = SHARES
             while length:

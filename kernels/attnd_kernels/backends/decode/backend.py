@@ -171,7 +171,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             "PRECISION": "ieee" if INTERPRETED else settings.precision,
             "EARLY": early,
         }
-        options = {"num_warps": settings.warps, "num_stages": settings.stages}
+        options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": settings.registers}
         kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
         return [kernel, self._shared_kernel(_make_merger, variant.dtype, variant.width, early)]
 

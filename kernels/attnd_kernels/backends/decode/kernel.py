@@ -17,8 +17,6 @@ from attnd_kernels.backends.gpu.scores import HIDDEN, LOWEST
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.portable import tiles
 
-_NO_BASES = tl.constexpr((0,) * table.OPERANDS)  # jobs hold whole addresses
-
 
 @triton.jit
 def decode_kernel(
@@ -46,15 +44,16 @@ def decode_kernel(
         place // key_heads % row_tiles,
         place // key_heads // row_tiles,
     )
-    work = Work(_NO_BASES, job, sequence, key_head * group, row_tile * ROWS)
+    work = Work(_no_bases(), job, sequence, key_head * group, row_tile * ROWS)
 
     head, row = wk.locate(work, tl.arange(0, ROWS), True)
     live, dim = wk.is_live(work, row), tl.arange(0, WIDTH)[None, :]
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
     walk = wk.share_walk(wk.whole_walk(work, ROWS, KEYS, True, False), split, splits)
-    k_rows = tiles.key_rows(work, table.K, table.HEAD_DIM, dim)
-    v_rows = tiles.key_rows(work, table.V, table.V_HEAD_DIM, dim)
+    k_rows = _page_rows(work, table.K, table.HEAD_DIM, dim, KEYS)
+    v_rows = _page_rows(work, table.V, table.V_HEAD_DIM, dim, KEYS)
+    length = tl.load(sequence + table.SK)
     scale, interior = wk.job_float(work, table.SCALE), tiles.interior(work, ROWS)
     column = tl.arange(0, KEYS)[None, :]
 
@@ -62,16 +61,17 @@ def decode_kernel(
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     for step in range(walk.steps):
         key = wk.key_tile(walk, step, KEYS, False)[0]
-        place_of_key = wk.find_key((sequence + records.PAGES, True), key, True)
-        k = tiles.load_keys(k_rows, key, place_of_key, KEYS, DTYPE)
+        in_pool = wk.find_key((sequence + records.PAGES, True), key, True)
+        k, v = (
+            _load_keys(k_rows, in_pool, length - key, DTYPE),
+            _load_keys(v_rows, in_pool, length - key, DTYPE),
+        )
         scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
         if RICH:
             scores = _hide_masked(tiles.change(scores, work, head, row, key, column), work, head, row, key)
         scores = tiles.hide_edges(scores, work, row, key, column, interior)
         weights, decay, maximum, total = tiles.weigh(scores, maximum, total)
-        out = tiles.add_values(
-            out, weights, decay, tiles.load_keys(v_rows, key, place_of_key, KEYS, DTYPE), PRECISION
-        )
+        out = tiles.add_values(out, weights, decay, v, PRECISION)
 
     if splits > 1:
         slot = part + ((split * key_heads + key_head) * packed_rows + work.row + tl.arange(0, ROWS)).to(
@@ -101,10 +101,39 @@ def merge_kernel(
     job, sequence, place, part = _read_entry(tables, tl.program_id(0))
     group, rows = tl.load(sequence + table.GROUP), tl.load(sequence + table.SQ)
     head = place // (rows * group) * group + place % group
-    work = Work(_NO_BASES, job, sequence, head, place // group % rows)
+    work = Work(_no_bases(), job, sequence, head, place // group % rows)
     slot, stride = (part + place).to(tl.int64), (tl.load(sequence + table.HEADS) * rows).to(tl.int64)
     partial = scratch[0] + slot * (4 * WIDTH), stride * (4 * WIDTH)
     merge_row(work, partial, (scratch[1] + slot * 8, stride * 8), DTYPE, WIDTH, BLOCK, EARLY)
+
+
+@triton.jit
+def _page_rows(
+    work: Work, operand: tl.constexpr, size: tl.constexpr, dim: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
+    """What `_load_keys` needs of K or V. Offsets inside a tile have 32 bits, which spares many registers."""
+    width = wk.job_int(work, size) // table.ALIGN * table.ALIGN
+    row = tl.arange(0, KEYS)[:, None]
+    return wk.address(work, operand, wk.key_head(work), 0), width, row, dim
+
+
+@triton.jit
+def _load_keys(rows: tl.tuple, in_pool: tl.tuple, count: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rows past the first `count` are zeros, whatever the page holds there."""
+    start, width, row, dim = rows
+    first = wk.vector_pointer(
+        start + in_pool[0] + in_pool[1] * width * (DTYPE.primitive_bitwidth // 8), DTYPE
+    )
+    return tl.load(first + (row * width + dim), mask=(row < count) & (dim < width), other=0.0)
+
+
+@triton.jit
+def _no_bases() -> tl.tuple:
+    """Jobs hold whole addresses."""
+    bases = (tl.zeros((), tl.int64),)
+    for _ in tl.static_range(table.OPERANDS - 1):
+        bases += bases[:1]  # type: ignore[assignment]
+    return bases
 
 
 @triton.jit

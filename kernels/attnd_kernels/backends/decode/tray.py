@@ -5,7 +5,7 @@ one kind share a job that is made once, and a step only adds its bytes to a buff
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ class StepKind(NamedTuple):
     inputs: Spans
     outputs: Spans
     size: int  # bytes
+    pair_flops: int  # `Problem.flops` for each visible pair
+    pair_work: int  # likewise
 
 
 class Tray:
@@ -52,8 +54,8 @@ class Tray:
         self._outputs = torch.empty(TRAY_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self._content, self.results = self._inputs.content.data, self._outputs.numpy().data
         self._filled = 0
-        self.appends: list[Append] = []
-        self.batches: dict[Hashable, list[DecodeJob]] = {}
+        self._appends: list[Append] = []
+        self._jobs: list[DecodeJob] = []
 
     def kind(self, cached: CachedProblem, pages: Pages, tensors: Mapping[str, TensorInfo]) -> StepKind | None:
         """None unless the request is one short sequence of q, k and v alone, in rows that need no copy."""
@@ -89,7 +91,18 @@ class Tray:
                 )
         job.row, job.records = job.parts.pack().row, []
         tokens = NewTokens(pages, found["k"], found["v"]) if cached.appends else None
-        return StepKind(job, tokens, mask, new.rows, int(new.ranges.sk[0]), inputs, outputs, size)
+        return StepKind(
+            job,
+            tokens,
+            mask,
+            new.rows,
+            int(new.ranges.sk[0]),
+            inputs,
+            outputs,
+            size,
+            problem.pair_flops,
+            problem.pair_work,
+        )
 
     @property
     def is_full(self) -> bool:
@@ -105,21 +118,23 @@ class Tray:
             self._content[place + start : place + stop] = tensors[name]
         if kind.tokens:
             start = ranges[1] - kind.new_keys
-            self.appends.append(Append(kind.tokens, place // GRAIN, pages, start, kind.new_keys))
+            self._appends.append(Append(kind.tokens, place // GRAIN, pages, start, kind.new_keys))
         if not job.records:
-            self.batches.setdefault(job.batch_key, []).append(job)
+            self._jobs.append(job)
         job.records.append(job.recorder.record(ranges, 0, place // GRAIN, pages))
         return place
 
-    def send(self) -> None:
-        self._inputs.send(self._filled)
+    def send(self) -> list[Append]:
+        """Starts the copy to the device. Returns what must be appended before the steps' jobs run."""
+        if self._filled:
+            self._inputs.send(self._filled)
+        return self._appends
 
     def clear(self) -> None:
         """Only once the device has finished with it."""
-        for jobs in self.batches.values():
-            for job in jobs:
-                job.records.clear()
-        self._filled, self.appends, self.batches = 0, [], {}
+        for job in self._jobs:
+            job.records.clear()
+        self._filled, self._appends, self._jobs = 0, [], []
 
 
 _NO_PAGES: PageTable = torch.empty(0, dtype=torch.int32, device="cpu").numpy()

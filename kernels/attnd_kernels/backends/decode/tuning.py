@@ -14,15 +14,17 @@ class Settings(NamedTuple):
     warps: int
     stages: int
     precision: str = "ieee"  # as for `portable`
+    registers: int | None = None  # for a thread, at most: enough programs must fit to keep the memory busy
     split_keys: int = 1024  # about as many as a split has,
     split_waves: int = 2  # until one sequence has this many tiles for each multiprocessor
 
 
-# All fit the 99 KB of shared memory of any Ampere.
+# All fit the 99 KB of shared memory of any Ampere. Triton shares the stages between the look-up of a
+# page and its load, so 5 stages are 2 buffers.
 _HALF = {
-    64: Settings(FEW_ROWS, 128, 4, 3),
-    128: Settings(FEW_ROWS, 64, 4, 3),
-    256: Settings(FEW_ROWS, 32, 4, 3),
+    64: Settings(FEW_ROWS, 128, 4, 5, registers=168),
+    128: Settings(FEW_ROWS, 64, 4, 5, registers=168),
+    256: Settings(FEW_ROWS, 32, 4, 5, registers=168),
     512: Settings(FEW_ROWS, 32, 8, 1),
 }
 

@@ -1,0 +1,255 @@
+"""Takes one request through the device: copy in, launch whole or in slices, copy out."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+from attnd.engine.arena import Arena, Slot
+from attnd.engine.devices import bind_thread
+from attnd.engine.messages import ABANDONED, LAUNCHED, MergeOrder, Order, Refs
+from attnd.engine.pace import PACES
+from attnd.engine.residents import Resident
+from attnd.engine.runner import Runner
+from attnd.engine.store import Store
+from attnd.engine.tasks import PAUSE, Computed, Launch, Steps, dropped
+from attnd.engine.transfers import Transfers
+from attnd.errors import ServiceError
+from attnd_kernels.appends import Append
+from attnd_kernels.backends.base import Job
+from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.functional import as_bool
+from attnd_kernels.merging import merge
+from attnd_kernels.pages import Paged
+from attnd_kernels.spec.problem import Problem
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, torch.Tensor]
+# Takes k and v out of a request's tensors. What it returns holds addresses in the pool.
+ToPages = Callable[[Tensors], tuple[Paged, list[Append]]]
+
+
+class Inputs(NamedTuple):
+    """A request's tensors, with the resident ones held."""
+
+    sent: Tensors
+    resident: dict[str, Resident]
+    seconds: float  # that the first took to reach the device
+
+
+class Compute:
+    """`compiled` is called, on any thread, after each compile."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, arena: Arena, runner: Runner, store: Store, compiled: Callable[[], None]
+    ) -> None:
+        self._dispatcher, self._memory, self._runner, self._store = dispatcher, arena.memory, runner, store
+        self._device, self._compiled = dispatcher.device, compiled
+        self.pace = PACES[self._device.type]
+        self.transfers = Transfers(arena, self._device, self.pace.piece_bytes)
+        # Beside the loop: what only the CPU can run, and kernels that are not compiled yet.
+        self._host = ThreadPoolExecutor(1, "host", bind_thread, (self._device,))
+        self._compilers = ThreadPoolExecutor(4, "compile", bind_thread, (self._device,))
+        self._compiles: dict[Hashable, Future[None]] = {}
+
+    def attend(self, order: Order) -> Steps[Computed]:
+        problem = order.problem
+        with self.holding(order.inputs, order.refs) as resident:
+            inputs = yield from self.load(order.inputs, resident, self._dispatcher.device_for(problem))
+            key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
+            computed = yield from self.run(
+                order.ticket, problem, order.work, key_bytes, inputs, order.outputs
+            )
+            yield from self.keep(inputs, order.refs)
+            return computed
+
+    def merge(self, order: MergeOrder) -> Steps[Computed]:
+        with self.holding(order.inputs, order.refs) as resident:
+            inputs = yield from self.load(order.inputs, resident, self._device)
+            out, lse = (self.tensors(inputs, self._device)[name] for name in ("out", "lse"))
+            parts, rows, size = len(out), math.prod(lse.shape[1:]), out.shape[-1]
+            merged = {"out": out.new_empty((rows, size)), "lse": lse.new_empty(rows)}
+
+            def merge_rows(piece: slice) -> None:
+                found = self.tensors(inputs, self._device)  # the pool may have moved during a pause
+                stacked = (
+                    found["out"].view(parts, rows, size)[:, piece],
+                    found["lse"].view(parts, rows)[:, piece],
+                )
+                merged["out"][piece], merged["lse"][piece] = merge(*stacked)
+
+            seconds, step = (
+                0.0,
+                max(self.pace.piece_bytes // (max(parts, 1) * max(size, 1) * out.itemsize), 1),
+            )
+            for first in range(0, rows, step):
+                if first:
+                    yield PAUSE
+                self._launching(order.ticket)
+                seconds += self._runner.timed(merge_rows, slice(first, first + step))
+            began = perf_counter()
+            yield from self.transfers.store(
+                order.outputs, {n: t.view(order.outputs[n].shape) for n, t in merged.items()}
+            )
+            yield from self.keep(inputs, order.refs)
+            return Computed(inputs.seconds + perf_counter() - began, seconds, "", 0)
+
+    @contextlib.contextmanager
+    def holding(self, sent: Mapping[str, Slot], refs: Refs | None) -> Iterator[dict[str, Resident]]:
+        """The resident tensors that stand in for what was not sent."""
+        wanted = {name: tensor_id for name, tensor_id in (refs or {}).items() if name not in sent}
+        residents = self._store.residents.use(wanted.values())
+        try:
+            yield dict(zip(wanted, residents, strict=True))
+        finally:
+            self._store.residents.finish(residents)
+
+    def load(
+        self, slots: Mapping[str, Slot], resident: dict[str, Resident], device: torch.device
+    ) -> Steps[Inputs]:
+        began = perf_counter()
+        sent = yield from self.transfers.load(slots, device)
+        return Inputs(sent, resident, perf_counter() - began)
+
+    def keep(self, inputs: Inputs, refs: Refs | None) -> Steps[None]:
+        """The tensors that came beside their refs, each if it fits."""
+        for name, tensor_id in (refs or {}).items():
+            if name in inputs.sent:
+                with contextlib.suppress(ServiceError):
+                    yield from self._store.keep({tensor_id: inputs.sent[name]})
+
+    def run(
+        self,
+        ticket: int,
+        problem: Problem,
+        work: int,
+        key_bytes: int,
+        inputs: Inputs,
+        outputs: Mapping[str, Slot],
+        to_pages: ToPages | None = None,
+    ) -> Steps[Computed]:
+        device = self._dispatcher.device_for(problem)
+        pace = PACES[device.type]
+        seconds = pace.seconds(work, key_bytes, problem.dtype)
+        size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
+        is_long = seconds > pace.slice_seconds or (device.type == "cpu" and size > 2 * pace.piece_bytes)
+        is_apart = is_long or device != self._device
+        reads_pool = bool(inputs.resident or to_pages)
+        if is_long:
+            yield PAUSE
+        while True:  # afresh after a compile, so that it follows a fallback to another back end
+            if is_apart and reads_pool:
+                yield from self._store.await_stillness()
+            self._require_waiting(ticket)
+            tensors = self.tensors(inputs, device)
+            paged, appends = to_pages(tensors) if to_pages else (None, [])
+            job = self._dispatcher.prepare(problem, tensors, None, paged)
+            if self._dispatcher.is_compiled(job):
+                break
+            yield self._compile(job)
+
+        if is_apart:
+            with self._store.held_still() if reads_pool else contextlib.nullcontext():
+                slices = math.ceil(seconds / pace.slice_seconds) if is_long else 0
+                seconds = yield from self._run_apart(ticket, job, appends, slices, device != self._device)
+        else:
+            seconds = yield Launch(job, appends, seconds + min(size, pace.piece_bytes) / pace.copy_bytes)
+        began = perf_counter()
+        yield from self.transfers.store(outputs, job.outputs)
+        return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
+
+    def _run_apart(
+        self, ticket: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool
+    ) -> Steps[float]:
+        """In no batch. With no `slices` it runs whole."""
+        tokens = int(self.pace.slice_seconds * self.pace.read_bytes / 4) // token_bytes(job.problem)
+        for piece in _pieces(appends, max(tokens, 1)):
+            self._dispatcher.append(piece)
+            yield PAUSE
+        if on_host:
+            seconds: float = yield self._host.submit(self._run_on_host, ticket, job, slices)
+            return seconds
+        launches, seconds, more = self._dispatcher.run_in_slices(job, max(slices, 1)), 0.0, True
+
+        def launch_next() -> None:
+            nonlocal more
+            more = next(launches, False) is None
+
+        while True:
+            self._launching(ticket)
+            seconds += self._runner.timed(launch_next)
+            if not more:
+                return seconds
+            yield PAUSE
+
+    def _run_on_host(self, ticket: int, job: Job, slices: int) -> float:
+        self._launching(ticket)
+        began = perf_counter()
+        if slices:
+            for _ in self._dispatcher.run_in_slices(job, slices):
+                self._require_waiting(ticket)
+        else:
+            self._dispatcher.run([job])
+        return perf_counter() - began
+
+    def tensors(self, inputs: Inputs, device: torch.device) -> Tensors:
+        """Resident ones are where they lie until the pool is next compacted."""
+        tensors = dict(inputs.sent)
+        for name, resident in inputs.resident.items():
+            tensors[name] = self._store.residents.tensor(resident).to(device)
+            if name == "mask_values":
+                tensors[name] = as_bool(tensors[name])
+        return tensors
+
+    def _compile(self, job: Job) -> Future[None]:
+        def compile_and_report() -> None:
+            try:
+                self._dispatcher.compile(job)
+            finally:
+                self._compiled()
+
+        variant = job.backend, job.variant
+        if variant not in self._compiles or self._compiles[variant].done():
+            log.info("compiling the %s kernel for %s", *variant)
+            self._compiles[variant] = self._compilers.submit(compile_and_report)
+        return self._compiles[variant]
+
+    def _launching(self, ticket: int) -> None:
+        self._require_waiting(ticket)
+        self._memory[ticket + LAUNCHED] = 1
+
+    def _require_waiting(self, ticket: int) -> None:
+        if self._memory[ticket + ABANDONED]:
+            raise dropped()
+
+
+def token_bytes(problem: Problem) -> int:
+    """Of one token's keys and values."""
+    return (
+        problem.kv_heads
+        * (problem.head_dim + problem.v_head_dim)
+        * int(getattr(torch, problem.dtype).itemsize)
+    )
+
+
+def _pieces(appends: Sequence[Append], tokens: int) -> Iterator[list[Append]]:
+    """The appends in groups of at most that many tokens."""
+    piece: list[Append] = []
+    room = tokens
+    for append in appends:
+        done = 0
+        while done < append.length:
+            count = min(append.length - done, room)
+            piece.append(append.part(done, count))
+            done, room = done + count, room - count
+            if not room:
+                yield piece
+                piece, room = [], tokens
+    if piece:
+        yield piece
