@@ -203,8 +203,8 @@ class Compute:
         tensors = dict(inputs.sent)
         for name, resident in inputs.resident.items():
             tensors[name] = self._store.residents.tensor(resident).to(device)
-            if name == "mask_values":
-                tensors[name] = as_bool(tensors[name])
+        if "mask_values" in tensors:  # integers if it is resident as such, or came beside such a ref
+            tensors["mask_values"] = as_bool(tensors["mask_values"])
         return tensors
 
     def _compile(self, job: Job) -> Future[None]:
