@@ -1,16 +1,21 @@
 """Damaged bodies get an answer or a refusal, never a crash."""
 
 import contextlib
+import hashlib
 import json
+import pickle
+from urllib.parse import quote_plus
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnd.api import decode
+from attnd.api import decode, options
+from attnd.api.exchange import read_fields
+from attnd.api.steps import Steps
 from attnd.engine.arena import Arena, Block
 from attnd.errors import STATUS, ServiceError
-from attnd.wire import json_reader, json_writer
+from attnd.wire import cache_file, json_reader, json_writer, tensor_ids
 from tests.service.harness import EXAMPLE, pack, random_qkv
 
 ARENA = Arena.create(1 << 24)
@@ -56,41 +61,123 @@ VALUES = st.recursive(
     max_leaves=8,
 )
 NAMES = [*RICH, "bias", "bias_values", "sink_logits", "layout", "scale", "dtype", "timeout_ms", "return_lse"]
+NAMES += ["refs", "caches", "layer", "positions", "mask_span"]
+EDITS = st.lists(
+    st.tuples(st.integers(0, 400), st.integers(0, 3), st.sampled_from(PIECES) | st.binary(max_size=2))
+)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=600)
 
 
-def check_decoding(body):
+briefly = settings(seeded, max_examples=120)
+
+
+def damaged(body, edits):
+    for at, length, piece in edits:
+        body = body[:at] + piece + body[at + length :]
+    return body
+
+
+@contextlib.contextmanager
+def clean_refusal():
+    try:
+        yield
+    except ServiceError as error:
+        assert STATUS[error.code] in (400, 413, 422) or error.code == "ref_not_found"
+        assert len(error.message.encode()) < 600
+
+
+def check_decoding(body, decoder=decode.attention):
     block = Block(0, len(body))
     ARENA.view(block)[:] = body
     room = Block(1 << 20, decode.room_needed(ARENA, block))
-    try:
-        job = decode.decode_slowly(ARENA, block, b"", room)
-    except ServiceError as error:
-        assert STATUS[error.code] in (400, 413, 422)
-        assert len(error.message.encode()) < 600
-    else:
+    with clean_refusal():
+        job = decode.decode_slowly(ARENA, block, b"", room, decoder)
         home = room if room.size else block
         for slot in job.inputs.values():
             assert home.offset <= slot.offset <= slot.offset + slot.size <= home.offset + home.size
 
 
 @seeded
-@given(
-    st.sampled_from(SEEDS),
-    st.lists(
-        st.tuples(st.integers(0, 400), st.integers(0, 3), st.sampled_from(PIECES) | st.binary(max_size=2))
-    ),
-)
+@given(st.sampled_from(SEEDS), EDITS)
 def test_damaged_bytes(body, edits):
-    for at, length, piece in edits:
-        body = body[:at] + piece + body[at + length :]
-    check_decoding(body)
+    for decoder in decode.attention, decode.upload:
+        check_decoding(damaged(body, edits), decoder)
 
 
 @seeded
 @given(st.sampled_from(NAMES), VALUES, st.sampled_from([None, *FLAT]))
 def test_any_value_in_any_place(name, value, field):
     check_decoding(json.dumps(RICH | {name: FLAT | {field: value} if field else value}).encode())
+
+
+@briefly
+@given(st.sampled_from(["out", "lse", "mask_values", "dtype", "refs", "layers", "kv_heads", "keep"]), VALUES)
+def test_any_value_on_the_other_routes(name, value):
+    for decoder in decode.merge, decode.upload:
+        check_decoding(json.dumps({"out": [[1]], "lse": [0], name: value}).encode(), decoder)
+    for vocabulary in options.CREATE, options.TRUNCATE:
+        with clean_refusal():
+            read_fields(json.dumps(json.loads(vocabulary.example) | {name: value}).encode(), {}, vocabulary)
+
+
+@briefly
+@given(EDITS)
+def test_a_damaged_header_of_a_cache_file(edits):
+    text, _ = cache_file.write_header(cache_file.Cache(2, 4, 8, "bfloat16", 600, [3, 0]))
+    with clean_refusal():
+        assert cache_file.read_header(damaged(text[8:], edits)).cache[:4] == (2, 4, 8, "bfloat16")
+
+
+@briefly
+@given(st.lists(st.integers(0, 2**18), max_size=3).map(tuple), st.integers(0, 75), st.sampled_from("0fAg"))
+def test_an_id_tells_its_tensors_shape_unless_it_is_damaged(shape, at, digit):
+    sound = tensor_ids.identify(shape, "bfloat16", b"")
+    assert tensor_ids.describe(sound) == (shape, "bfloat16")
+    for other in {sound[:at] + digit + sound[at + 1 :], sound[:at], sound + digit * 2} - {sound}:
+        assert tensor_ids.describe(other) is None
+
+
+def test_ids_stay_the_same_from_release_to_release():
+    description = bytes([0, 2, 0xAC, 2, 1])
+    wanted = (hashlib.sha256(description + bytes(1200)).digest() + description).hex()
+    assert tensor_ids.identify((300, 1), "float32", bytes(1200)) == wanted + "fa5bce08"
+
+
+STEPS = Steps(ARENA)
+STEP = random_qkv(1, heads=1, dim=2) | {"mask_values": torch.tensor([True])}
+SPELLINGS = {
+    "caches": ['["a.b"]', '[ "c" ]', '["a+%41"]', '["a","a"]', "[1]", "a", "null", "[]"],
+    "layer": ["0", " 7", "7.0", "-1", "true", "null", "9" * 30, ""],
+    "positions": ["[5]", "[0]", "[1,2]", "[-1]", "[true]", "[1.5]", "null", "5"],
+    "scale": ["2", "3"],
+}
+PAIRS = st.lists(
+    st.one_of(
+        *(
+            st.tuples(st.just(name), st.sampled_from(texts[:2] * 4 + texts))
+            for name, texts in SPELLINGS.items()
+        )
+    ),
+    max_size=3,
+)
+
+
+@settings(seeded, max_examples=300)
+@given(PAIRS, PAIRS, st.integers(0, 64), st.booleans())
+def test_a_remembered_step_is_what_decoding_gives(metadata, pairs, offset, escaped):
+    body = pack(STEP, **{"caches": '["x"]'} | dict(metadata))
+    query = "&".join(f"{name}={quote_plus(text) if escaped else text}" for name, text in pairs).encode()
+    block = Block(offset, len(body))
+    ARENA.view(block)[:] = body
+    if seen := STEPS.sight(block, query):
+        recalled, job = STEPS.recall(seen), None
+        with clean_refusal():
+            job = decode.decode_slowly(ARENA, block, query, Block(0, 0))
+            STEPS.remember(seen, job)
+            assert STEPS.recall(seen) == job
+        if recalled:  # equal problems need not pickle alike
+            assert recalled._replace(problem=recalled.problem[1:]) == job._replace(problem=job.problem[1:])
+            assert pickle.loads(recalled.problem[0]).new.scale == pickle.loads(job.problem[0]).new.scale
 
 
 def shape_of(value):

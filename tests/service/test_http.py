@@ -4,13 +4,23 @@ import http.client
 import json
 import socket
 import tomllib
+from concurrent.futures import wait
 
 import httpx
 import psutil
 import pytest
 import torch
 
-from tests.service.harness import EXAMPLE, EXAMPLE_OUT, assert_answer, assert_error, pack, random_qkv
+from tests.service.harness import (
+    CACHE_BYTES,
+    EXAMPLE,
+    EXAMPLE_OUT,
+    assert_answer,
+    assert_error,
+    pack,
+    random_qkv,
+    wait_until,
+)
 
 STAGES = ["receive", "decode", "queue", "transfer", "kernel", "encode"]
 
@@ -18,7 +28,12 @@ STAGES = ["receive", "decode", "queue", "transfer", "kernel", "encode"]
 def test_unknown_routes_and_methods(server):
     for path in ("/v1/attentions", "/v1/attention/", "/redoc", "/%0d%0ax"):
         assert_error(server.http.post(path, json=EXAMPLE), 404, "not_found", "/docs")
-    for method, path, allowed in [("GET", "/v1/attention", "POST"), ("POST", "/v1/info", "GET")]:
+    for method, path, allowed in [
+        ("GET", "/v1/attention", "POST"),
+        ("POST", "/v1/info", "GET"),
+        ("PUT", "/v1/caches/a.b", "GET, DELETE"),
+        ("GET", "/v1/caches/import", "POST"),
+    ]:
         response = server.http.request(method, path)
         assert_error(response, 405, "invalid_request", method, allowed)
         assert response.headers["allow"] == allowed
@@ -121,8 +136,10 @@ def test_info(server, info, pytestconfig):
             "max_flops": 2**50 if on_gpu else 2**42,
             "max_queue_bytes": 2**32,
             "max_queue_requests": 4096,
+            "cache_bytes": server.metric("attnd_cache_capacity_bytes"),
         },
     }
+    assert 0.99 * CACHE_BYTES < info["limits"]["cache_bytes"] <= CACHE_BYTES
     assert (
         server.metric("attnd_build_info", **{name: info[name] for name in ("version", "device", "backend")})
         == 1
@@ -148,7 +165,8 @@ def test_metrics_count_one_request(server):
 
 def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
     server.post(EXAMPLE)
-    server.http.get("/no/such/12345")
+    for path in "/no/such/12345", "/v1/caches/12345", "/v1/caches/12345/export", "/v1/tensors/12345/fork":
+        server.http.get(path)
     samples = server.samples()
     histograms = ("request_duration_seconds", "stage_duration_seconds", "batch_requests")
     counters = ("requests", "flops", "kernel_compiles", "engine_restarts")
@@ -156,13 +174,41 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),
         *("attnd_queue_requests", "attnd_queue_bytes", "attnd_build_info"),
+        *("attnd_cache_bytes", "attnd_cache_capacity_bytes"),
     }
     assert not any("12345" in sample.labels.get("route", "") for sample in samples)
-    assert server.metric("attnd_requests_total", route="unmatched", status="404") >= 1
+    for route in "unmatched", "/v1/caches/{id}", "/v1/caches/{id}/export":
+        assert server.metric("attnd_requests_total", route=route, status="404") >= 1
     assert (
         min(float(s.labels["le"]) for s in samples if s.name.endswith("request_duration_seconds_bucket"))
         == 50e-6
     )
+
+
+def test_histogram_buckets_are_cumulative_and_include_their_bound(server):
+    server.post(EXAMPLE)
+    before = [server.metric("attnd_batch_requests_bucket", le=le) for le in ("1.0", "2.0", "+Inf")]
+    server.post(EXAMPLE)
+    after = [server.metric("attnd_batch_requests_bucket", le=le) for le in ("1.0", "2.0", "+Inf")]
+    assert after == [count + 1 for count in before]
+
+
+def test_an_append_is_answered_though_the_json_process_dies(server):
+    cache = server.http.post("/v1/caches", json={"kv_heads": 1, "head_dim": 64, "dtype": "float32"}).json()
+    tensors = random_qkv(512, 1, heads=1)
+    options = {"params": {"caches": json.dumps([cache["id"]])}, "headers": {"accept": "application/json"}}
+    assert server.post(pack(tensors), headers=options["headers"]).is_success  # so that the process runs
+    codecs = server.children("codec_process")
+    for codec in codecs:
+        codec.suspend()
+    answer = server.post_later(pack(tensors), **options)
+    wait_until(lambda: server.http.get(f"/v1/caches/{cache['id']}").json()["lengths"] == [1])
+    assert not wait([answer], 0.3).done
+    for codec in codecs:
+        codec.kill()
+    assert_answer(answer.result(), out=tensors["v"].expand(1, 1, 512, 64).tolist())
+    server.http.delete(f"/v1/caches/{cache['id']}")
+    assert server.post(pack(tensors), headers=options["headers"]).is_success
 
 
 def test_only_the_engine_loads_torch(server):

@@ -48,9 +48,12 @@ def validator(document, described):
     return jsonschema.Draft202012Validator(schema | {"components": document["components"]})
 
 
-def check_answer(document, response):
-    operation = document["paths"][response.request.url.path][response.request.method.lower()]
+def check_answer(document, response, template=None):
+    operation = document["paths"][template or response.request.url.path][response.request.method.lower()]
     described = operation["responses"][str(response.status_code)]
+    if response.status_code == 204:
+        assert "content" not in described and not response.content
+        return
     media_type = response.headers["content-type"].partition(";")[0]
     assert media_type in described["content"]
     if media_type == "application/json":
@@ -79,9 +82,49 @@ def test_other_answers(server, document):
         server.post(b"{"),
         server.post(b"[" * 2000 + b"]" * 2000),
     ]
-    assert {response.status_code for response in responses} == {200, 400, 413, 421, 422, 504}
+    assert {response.status_code for response in responses} == {200, 400, 404, 413, 421, 422, 504}
     for response in responses:
         check_answer(document, response)
+
+
+def test_caches_tensors_and_merges(server, document):
+    called = set()
+
+    def call(method, template, status, body=None, id=""):
+        sent = {"content" if isinstance(body, bytes) else "json": body}
+        response = server.http.request(method, template.format(id=id), **sent)
+        assert response.status_code == status, response.text
+        check_answer(document, response, template)
+        if isinstance(body, dict):
+            validator(document, document["paths"][template]["post"]["requestBody"]).validate(body)
+        called.add((template, method))
+        return response
+
+    examples = {
+        name: s["examples"][0] for name, s in document["components"]["schemas"].items() if "examples" in s
+    }
+    assert call("post", "/v1/merge", 200, examples["MergeRequest"]).json()["out"] == [[2, 3]]
+    refs = call("post", "/v1/tensors", 200, examples["UploadRequest"]).json()["refs"]
+    call("post", "/v1/attention", 200, EXAMPLE | {"refs": refs})
+    for status in 204, 404:
+        call("delete", "/v1/tensors/{id}", status, id=refs["bias_values"])
+
+    made = [call("post", "/v1/caches", 201, examples["CacheRequest"] | {"kv_heads": 1, "head_dim": 2})]
+    cache = made[0].json()["id"]
+    step = EXAMPLE | {"caches": [cache], "dtype": "bfloat16"}
+    call("post", "/v1/attention", 409, step | {"positions": [1]})
+    call("post", "/v1/attention", 200, step | {"positions": [0], "layer": 0})
+    call("post", "/v1/attention", 200, {"q": [[1, 0]], "caches": [cache], "dtype": "bfloat16"})
+    call("post", "/v1/caches/{id}/truncate", 200, {"length": 0, "keep": [1]}, cache)
+    made.append(call("post", "/v1/caches/{id}/fork", 201, id=cache))
+    file = call("get", "/v1/caches/{id}/export", 200, id=cache).content
+    made.append(call("post", "/v1/caches/import", 201, file))
+    for response in made:
+        call("get", "/v1/caches/{id}", 200, id=response.json()["id"])
+        call("delete", "/v1/caches/{id}", 204, id=response.json()["id"])
+    call("get", "/v1/caches/{id}", 421, id="elsewhere.1")
+    described = {(path, method) for path, operations in document["paths"].items() for method in operations}
+    assert all(method == "get" and "{" not in path for path, method in described - called)
 
 
 def test_the_schemas_are_valid_and_the_example_runs(server, document):
