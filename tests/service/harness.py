@@ -31,6 +31,7 @@ ERROR_FIELDS = {"cache_not_found": {"ids"}, "ref_not_found": {"ids"}, "position_
 
 def environment(**extra):
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")}
+    inherited.pop("TRITON_INTERPRET", None)  # or a CPU server would interpret the GPU's kernels
     return inherited | {"ATTND_CACHE_BYTES": str(CACHE_BYTES)} | extra
 
 
