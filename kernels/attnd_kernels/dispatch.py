@@ -35,7 +35,9 @@ class Dispatcher:
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
         self._backends = {backend.name: backend for backend in backends or _backends_for(device)}
         self._appender = None
-        if self.has_backend("decode"):
+        # In Triton's interpreter the CPU back end goes first, and the others run only when they are named.
+        self.decodes = "decode" in self._backends and self.backend != "cpu"
+        if self.decodes:
             from attnd_kernels.backends.decode.append import Appender
 
             self._appender = Appender(device)
@@ -49,18 +51,14 @@ class Dispatcher:
     def compiles(self) -> int:
         return sum(backend.compiles for backend in self._backends.values())
 
-    def has_backend(self, name: str) -> bool:
-        return name in self._backends
-
     def device_for(self, problem: Problem) -> torch.device:
         """Where the request's tensors must be for `prepare`."""
         return CPU if problem.dtype == "float64" else self.device
 
     def backend_for(self, problem: Problem, inputs: Tensors, paged: bool = False) -> str:
         """The fastest back end that takes the request."""
-        decode = self._backends.get("decode") if paged else None
-        if decode and decode.refusal(problem, inputs) is None:
-            return decode.name
+        if paged and self.decodes and self._backends["decode"].refusal(problem, inputs) is None:
+            return "decode"
         return next(b.name for b in self._usable() if b.refusal(problem, inputs) is None)
 
     def prepare(

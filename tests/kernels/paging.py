@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from attnd_kernels.appends import Append, NewTokens
+from attnd_kernels.backends.decode.append import Appender
 from attnd_kernels.functional import dispatcher_for
 from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
 from attnd_kernels.spec.cached import CacheShape
@@ -30,7 +31,7 @@ def paged_job(target, request, masked_from=None):
     dispatcher, tokens = dispatcher_for(k.device), NewTokens.of(pages, problem, k, v)
     firsts = np.cumsum([0, *lengths]).tolist() if problem.packed else range(problem.batch)
     appends = [Append(tokens, *one, 0, n) for *one, n in zip(firsts, tables, lengths, strict=False)]
-    dispatcher.append(appends)
+    (Appender(k.device) if target.interpreted and sum(lengths) < 400 else dispatcher.append)(appends)
     assert all(append.is_in_place() for append in appends)
 
     if masked_from:

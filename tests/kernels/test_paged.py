@@ -113,7 +113,7 @@ def test_a_step_is_the_same_alone_and_among_others(target):
 @each_paged_target
 def test_slices(target, monkeypatch):
     monkeypatch.setattr(cpu_backend, "BUDGET", 1 << 12)
-    rows, lengths = (1, [1600, 200] * 3) if target is DECODE else (130, [130, 70])
+    rows, lengths = (1, [1600, 200, 9, 9, 9, 9, 9, 9]) if target is DECODE else (130, [130, 70])
     lengths = lengths if target.interpreted or target.device == "cpu" else lengths * 100
     request = step(Draw(7, target.device), lengths, rows, dtype=target.dtypes[-1]) | {"mask": "b"}
     assert_accurate(OverPages(target, slices=3), request)

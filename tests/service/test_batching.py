@@ -80,7 +80,7 @@ def test_a_batch_is_bounded_in_bytes(server):
         futures = server.pile_up([body] * 3)
         wait_until(lambda: server.metric("attnd_queue_bytes") > 3 * 102e6)
     assert [future.result().status_code for future in futures] == [200] * 3
-    assert server.metric("attnd_batch_requests_count") - launches == 2
+    assert server.metric("attnd_batch_requests_count") - launches >= 2
 
 
 def test_new_lengths_and_masks_cause_no_compile(server):

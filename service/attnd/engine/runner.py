@@ -39,7 +39,7 @@ class Runner:
         self._appends: list[Append] = []
         self._orders, self._seconds = 0, 0.0
         self.tray: Tray | None = None
-        if dispatcher.has_backend("decode"):
+        if dispatcher.decodes:
             from attnd_kernels.backends.decode import tray
 
             self.tray = tray.Tray(dispatcher)

@@ -23,13 +23,12 @@ from attnd_kernels.views import like_scores
 
 _SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
 _ENTRY_BYTES = 4 * records.ENTRY_FIELDS
-MERGE_BLOCK = 4096  # floats that a program of the merge reads at once
 
 
 class DecodeVariant(NamedTuple):
     dtype: str
     width: int  # of q, k and v
-    rich: bool  # takes softcap, biases and `mask_values`
+    rich: bool  # takes softcap, biases other than ALiBi, and `mask_values`
     settings: tuning.Settings
 
 
@@ -155,7 +154,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
     def _variant(self, problem: Problem, inputs: Tensors) -> DecodeVariant:
         width = next(width for width in WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
         rows = _packed_rows(problem)
-        rich = problem.bias != "none" or problem.softcap > 0 or "mask_values" in inputs
+        rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         # Many rows are mostly a draft tree, so one kernel serves them all.
         rich = rich or rows > tuning.FEW_ROWS
         return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
@@ -166,6 +165,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             "DTYPE": triton_dtype(variant.dtype),
             "ROWS": settings.rows,
             "KEYS": settings.keys,
+            "SHARES": settings.shares,
             "WIDTH": variant.width,
             "RICH": variant.rich,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,
@@ -173,12 +173,15 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         }
         options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": settings.registers}
         kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
-        return [kernel, self._shared_kernel(_make_merger, variant.dtype, variant.width, early)]
+        return [
+            kernel,
+            self._shared_kernel(_make_merger, variant.dtype, variant.width, settings.merge_splits, early),
+        ]
 
 
-def _make_merger(dtype: str, width: int, early: bool) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": MERGE_BLOCK // width, "EARLY": early}
-    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=2, launch_pdl=early)
+def _make_merger(dtype: str, width: int, block: int, early: bool) -> Kernel:
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": block, "EARLY": early}
+    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=max(width // 128, 1), launch_pdl=early)
 
 
 def _packed_rows(problem: Problem) -> int:

@@ -13,7 +13,7 @@ from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.merge import merge_row
-from attnd_kernels.backends.gpu.scores import HIDDEN, LOWEST
+from attnd_kernels.backends.gpu.scores import HIDDEN, LOG2_E, LOWEST
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.portable import tiles
 
@@ -26,6 +26,7 @@ def decode_kernel(
     DTYPE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    SHARES: tl.constexpr,
     WIDTH: tl.constexpr,
     RICH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -51,28 +52,43 @@ def decode_kernel(
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
     walk = wk.share_walk(wk.whole_walk(work, ROWS, KEYS, True, False), split, splits)
-    k_rows = _page_rows(work, table.K, table.HEAD_DIM, dim, KEYS)
-    v_rows = _page_rows(work, table.V, table.V_HEAD_DIM, dim, KEYS)
-    length = tl.load(sequence + table.SK)
     scale, interior = wk.job_float(work, table.SCALE), tiles.interior(work, ROWS)
-    column = tl.arange(0, KEYS)[None, :]
+    length, position = tl.load(sequence + table.SK), (row + tl.load(sequence + table.SHIFT))[:, None]
+    slopes = wk.pointer(wk.address(work, table.SLOPES, head, 0), tl.float32)
+    slope = tl.load(slopes, mask=wk.has(work, table.SLOPES), other=0.0)[:, None]
 
+    offset = tl.arange(0, KEYS)
     maximum, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
+    if SHARES > 1:  # each warp has a softmax of its own over its share of each tile, and waits for no other
+        offset = tl.arange(0, SHARES)[:, None] * (KEYS // SHARES) + tl.arange(0, KEYS // SHARES)[None, :]
+        q, out = _for_each(q, SHARES), _for_each(out, SHARES)
+        maximum, total = _for_each(maximum, SHARES), _for_each(total, SHARES)
+    column = tl.expand_dims(offset, -2)
+    k_rows = _page_rows(work, table.K, table.HEAD_DIM, offset, dim)
+    v_rows = _page_rows(work, table.V, table.V_HEAD_DIM, offset, dim)
+
     for step in range(walk.steps):
         key = wk.key_tile(walk, step, KEYS, False)[0]
         in_pool = wk.find_key((sequence + records.PAGES, True), key, True)
-        k, v = (
-            _load_keys(k_rows, in_pool, length - key, DTYPE),
-            _load_keys(v_rows, in_pool, length - key, DTYPE),
+        k = _load_keys(k_rows, in_pool, length - key, DTYPE)
+        v = _load_keys(v_rows, in_pool, length - key, DTYPE)
+        scores = (
+            tl.dot(q, tl.trans(k, 0, 2, 1) if SHARES > 1 else tl.trans(k), input_precision=PRECISION) * scale
         )
-        scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
         if RICH:
-            scores = _hide_masked(tiles.change(scores, work, head, row, key, column), work, head, row, key)
-        scores = tiles.hide_edges(scores, work, row, key, column, interior)
+            scores = tiles.change(scores, work, head, row, key, column)
+            scores = _hide_masked(scores, work, head, row, key, column, KEYS)
+        else:  # with no ALiBi the slope is 0, which costs less than a kernel more
+            scores -= slope * tl.abs(key + column - position).to(tl.float32)
+        scores = tiles.hide_edges(scores, work, row, key, column, interior, KEYS)
         weights, decay, maximum, total = tiles.weigh(scores, maximum, total)
         out = tiles.add_values(out, weights, decay, v, PRECISION)
 
+    if SHARES > 1:
+        top = tl.max(maximum, 0)
+        decay = tl.exp2((maximum - top[None, :]) * LOG2_E)
+        maximum, total, out = top, tl.sum(total * decay, 0), tl.sum(out * decay[:, :, None], 0)
     if splits > 1:
         slot = part + ((split * key_heads + key_head) * packed_rows + work.row + tl.arange(0, ROWS)).to(
             tl.int64
@@ -108,13 +124,17 @@ def merge_kernel(
 
 
 @triton.jit
+def _for_each(tensor: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(tl.expand_dims(tensor, 0), (SHARES,) + tensor.shape)  # noqa: RUF005 (Triton has no `*`)
+
+
+@triton.jit
 def _page_rows(
-    work: Work, operand: tl.constexpr, size: tl.constexpr, dim: tl.tensor, KEYS: tl.constexpr
+    work: Work, operand: tl.constexpr, size: tl.constexpr, offset: tl.tensor, dim: tl.tensor
 ) -> tl.tuple:
     """What `_load_keys` needs of K or V. Offsets inside a tile have 32 bits, which spares many registers."""
     width = wk.job_int(work, size) // table.ALIGN * table.ALIGN
-    row = tl.arange(0, KEYS)[:, None]
-    return wk.address(work, operand, wk.key_head(work), 0), width, row, dim
+    return wk.address(work, operand, wk.key_head(work), 0), width, tl.expand_dims(offset, -1), dim
 
 
 @triton.jit
@@ -146,11 +166,19 @@ def _read_entry(tables: tl.tuple, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _hide_masked(scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor) -> tl.tensor:
+def _hide_masked(
+    scores: tl.tensor,
+    work: Work,
+    head: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    column: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
     """Reads `mask_values` as it came: a few rows of it cost less than a launch to digest them."""
     masked_from = tl.load(work.sequence + records.MASKED_FROM)
-    if key + scores.shape[1] > masked_from:
-        keys = key + tl.arange(0, scores.shape[1])[None, :]
+    if key + KEYS > masked_from:
+        keys = key + column
         covered = (keys >= masked_from) & (keys < tl.load(work.sequence + table.SK))
         rows = wk.pointer(wk.address(work, table.MASK_BITS, head, row), tl.int8)[:, None]
         offsets = (keys - masked_from).to(tl.int64) * tl.load(work.job + table.MASK_STEP)

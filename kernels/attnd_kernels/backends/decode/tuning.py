@@ -14,7 +14,9 @@ class Settings(NamedTuple):
     warps: int
     stages: int
     precision: str = "ieee"  # as for `portable`
+    shares: int = 1  # of a tile's keys: 1, or one for each warp
     registers: int | None = None  # for a thread, at most: enough programs must fit to keep the memory busy
+    merge_splits: int = 16  # that a program of the merge reads at once
     split_keys: int = 1024  # about as many as a split has,
     split_waves: int = 2  # until one sequence has this many tiles for each multiprocessor
 
@@ -23,7 +25,7 @@ class Settings(NamedTuple):
 # page and its load, so 5 stages are 2 buffers.
 _HALF = {
     64: Settings(FEW_ROWS, 128, 4, 5, registers=168),
-    128: Settings(FEW_ROWS, 64, 4, 5, registers=168),
+    128: Settings(FEW_ROWS, 64, 4, 7, shares=4),
     256: Settings(FEW_ROWS, 32, 4, 5, registers=168),
     512: Settings(FEW_ROWS, 32, 8, 1),
 }

@@ -90,4 +90,4 @@ def _scores(
         scores = tiles.change(scores, work, head, row, key, column)
         if mixed:
             scores = sc.hide_masked(scores, work, head, row, key, column)
-    return key, place, tiles.hide_edges(scores, work, row, key, column, interior)
+    return key, place, tiles.hide_edges(scores, work, row, key, column, interior, KEYS)

@@ -1,4 +1,7 @@
-"""One step of an online softmax in plain Triton, in parts. The decode kernel uses them too."""
+"""One step of an online softmax in plain Triton, in parts.
+
+The decode kernel uses them too. Its scores and columns may have one more axis, in front.
+"""
 
 import triton
 import triton.language as tl
@@ -51,9 +54,15 @@ def change(
 
 @triton.jit
 def hide_edges(
-    scores: tl.tensor, work: Work, row: tl.tensor, key: tl.tensor, column: tl.tensor, interior: tl.tuple
+    scores: tl.tensor,
+    work: Work,
+    row: tl.tensor,
+    key: tl.tensor,
+    column: tl.tensor,
+    interior: tl.tuple,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
-    if (key < interior[0]) | (key + scores.shape[1] > interior[1]):
+    if (key < interior[0]) | (key + KEYS > interior[1]):
         keys, sinks = key + column, tl.load(work.sequence + table.SINKS)
         start, stop = wk.key_start(work, row)[:, None], wk.key_stop(work, row)[:, None]
         scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, HIDDEN)
@@ -63,19 +72,20 @@ def hide_edges(
 @triton.jit
 def weigh(scores: tl.tensor, maximum: tl.tensor, total: tl.tensor) -> tl.tuple:
     """The tile's weights, what the earlier ones shrink by, and the new maximum and sum."""
-    top = tl.maximum(maximum, tl.max(scores, 1))
-    weights, decay = tl.exp2((scores - top[:, None]) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
-    return weights, decay, top, tl.fma(total, decay, tl.sum(weights, 1))
+    top = tl.maximum(maximum, tl.max(scores, -1))
+    weights, decay = tl.exp2((scores - tl.expand_dims(top, -1)) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
+    return weights, decay, top, tl.fma(total, decay, tl.sum(weights, -1))
 
 
 @triton.jit
 def add_values(
     out: tl.tensor, weights: tl.tensor, decay: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
+    decay = tl.expand_dims(decay, -1)
     if v.dtype == tl.float32:  # the matrix units truncate as they add, so they get short sums only
-        out = tl.fma(out, decay[:, None], tl.dot(weights, v, input_precision=PRECISION))
+        out = tl.fma(out, decay, tl.dot(weights, v, input_precision=PRECISION))
     else:
-        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+        out = tl.dot(weights.to(v.dtype), v, out * decay)
     return out
 
 
