@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.service.harness import (
+    CACHE_BYTES,
     EXAMPLE,
     EXAMPLE_OUT,
     Server,
@@ -46,6 +47,7 @@ def test_info_shows_the_flags(small):
         "max_flops": 10**8,
         "max_queue_bytes": 150_000,
         "max_queue_requests": 4,
+        "cache_bytes": CACHE_BYTES,
     }
 
 

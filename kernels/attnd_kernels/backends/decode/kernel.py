@@ -62,8 +62,10 @@ def decode_kernel(
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     if SHARES > 1:  # each warp has a softmax of its own over its share of each tile, and waits for no other
         offset = tl.arange(0, SHARES)[:, None] * (KEYS // SHARES) + tl.arange(0, KEYS // SHARES)[None, :]
-        q, out = _for_each(q, SHARES), _for_each(out, SHARES)
-        maximum, total = _for_each(maximum, SHARES), _for_each(total, SHARES)
+        q = tl.broadcast_to(q[None], (SHARES, ROWS, WIDTH))
+        out = tl.broadcast_to(out[None], (SHARES, ROWS, WIDTH))
+        maximum = tl.broadcast_to(maximum[None], (SHARES, ROWS))
+        total = tl.broadcast_to(total[None], (SHARES, ROWS))
     column = tl.expand_dims(offset, -2)
     k_rows = _page_rows(work, table.K, table.HEAD_DIM, offset, dim)
     v_rows = _page_rows(work, table.V, table.V_HEAD_DIM, offset, dim)
@@ -121,11 +123,6 @@ def merge_kernel(
     slot, stride = (part + place).to(tl.int64), (tl.load(sequence + table.HEADS) * rows).to(tl.int64)
     partial = scratch[0] + slot * (4 * WIDTH), stride * (4 * WIDTH)
     merge_row(work, partial, (scratch[1] + slot * 8, stride * 8), DTYPE, WIDTH, BLOCK, EARLY)
-
-
-@triton.jit
-def _for_each(tensor: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
-    return tl.broadcast_to(tl.expand_dims(tensor, 0), (SHARES,) + tensor.shape)  # noqa: RUF005 (Triton has no `*`)
 
 
 @triton.jit

@@ -24,8 +24,8 @@ class Settings(NamedTuple):
 # All fit the 99 KB of shared memory of any Ampere. Triton shares the stages between the look-up of a
 # page and its load, so 5 stages are 2 buffers.
 _HALF = {
-    64: Settings(FEW_ROWS, 128, 4, 5, registers=168),
-    128: Settings(FEW_ROWS, 64, 4, 7, shares=4),
+    64: Settings(FEW_ROWS, 128, 4, 5, shares=4),
+    128: Settings(FEW_ROWS, 64, 4, 5, shares=4),
     256: Settings(FEW_ROWS, 32, 4, 5, registers=168),
     512: Settings(FEW_ROWS, 32, 8, 1),
 }

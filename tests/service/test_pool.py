@@ -1,0 +1,49 @@
+"""The pool beside a plain model: blocks keep their bytes through any history, and none is lost."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from attnd.engine import pool as pooling
+from attnd_kernels.pages import UNIT
+
+UNITS = 200
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_history(seed, monkeypatch):
+    monkeypatch.setattr(pooling, "MOVE_BYTES", 3 * UNIT)
+    choose, posted = random.Random(seed), []
+    pool = pooling.Pool(torch.zeros(UNITS * UNIT, dtype=torch.uint8), UNITS * UNIT, posted.append)
+    marks, compactions = {}, 0  # for each holding, the byte that fills each of its blocks
+
+    for step in range(400):
+        wanted = [(choose.choice([1, 2, 5, 17]), choose.randint(0, 3)) for _ in range(choose.randint(1, 2))]
+        units = sum(size * count for size, count in wanted)
+        if pool.used + units * UNIT > pool.capacity:
+            leaving = choose.sample(list(marks), min(len(marks), 3))
+            pool.release(leaving)
+            marks = {holding: its for holding, its in marks.items() if holding not in leaving}
+        elif marks and choose.random() < 0.2:
+            old, count = choose.choice(list(marks)), choose.randint(0, 3)
+            marks[pool.hold(old.table[:count], old.units)] = marks[old][:count]
+        else:
+            if (tables := pool.take(wanted)) is None:
+                pool.compact(units)
+                tables, compactions = pool.take(wanted), compactions + 1
+            for table, (size, _) in zip(tables, wanted, strict=True):
+                holding = pool.hold(table, size)
+                marks[holding] = [(step + 50 * n + size) % 256 for n in range(len(table))]
+                for start, mark in zip(table, marks[holding], strict=True):
+                    pool.block(start, size).fill_(mark)
+
+        blocks = {(int(s), h.units, m) for h, its in marks.items() for s, m in zip(h.table, its, strict=True)}
+        assert posted[-1] == pool.used == sum(size for _, size, _ in blocks) * UNIT
+        assert all(np.all(pool.block(start, size).numpy() == mark) for start, size, mark in blocks)
+
+    assert compactions
+    pool.release(list(marks))
+    assert pool.used == 0
+    assert [table.tolist() for table in pool.take([(UNITS, 1)])] == [[0]]

@@ -1,0 +1,94 @@
+"""Single steps, which a GPU's engine takes together on its tray. With no GPU, the interpreter stands in."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.service.caches import Pool, Step, assert_intact
+from tests.service.harness import Server, assert_error, tensors_of
+
+SMALL = {"kv_heads": 1, "head_dim": 16, "v_head_dim": 16}
+
+
+@pytest.fixture(scope="module")
+def decoding(request):
+    if torch.cuda.is_available():
+        yield request.getfixturevalue("server")
+        return
+    paths = [str(Path(__file__).with_name("interpreted_engine")), os.environ.get("PYTHONPATH")]
+    with Server(PYTHONPATH=os.pathsep.join(filter(None, paths))) as server:
+        yield server
+
+
+@pytest.fixture
+def pool(decoding):
+    with Pool(decoding) as pool:
+        yield pool
+
+
+def launches(server):
+    return [server.metric(f"attnd_batch_requests_{name}", backend="decode") for name in ("count", "sum")]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("bhsd", {}),
+        ("bshd", {"bias": "alibi", "return_lse": False}),
+        ("shd", {"mask": "b:9,0,2", "softcap": 3}),
+    ],
+)
+def test_steps_cross_a_page_and_leave_a_fork_alone(pool, layout, options):
+    cache = pool.create(126, **SMALL)
+    fork = cache.fork()
+    for new in 1, 3, 1:
+        Step([cache], [new], layout=layout, **options).run(positions=cache.lengths)
+    Step([cache], layout=layout, **options).run()
+    assert_intact(cache, fork)
+
+
+def test_unlike_steps_share_a_launch_and_keep_their_bits(pool):
+    caches = [
+        pool.create(tokens, **SMALL | {"kv_heads": heads}) for tokens, heads in ((0, 1), (128, 2), (40, 1))
+    ]
+    options = [{}, {"mask": "b:20,0", "scale": 0.5}, {"bias": "alibi"}]
+    steps = [Step([cache], [1], layout="bhsd", **its) for cache, its in zip(caches, options, strict=True)]
+    forks = [cache.fork() for cache in caches]
+    before = launches(pool.server)
+    with pool.server.paused():
+        futures = pool.server.pile_up([step.body() for step in steps])
+    together = [step.accept(future.result()) for step, future in zip(steps, futures, strict=True)]
+    assert launches(pool.server) == [before[0] + 1, before[1] + 3]
+
+    for step, fork, answer in zip(steps, forks, together, strict=True):
+        alone = tensors_of(step.send(caches=[fork.id]))
+        repeated = tensors_of(step.send(positions=[fork.lengths[0]]))  # which does not go on the tray
+        for name, tensor in answer.items():
+            assert torch.equal(tensor, alone[name])
+            assert torch.equal(tensor, repeated[name])
+
+
+def test_a_step_that_is_refused_or_late_changes_nothing(pool):
+    cache = pool.create(128, **SMALL)
+    step, used = Step([cache], [1], layout="bhsd"), pool.used()
+    assert_error(step.send(positions=[5]), 409, "position_mismatch", lengths=[128])
+    with pool.server.paused():
+        assert_error(step.send(timeout_ms=20), 504, "timed_out")
+    assert_intact(cache)
+    assert pool.used() == used
+
+
+def test_a_step_learns_the_size_of_its_answer(pool):
+    cache = pool.create(5, **SMALL | {"v_head_dim": 32})
+    Step([cache], layout="bhsd").run()
+    Step([cache], [1], layout="bhsd").run()
+
+
+def test_a_long_append_runs_on_the_prefill_kernel(pool):
+    cache = pool.create(100, **SMALL)
+    before = launches(pool.server)
+    Step([cache], [70], layout="bhsd").run()
+    assert launches(pool.server) == before
+    assert_intact(cache)
