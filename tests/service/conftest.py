@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches")
 
@@ -32,6 +33,15 @@ def cramped():
         assert running.metric("attnd_requests_total", status="500") == 0
         running.wait_queued(0)
         assert running.metric("attnd_queue_bytes") == 0
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The tests' tensors are small, and torch's threads would spin on the cores that the server needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

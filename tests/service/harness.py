@@ -32,7 +32,8 @@ ERROR_FIELDS = {"cache_not_found": {"ids"}, "ref_not_found": {"ids"}, "position_
 def environment(**extra):
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")}
     inherited.pop("TRITON_INTERPRET", None)  # or a CPU server would interpret the GPU's kernels
-    return inherited | {"ATTND_CACHE_BYTES": str(CACHE_BYTES)} | extra
+    # Threads that spin while they wait would take the cores from the tests, and from other servers.
+    return inherited | {"ATTND_CACHE_BYTES": str(CACHE_BYTES), "OMP_WAIT_POLICY": "PASSIVE"} | extra
 
 
 def wait_until(condition, seconds=30):
@@ -116,13 +117,15 @@ class Server:
                 connection.sendall(body[-1:])
             return [read_answer(connection) for connection in connections]
 
-    def samples(self):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+    def samples(self, name=""):
+        lines = [line for line in self.http.get("/metrics").text.splitlines() if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
-        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+        samples = self.samples(name)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def wait_queued(self, requests):
         wait_until(lambda: self.metric("attnd_queue_requests") == requests)
