@@ -4,6 +4,7 @@ import random
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,21 +30,32 @@ class Result:
 
 
 def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> Result:
-    """Device time from CUDA graphs: the median over rounds.
-
-    A GPU's clock follows its recent power draw. So each round has another order, and each timed replay
-    follows an untimed one of the same graph.
-    """
     batch, heads = t.batch, t.case.heads
     samples = [(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)]
     exact, plain = (torch.cat([_reference(t, *at, plain) for at in samples]) for plain in (False, True))
     result = Result(t.flops, reference.error_bound(exact, plain, t.case.dtype))
 
+    def error(out: Tensor) -> float:
+        got = torch.cat([t.sequence(out, n)[:, head] for n, head in samples])
+        return float((got - exact).abs().max())
+
+    measure({name: partial(make, t) for name, make in makers.items()}, error, result)
+    return result
+
+
+def measure(
+    makers: Mapping[str, Callable[[], Call | None]], error: Callable[[Tensor], float], result: Result
+) -> None:
+    """Device time from CUDA graphs: the median over rounds.
+
+    A GPU's clock follows its recent power draw. So each round has another order, and each timed replay
+    follows an untimed one of the same graph.
+    """
     graphs = {}
     stream = torch.cuda.Stream()
     for name, make in makers.items():
         try:
-            call = make(t)
+            call = make()
             if call is None:
                 continue
             torch.cuda.synchronize()
@@ -53,8 +65,8 @@ def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> 
             with torch.cuda.graph(graph, stream=stream):
                 for _ in range(CALLS):
                     out = call()
-        except Exception as error:
-            result.failures[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+        except Exception as failure:
+            result.failures[name] = f"{type(failure).__name__}: {str(failure).strip().splitlines()[0][:120]}"
             continue
         graphs[name] = graph, out, call
 
@@ -70,10 +82,8 @@ def race(t: Tensors, makers: Mapping[str, Callable[[Tensors], Call | None]]) -> 
             end.synchronize()
             times[name].append(start.elapsed_time(end) / 1e3 / CALLS)
     for name, (_, out, _) in graphs.items():  # what the timed calls themselves wrote
-        got = torch.cat([t.sequence(out, n)[:, head] for n, head in samples])
-        result.errors[name] = float((got - exact).abs().max())
+        result.errors[name] = error(out)
         result.seconds[name] = statistics.median(times[name])
-    return result
 
 
 def _reference(t: Tensors, n: int, head: int, plain: bool) -> Tensor:
