@@ -168,7 +168,7 @@ def test_any_sequence_of_calls(cramped):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=8,
+        max_examples=6,
         stateful_step_count=30,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),

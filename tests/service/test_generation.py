@@ -20,8 +20,8 @@ RECORDING = "ATTND_TEST_GENERATION"
 HEADS = 12
 PROMPT, GENERATED = 72, 64  # tokens: the cache grows into a second page
 FIRST_RECORDED_ROW = 40  # of q and out, to keep the file small
-MOVE_AT = 80  # the cache's length when it is forked or exported
-assert PROMPT < MOVE_AT < PAGE < PROMPT + GENERATED - 1
+FORK_AT, EXPORT_AT = 80, 100  # the cache's length then
+assert PROMPT < FORK_AT < EXPORT_AT < PAGE < PROMPT + GENERATED - 1
 
 
 @functools.cache
@@ -89,9 +89,9 @@ def elsewhere():
         yield running
 
 
-@pytest.fixture(params=["in place", "forked", "exported"])
-def move(request):
-    """Gives the cache to go on with, once it has `MOVE_AT` tokens."""
+@pytest.fixture(params=["in place", "forked and exported"])
+def moves(request):
+    """By a cache's length, what gives the cache to go on with."""
 
     def fork(cache):
         forked = Cache(cache.pool, cache.shape, cache.try_fork())
@@ -105,11 +105,11 @@ def move(request):
         cache.delete()
         return Cache(pool, cache.shape, pool.server.http.post("/v1/caches/import", content=snapshot.content))
 
-    if request.param == "exported":
-        with Pool(request.getfixturevalue("elsewhere")) as pool:
-            yield export
+    if request.param == "in place":
+        yield {}
     else:
-        yield fork if request.param == "forked" else lambda cache: cache
+        with Pool(request.getfixturevalue("elsewhere")) as pool:
+            yield {FORK_AT: fork, EXPORT_AT: export}
 
 
 def attend(cache, position, layer, q, k, v):
@@ -118,13 +118,13 @@ def attend(cache, position, layer, q, k, v):
 
 
 @pytest.mark.skipif(RECORDING in os.environ, reason="a recording stands in for the model")
-def test_the_tokens_are_those_of_the_model_alone(pool, move):
+def test_the_tokens_are_those_of_the_model_alone(pool, moves):
     (model, prompt), wanted = gpt2(), generated_alone()
     cache = pool.create(layers=LAYERS, kv_heads=HEADS, dtype="float32")
     tokens, position = list(prompt), 0
     with attending_with(lambda layer, q, k, v, _: attend(cache, position, layer, q, k, v)):
         for _ in range(GENERATED):
-            cache = move(cache) if position == MOVE_AT else cache
+            cache = moves[position](cache) if position in moves else cache
             new, places = torch.tensor([tokens[position:]]), torch.arange(position, len(tokens))[None]
             logits = model(new, position_ids=places, use_cache=False, logits_to_keep=1).logits
             position = len(tokens)
@@ -135,15 +135,15 @@ def test_the_tokens_are_those_of_the_model_alone(pool, move):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "move"),
-    [("float32", "forked"), ("float16", "exported")],
-    indirect=["move"],
+    ("dtype", "moves"),
+    [("float32", "in place"), ("float16", "forked and exported")],
+    indirect=["moves"],
 )
-def test_recorded_steps_match_the_model(pool, recorded, dtype, move):
+def test_recorded_steps_match_the_model(pool, recorded, dtype, moves):
     cache = pool.create(layers=LAYERS, kv_heads=HEADS, dtype=dtype)
     ends, outs = range(PROMPT, PROMPT + GENERATED), [[] for _ in range(LAYERS)]
     for start, end in zip([0, *ends], ends, strict=False):
-        cache = move(cache) if start == MOVE_AT else cache
+        cache = moves[start](cache) if start in moves else cache
         rows = slice(max(start - FIRST_RECORDED_ROW, 0), end - FIRST_RECORDED_ROW)
         for layer in range(LAYERS):
             q, k, v = (recorded[f"{layer}.{name}"] for name in "qkv")
