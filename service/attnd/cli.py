@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from attnd import __version__
 from attnd.bench.options import OPEN_LOOP_CALLERS, PRESETS, Options
 from attnd.bench.target import BenchError
 from attnd.errors import StartupError
+from attnd.logs import LEVELS
 from attnd.settings import Settings
 
 
@@ -79,6 +81,21 @@ def _new_file(*suffixes: str) -> Callable[[str], Path]:
     return convert
 
 
+_key = _matching(r"[!-~]+", "printable ASCII with no spaces, and not empty")
+
+
+def _key_from_file(path: str) -> str:
+    """Editors and shells add a line end, and on Windows a byte-order mark or UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(1 << 16)
+        return _key(content.decode(json.detect_encoding(content), errors="replace").strip())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read the file: {error.strerror}") from None
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"the key in the file {error}") from None
+
+
 _BYTES = _integer(1, 1 << 40)
 FLAGS = {
     "host": Flag(_matching(r"\S+", "an address or a host name"), "address to listen on (127.0.0.1)"),
@@ -100,9 +117,15 @@ FLAGS = {
         "this server's name in X-Attnd-Replica (the host's name, a hyphen and the port)",
     ),
     "api_key": Flag(
-        _matching(r"[!-~]+", "printable ASCII with no spaces, and not empty"),
+        _key,
         "require 'Authorization: Bearer API_KEY' (none)",
     ),
+    "api_key_file": Flag(_key_from_file, "the same, with the key in this file"),
+    "workers": Flag(_integer(1, 64), "HTTP processes (half of the cores, up to 8)"),
+    "stall_seconds": Flag(_number(0.5, 86400), "cut off a caller that stalls in sending or reading (30)"),
+    "hang_seconds": Flag(_number(1, 86400), "restart an engine or a worker that makes no progress (20)"),
+    "spin_seconds": Flag(_number(0, 1), "stay awake after a request (0.002 with a GPU and 8 cores; else 0)"),
+    "log_level": Flag(_one_of(*LEVELS), "debug, which logs every request; info, warning or error (info)"),
 }
 BENCH_FLAGS = {
     "workload": Flag(
@@ -157,16 +180,22 @@ def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> 
     values = vars(parser.parse_args(arguments))
     serving = values.pop("command") == "serve"
 
+    keys = {"api_key", "api_key_file"}
+    given = set(values) | (keys if keys & set(values) else set())
     for name in FLAGS if serving else ["api_key"]:
         variable = f"ATTND_{name.upper()}"
         text = environment.get(variable)
         # Kubernetes sets ATTND_PORT=tcp://... for a Service named attnd.
-        if name in values or text is None or (name == "port" and text.startswith("tcp://")):
+        if name in given or text is None or (name == "port" and text.startswith("tcp://")):
             continue
         try:
             values[name] = FLAGS[name].convert(text.strip())
         except argparse.ArgumentTypeError as error:
             (serve if serving else bench).error(f"{variable}: {error}")
+    if keys <= set(values):
+        serve.error("the API key is given twice: use --api-key or --api-key-file, as a flag or a variable")
+    if "api_key_file" in values:
+        values["api_key"] = values.pop("api_key_file")
     return Settings(**values) if serving else Options(**values)
 
 

@@ -1,12 +1,14 @@
-"""The Prometheus metrics."""
+"""The Prometheus metrics. Any process counts, and any HTTP worker reports for them all."""
 
+from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from attnd import __version__
-from attnd.engine.queue import Queue
-from attnd.histograms import Histograms
+from attnd import __version__, series
+from attnd.engine.board import CACHE_BYTES, READY, SEATS_IN_USE, Board
+from attnd.engine.messages import Status
 
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
 
@@ -14,64 +16,47 @@ _SECONDS = (50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.
 _SECONDS_ABOVE = (1, 2.5, 5, 10, 30, 60)
 
 
+class Kind(NamedTuple):
+    help: str
+    labels: tuple[str, ...] = ()
+    bounds: tuple[float, ...] = ()  # of a histogram
+
+
+_KINDS = {
+    "requests": Kind("Requests answered.", ("route", "status")),
+    "request_duration_seconds": Kind(
+        "From a request's headers to the last byte of its answer.", ("route",), (*_SECONDS, *_SECONDS_ABOVE)
+    ),
+    "stage_duration_seconds": Kind(
+        "Time that a computed request spent in each stage.",
+        ("stage",),
+        (10e-6, 25e-6, *_SECONDS, *_SECONDS_ABOVE),
+    ),
+    "batch_requests": Kind("Requests that shared a launch.", ("backend",), tuple(2**n for n in range(9))),
+    "flops": Kind("Flops computed, for visible pairs only.", ("backend",)),
+    "kernel_compiles": Kind("Kernels compiled, or loaded from Triton's cache."),
+    "engine_restarts": Kind("Times that the engine was started again."),
+    "worker_restarts": Kind("Times that an HTTP worker was started again."),
+}
+
+
 class Metrics:
-    def __init__(self, queue: Queue) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = registry = CollectorRegistry()
-        seconds = (*_SECONDS, *_SECONDS_ABOVE)
+    """Belongs to one thread of the process at that seat."""
 
-        requests = Counter(
-            "attnd_requests_total", "Requests answered.", ["route", "status"], registry=registry
+    def __init__(self, board: Board, seat: int) -> None:
+        self._board, memory = board, board.series(seat)
+        self._counter = cache(lambda *key: series.find(memory, tuple(map(str, key))))
+        self._histogram = cache(
+            lambda *key: series.Histogram(series.find(memory, key), _KINDS[key[0]].bounds)
         )
-        self._durations = Histograms(
-            "attnd_request_duration_seconds",
-            "From a request's headers to the last byte of its answer.",
-            "route",
-            seconds,
-        )
-        stages = Histograms(
-            "attnd_stage_duration_seconds",
-            "Time that a computed request spent in each stage.",
-            "stage",
-            (10e-6, 25e-6, *seconds),
-        )
-        self._batches = Histograms(
-            "attnd_batch_requests", "Requests that shared a launch.", "backend", [2**n for n in range(9)]
-        )
-        for histograms in self._durations, stages, self._batches:
-            registry.register(histograms)
-        flops = Counter(
-            "attnd_flops_total", "Flops computed, for visible pairs only.", ["backend"], registry=registry
-        )
-        # `labels` takes a lock and checks its arguments on every call.
-        self._requests, self._flops = cache(requests.labels), cache(flops.labels)
-        self._stages = [stages.labels(stage) for stage in STAGES]
-
-        self.kernel_compiles = Counter(
-            "attnd_kernel_compiles_total",
-            "Kernels compiled, or loaded from Triton's cache.",
-            registry=registry,
-        )
-        self.engine_restarts = Counter(
-            "attnd_engine_restarts_total", "Times that the engine was started again.", registry=registry
-        )
-        self._build = Gauge(
-            "attnd_build_info", "Always 1.", ["version", "device", "backend"], registry=registry
-        )
-        queued = Gauge("attnd_queue_requests", "Requests admitted and not yet answered.", registry=registry)
-        queued.set_function(lambda: queue.requests)
-        held = Gauge("attnd_queue_bytes", "Bytes that the admitted requests hold.", registry=registry)
-        held.set_function(lambda: queue.bytes)
-        self.cache_bytes = Gauge(
-            "attnd_cache_bytes", "Bytes that caches and resident tensors hold.", registry=registry
-        )
-        self.cache_capacity = Gauge(
-            "attnd_cache_capacity_bytes", "The most that they may hold.", registry=registry
-        )
+        self._stages = [self._histogram("stage_duration_seconds", stage) for stage in STAGES]
+        for name, kind in _KINDS.items():
+            if not kind.labels:
+                self._counter(name)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests(route, status).inc()
-        self._durations.labels(route).observe(seconds)
+        self._counter("requests", route, status)[0] += 1
+        self._histogram("request_duration_seconds", route).observe(seconds)
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
@@ -79,9 +64,50 @@ class Metrics:
             stage.observe(duration)
 
     def count_batch(self, backend: str, requests: int, flops: int) -> None:
-        self._batches.labels(backend).observe(requests)
-        self._flops(backend).inc(flops)
+        if self._board.server[READY]:  # the probe is not traffic
+            self._histogram("batch_requests", backend).observe(requests)
+            self._counter("flops", backend)[0] += flops
 
-    def describe_build(self, device: str, backend: str) -> None:
-        self._build.clear()
-        self._build.labels(__version__, device, backend).set(1)
+    def count_compiles(self, count: int) -> None:
+        self._counter("kernel_compiles")[0] += count
+
+    def count_restart(self, process: str) -> None:
+        self._counter(f"{process}_restarts")[0] += 1
+
+
+class Report(NamedTuple):
+    """The whole server's metrics, for `generate_latest`."""
+
+    board: Board
+    status: Status | None
+
+    def collect(self) -> Iterator[Metric]:
+        board, status = self.board, self.status
+        sums = series.add_up(map(board.series, range(board.server[SEATS_IN_USE])))
+        for name, (text, labels, bounds) in _KINDS.items():
+            found = [(key[1:], values) for key, values in sums.items() if key[0] == name]
+            if bounds:
+                histogram = HistogramMetricFamily(f"attnd_{name}", text, labels=labels)
+                edges = [*(repr(float(bound)) for bound in bounds), "+Inf"]
+                for its_labels, values in found:
+                    histogram.add_metric(
+                        its_labels, list(zip(edges, values[1:].cumsum(), strict=False)), values[0]
+                    )
+                yield histogram
+            else:
+                counter = CounterMetricFamily(f"attnd_{name}", text, labels=labels)
+                for its_labels, values in found:
+                    counter.add_metric(its_labels, values[0])
+                yield counter
+
+        for name, text, value in (
+            ("queue_requests", "Requests admitted and not yet answered.", board.total(board.requests)),
+            ("queue_bytes", "Bytes that the admitted requests hold.", board.total(board.bytes)),
+            ("cache_bytes", "Bytes that caches and resident tensors hold.", board.server[CACHE_BYTES]),
+            ("cache_capacity_bytes", "The most that they may hold.", status.cache_bytes if status else 0),
+        ):
+            yield GaugeMetricFamily(f"attnd_{name}", text, value)
+        build = GaugeMetricFamily("attnd_build_info", "Always 1.", labels=["version", "device", "backend"])
+        if status:
+            build.add_metric([__version__, status.device, status.backend], 1)
+        yield build

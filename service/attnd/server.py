@@ -1,100 +1,110 @@
-"""Runs the HTTP server and the engine together, and ends them together."""
+"""The supervisor: the first process, which starts the others and ends them together."""
 
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import re
+import resource
 import signal
 import socket
+from dataclasses import replace
 
-import uvicorn
 import uvloop
 
-from attnd.api.app import create_app
-from attnd.api.codec_pool import CodecPool
-from attnd.api.protocol import Protocol
-from attnd.api.service import Service
-from attnd.engine.arena import Arena
+from attnd.codecs import CodecPool
+from attnd.engine.board import DRAINING, SUPERVISOR, Board
+from attnd.engine.heap import Heap, create_arena
 from attnd.engine.queue import Queue
 from attnd.engine.supervisor import Engine
 from attnd.errors import StartupError
 from attnd.logs import configure_logging
 from attnd.metrics import Metrics
-from attnd.settings import Settings
+from attnd.settings import Settings, usable_cores
+from attnd.workers import Workers
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 30
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
+TIDY_SECONDS = 1
 
 
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or Ctrl-C, or raises StartupError."""
-    configure_logging()
+    configure_logging(settings.log_level)
+    with contextlib.suppress(ValueError, OSError):  # the usual 1024 is fewer than the queue's requests
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, listener))
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
     host, port = listener.getsockname()[:2]
-    arena = _create_arena(settings)
-    queue = Queue(arena, settings.max_queue_requests, settings.max_queue_bytes)
-    metrics = Metrics(queue)
-    engine, codecs = Engine(settings.device, queue, metrics, settings.cache_bytes), CodecPool(arena)
-    replica = settings.replica or _default_replica(port)
-    server = uvicorn.Server(
-        uvicorn.Config(
-            create_app(Service(settings, replica, queue, engine, codecs, metrics)),
-            http=Protocol,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
-    )
+    count = settings.workers or min(max(usable_cores() // 2, 1), 8)
+    settings = replace(settings, replica=settings.replica or _default_replica(port), workers=count)
+    queue = _create_queue(settings)
+    metrics, heap, codecs = Metrics(queue.board, SUPERVISOR), Heap(queue.arena), CodecPool(queue.arena)
+    engine = Engine(settings, queue, metrics)
+    workers = Workers(settings, queue, metrics, engine, codecs)
+    address = f"[{host}]" if ":" in host else host
+    log.info("listening on http://%s:%d as %s with --workers %d", address, port, settings.replica, count)
+    if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+        log.warning("anyone who can reach %s can use this server: set --api-key or --api-key-file", address)
 
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
-    # uvicorn raises the signal again once it has drained. The default handler would end the process then.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-
-    supervising = asyncio.create_task(engine.supervise())
-    supervising.add_done_callback(stop)
-    log.info("listening on http://%s:%d as %s", f"[{host}]" if ":" in host else host, port, replica)
+    duties = [_tidy(heap), _drain(signals, queue.board, workers), engine.supervise(), workers.deal(listener)]
+    duties += [workers.keep_one() for _ in range(count)]
+    tasks = [asyncio.create_task(duty) for duty in duties]
     try:
         await codecs.start()
-        gc.freeze()  # a full collection of the imported modules would stall every request
-        await server.serve([listener])
+        gc.freeze()
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
     finally:
-        supervising.cancel()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
         await codecs.stop()
-        with contextlib.suppress(asyncio.CancelledError):
-            await supervising
+
+
+async def _drain(signals: asyncio.Queue[int], board: Board, workers: Workers) -> None:
+    """After a signal, waits for all that was admitted. Stalls and hangs have limits, so it needs none."""
+    await signals.get()
+    board.server[DRAINING] = True
+    log.info("draining: %d requests are left, and a second signal ends them", board.total(board.requests))
+    while board.total(board.requests):
+        if not signals.empty():
+            raise StartupError("a second signal ended the server before its requests")
+        await asyncio.sleep(0.01)
+    await workers.finish()
+
+
+async def _tidy(heap: Heap) -> None:
+    while True:
+        await asyncio.sleep(TIDY_SECONDS)
+        for _ in heap.tidy():
+            await asyncio.sleep(0)
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=2048)
+        return socket.create_server(address, family=family, backlog=4096)
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot listen on --host {host} --port {port}: {error}") from None
 
 
-def _create_arena(settings: Settings) -> Arena:
-    # Address space, not memory: the queue twice over for the gaps between blocks, and a lone request's
-    # body, decoded tensors, outputs and answer.
+def _create_queue(settings: Settings) -> Queue:
+    # Address space, not memory: the queue twice over for the gaps between blocks; a lone request's body,
+    # decoded tensors, outputs and answer; whole pages for small blocks; and what the workers keep spare.
     size = 2 * settings.max_queue_bytes + 8 * settings.max_body_bytes
-    size += (settings.max_queue_requests + 64) << 16  # blocks are whole pages
+    size += (settings.max_queue_requests << 16) + (1 << 30)
     try:
-        return Arena.create(size)
+        return Queue(create_arena(size), settings.max_queue_requests, settings.max_queue_bytes)
     except OSError as error:
         raise StartupError(
             f"cannot map {size} bytes of shared memory ({error}): lower --max-queue-bytes or --max-body-bytes"

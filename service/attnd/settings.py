@@ -1,6 +1,10 @@
 """How a server is configured."""
 
+import contextlib
+import math
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 DEFAULT_MAX_FLOPS = {"cuda": 1 << 50, "cpu": 1 << 42}
 
@@ -17,6 +21,27 @@ class Settings:
     replica: str | None = None  # by default, made of the host's name and the port
     api_key: str | None = field(default=None, repr=False)
     cache_bytes: int | None = None  # by default, a share of the device's free memory
+    workers: int | None = None  # by default, chosen from the cores
+    stall_seconds: float = 30
+    hang_seconds: float = 20
+    spin_seconds: float | None = None  # by default, it depends on the device and the cores
+    log_level: str = "info"
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]
+
+
+def spin_seconds_for(given: float | None, device: str) -> float:
+    """Waking an idle core takes as long as a GPU's step, so it pays to stay awake where cores are many."""
+    if given is not None:
+        return given
+    return 0.002 if device.startswith("cuda") and usable_cores() >= 8 else 0
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, or fewer under a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores

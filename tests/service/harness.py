@@ -33,7 +33,16 @@ def environment(**extra):
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")}
     inherited.pop("TRITON_INTERPRET", None)  # or a CPU server would interpret the GPU's kernels
     # Threads that spin while they wait would take the cores from the tests, and from other servers.
-    return inherited | {"ATTND_CACHE_BYTES": str(CACHE_BYTES), "OMP_WAIT_POLICY": "PASSIVE"} | extra
+    return (
+        inherited
+        | {
+            "ATTND_WORKERS": "2",
+            "ATTND_HANG_SECONDS": "600",
+            "ATTND_CACHE_BYTES": str(CACHE_BYTES),
+            "OMP_WAIT_POLICY": "PASSIVE",
+        }
+        | extra
+    )
 
 
 def wait_until(condition, seconds=30):

@@ -7,9 +7,9 @@ from attnd.api.intake import take_in
 from attnd.api.service import Service
 from attnd.api.steps import Steps
 from attnd.engine.arena import Block
+from attnd.engine.client import Submission, Timing
 from attnd.engine.messages import CacheCall
 from attnd.engine.queue import Lease
-from attnd.engine.supervisor import Submission, Timing
 from attnd.errors import too_large
 
 PATH = "/v1/attention"

@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import cast
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Send
+from starlette.types import Receive, Scope, Send
 
+from attnd.api.connection import connection_of
 from attnd.engine.arena import Arena, Block
 from attnd.engine.queue import Lease
 from attnd.errors import too_large, unreadable
 from attnd.wire import json_reader, safetensors
 
 _PIECE_BYTES = 1 << 20
+_TAIL_BYTES = 128 << 10  # more than a socket's buffer holds when it takes another piece
+_DIRECT_BYTES = 64 << 10  # the least that is worth reading past the parser
 _ALIGNMENT = 64  # divides 256, so the first byte of a header's length decides the padding
 
 
@@ -31,7 +35,9 @@ def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
     return size
 
 
-async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int) -> Block:
+async def receive_body(
+    scope: Scope, receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int
+) -> Block:
     block = lease.take(_ALIGNMENT + (min(limit, 64 << 10) if size is None else size))
     start = filled = 0
     more = True
@@ -54,6 +60,9 @@ async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int |
         past_json = (size or filled) > json_reader.MAX_BYTES and filled >= safetensors.PREFIX_BYTES
         if past_json and not safetensors.recognises(view):
             raise too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")
+        is_worth_it = size and filled >= safetensors.PREFIX_BYTES and size - filled >= _DIRECT_BYTES
+        if is_worth_it and connection_of(scope).read_rest_into(scope, view[filled:size]):
+            filled = cast(int, size)
     if not filled:
         raise unreadable("the body is empty, but must be JSON or safetensors that holds the tensors")
     if size is None:
@@ -62,13 +71,20 @@ async def receive_body(receive: Receive, arena: Arena, lease: Lease, size: int |
 
 
 async def send_body(send: Send, body: memoryview) -> None:
-    # Copies: the socket may keep a piece until after its block has gone to another request.
-    for start in range(0, len(body), _PIECE_BYTES):
-        stop = start + _PIECE_BYTES
-        more = stop < len(body)
-        await send({"type": "http.response.body", "body": bytes(body[start:stop]), "more_body": more})
-        if more:
-            await asyncio.sleep(0)  # `send` yields only to a slow reader
+    """The last pieces are copies: the socket may keep them after the block has gone to another request."""
+    tail = max(len(body) - 2 * _TAIL_BYTES, 0)
+    for start in range(0, tail, _PIECE_BYTES):
+        await send(
+            {
+                "type": "http.response.body",
+                "body": body[start : min(start + _PIECE_BYTES, tail)],
+                "more_body": True,
+            }
+        )
+        await asyncio.sleep(0)  # `send` yields only to a slow reader
+    if tail:
+        await send({"type": "http.response.body", "body": bytes(body[tail:-_TAIL_BYTES]), "more_body": True})
+    await send({"type": "http.response.body", "body": bytes(body[-_TAIL_BYTES:] if tail else body)})
 
 
 async def _grow(arena: Arena, lease: Lease, block: Block, filled: int, size: int) -> Block:

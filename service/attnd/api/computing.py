@@ -13,8 +13,8 @@ from attnd.api.connection import Connection, connection_of
 from attnd.api.decode import Decoded, Step
 from attnd.api.service import Service
 from attnd.engine.arena import Block
+from attnd.engine.client import Submission, Timing
 from attnd.engine.queue import Lease
-from attnd.engine.supervisor import Submission, Timing
 from attnd.errors import ServiceError
 from attnd.metrics import STAGES
 from attnd.wire import json_reader, safetensors
@@ -38,18 +38,17 @@ class ComputingEndpoint(ABC):
         service, headers = self._service, dict(scope["headers"])
         limit = service.settings.max_body_bytes
         size = declared_size(headers, limit)
-        service.engine.require_ready()
-        lease = service.queue.admit()
+        lease, connection = service.admit(scope), connection_of(scope)
         try:
-            body = await receive_body(receive, self._arena, lease, size, limit)
+            body = await receive_body(scope, receive, self._arena, lease, size, limit)
             received = perf_counter()
-            connection = connection_of(scope)
             connection.listen()
 
             job = await self._decode(lease, body, scope["query_string"])
             media_type = self._answer_type(body, headers.get(b"accept", b""))
             form = job.form if media_type == json_reader.MEDIA_TYPE else None
             answer = encode.Answer(self._arena, lease, job.answer, form, limit)
+            lease.charge(job.scratch_bytes)
             decoded = perf_counter()
 
             timing = await self._compute(lease, job, answer, began, connection)

@@ -12,7 +12,7 @@ from attnd.engine.messages import Refs
 from attnd.errors import invalid, shown
 from attnd.refusals import refused
 from attnd.wire.json_reader import Form
-from attnd.wire.tensors import FLOATS, check_extent
+from attnd.wire.tensors import FLOATS, byte_size, check_extent
 from attnd_kernels import InvalidRequest
 from attnd_kernels.spec.cached import check_cached
 from attnd_kernels.spec.check import check
@@ -40,6 +40,7 @@ class Decoded(NamedTuple):
     work: int  # a `Problem`'s; asked for here since it is slow for very many sequences
     refs: Refs
     answer: encode.Layout
+    scratch_bytes: int  # about what the engine needs besides the tensors that came
 
 
 class Upload(NamedTuple):
@@ -69,21 +70,23 @@ def attention(source: Source) -> Decoded:
     problem: Problem | Step
     if checked.caches is None:
         problem = check(tensors, **shared)
-        outputs, work = problem.outputs, problem.work
+        outputs, work, scratch = problem.outputs, problem.work, _scratch_bytes(problem)
     else:
         cached = check_cached(tensors, len(checked.caches), mask_span=checked.mask_span, **shared)
         pickled = pickle.dumps(cached, pickle.HIGHEST_PROTOCOL)
         problem = Step(pickled, cached.new.dtype, checked.caches, checked.layer or 0, checked.positions)
-        outputs, work = cached.new.outputs, 0
+        outputs, work, scratch = cached.new.outputs, 0, _scratch_bytes(cached.new)
     answer, form = _layout(outputs), contents.forms.get("q", "nested")
-    return Decoded(problem, contents.inputs(), form, checked.timeout_ms, work, contents.refs, answer)
+    return Decoded(problem, contents.inputs(), form, checked.timeout_ms, work, contents.refs, answer, scratch)
 
 
 def merge(source: Source) -> Decoded:
     contents = Contents(source, options.MERGE)
     contents.require_dtype("out")
     answer, form = _layout(check_merge(contents.tensors)), contents.forms.get("out", "nested")
-    return Decoded(None, contents.inputs(), form, contents.checked.timeout_ms, 0, contents.refs, answer)
+    return Decoded(
+        None, contents.inputs(), form, contents.checked.timeout_ms, 0, contents.refs, answer, answer.size
+    )
 
 
 def upload(source: Source) -> Upload:
@@ -130,6 +133,13 @@ def _decode(decoder: Decoder, source: Source) -> Any:
         return decoder(source)
     except InvalidRequest as error:
         raise refused(error) from None
+
+
+def _scratch_bytes(problem: Problem) -> int:
+    """The engine's own outputs, and its tables: which, for many empty sequences, outweigh the tensors."""
+    outputs = sum(byte_size(*output) for output in problem.outputs.values())
+    tiles = problem.heads * (int(problem.ranges.sq.sum()) // 64 + problem.batch)
+    return outputs + 256 * problem.batch + 32 * tiles
 
 
 def _layout(outputs: dict[str, TensorInfo]) -> encode.Layout:

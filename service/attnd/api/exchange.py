@@ -97,11 +97,7 @@ def endpoint(
     """A route that `streams` holds one piece at a time, and is never refused for the queue's bytes."""
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        service.engine.require_ready()
-        lease = service.queue.admit()
-        if streams:
-            lease.release()
-            lease = Lease(service.queue, bounded=False)
+        lease = service.admit(scope, bounded=not streams)
         try:
             await handle(Exchange(service, lease, scope, receive, send))
         finally:

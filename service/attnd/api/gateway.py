@@ -13,8 +13,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from attnd import logs
+from attnd.api.connection import connection_of
+from attnd.api.journal import Journal
 from attnd.api.linger import lingering
 from attnd.api.service import Service
+from attnd.engine.board import DRAINING
 from attnd.errors import STATUS, ServiceError, invalid, shown, too_large
 
 log = logging.getLogger(__name__)
@@ -40,6 +44,7 @@ class Gateway:
     ) -> None:
         self._app, self._paths, self._direct, self._metrics = app, frozenset(paths), direct, service.metrics
         self._plain_paths = frozenset(path for path in paths if "{" not in path)
+        self._server, self._journal = service.queue.board.server, Journal()
         self._replica = service.replica.encode()
         self._key = service.settings.api_key.encode() if service.settings.api_key else None
         self._id_prefix, self._id_numbers = secrets.token_hex(8).encode(), itertools.count()
@@ -51,7 +56,9 @@ class Gateway:
         if not (request_id and _USABLE_ID.fullmatch(request_id)):
             request_id = self._new_id()
         route = path if path in self._plain_paths else self._match(scope)
-        status = None
+        status = code = None
+        connection = connection_of(scope)
+        logs.request_id.set(request_id)
         if headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0":
             receive, send = lingering(receive, send)
 
@@ -61,6 +68,10 @@ class Gateway:
                 status = message["status"]
                 stamps = (b"x-request-id", request_id), (b"x-attnd-replica", self._replica)
                 message["headers"] = [*message["headers"], *stamps]
+                if self._server[DRAINING]:
+                    message["headers"].append((b"connection", b"close"))
+            else:
+                connection.written += len(message.get("body", b""))
             await send(message)
 
         try:
@@ -75,19 +86,22 @@ class Gateway:
                 app = methods.get(scope["method"]) or wrong_method(scope, ", ".join(methods))
             await app(scope, receive, send_stamped)
         except ServiceError as error:
+            code = error.code
             if status is None:
                 await error_response(error)(scope, receive, send_stamped)
             else:  # uvicorn closes the connection of an unfinished answer, so it cannot pass for whole
-                log.warning("request %s failed midway: %s", request_id.decode(), error.code)
                 status = STATUS[error.code]
         except ClientDisconnect:
             status = None
         except Exception:
-            log.exception("request %s failed", request_id.decode())
+            log.exception("the request failed")
             if status is None:
                 await error_response(internal_error())(scope, receive, send_stamped)
         finally:
-            self._metrics.count_request(route, status or CALLER_LEFT, perf_counter() - began)
+            status, seconds = CALLER_LEFT if connection.lost or not status else status, perf_counter() - began
+            self._metrics.count_request(route, status, seconds)
+            if self._journal.wants_all or (status >= 400 and route not in OPEN_PATHS):
+                self._journal.note(route, status, code, seconds)
 
     def refuse_unparsed(self, error: ServiceError) -> Response:
         """The answer to bytes that never became a request."""

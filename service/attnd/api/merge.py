@@ -5,8 +5,8 @@ from attnd.api.computing import ComputingEndpoint
 from attnd.api.decode import Decoded
 from attnd.api.intake import take_in
 from attnd.engine.arena import Block
+from attnd.engine.client import Submission, Timing
 from attnd.engine.queue import Lease
-from attnd.engine.supervisor import Submission, Timing
 
 PATH = "/v1/merge"
 

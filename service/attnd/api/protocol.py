@@ -1,46 +1,71 @@
-"""uvicorn's HTTP/1.1, mended where a request would not reach the gateway whole."""
+"""uvicorn's HTTP/1.1, mended where a request would not reach the gateway whole, or would never end."""
 
 import asyncio
+from collections.abc import Callable
 from typing import cast
 
 import httptools
+from starlette.types import Scope
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from attnd.api.connection import SCOPE_KEY, Connection
 from attnd.api.gateway import Gateway
-from attnd.errors import unreadable
+from attnd.api.sink import Sink
+from attnd.api.stalls import Lag, Patience
+from attnd.errors import ServiceError, too_large, unreadable
+
+MAX_HEAD_BYTES = 1 << 20
 
 
 class Protocol(HttpToolsProtocol):
-    """Declines an offer to upgrade, and answers broken HTTP in the error format.
+    """Declines an offer to upgrade, answers broken HTTP in the error format, and cuts off stalled callers.
 
     Java's HttpClient and `curl --http2` offer HTTP/2 beside their body. The parser takes every offer as
     accepted and skips the body, so such a request is parsed again without the offer.
     """
 
+    def __init__(self, config: Config, state: ServerState, on_closed: Callable[[], None]) -> None:
+        super().__init__(config, state, {})
+        self._on_closed, self._lag = on_closed, Lag()
+        self._is_receiving = True  # a request has begun, or the first is yet to
+        self._unparsed = 0  # bytes since the last that were part of a body
+        self._received = self._moved = 0  # bytes, ever; and with those sent, as of the last sweep
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._connection = Connection(self.flow.resume_reading)
+        self._connection = Connection(self.flow.resume_reading, self._read_rest_into)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._connection.lose()
+        self._on_closed()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._received += len(data)
+        self._unparsed += len(data)
         while True:
             try:
                 self.parser.feed_data(data)
-                return None
+                break
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    return self._refuse("this server is no proxy")
+                    return self._refuse_as_invalid("this server is no proxy")
                 data = self._head_without_offer() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserCallbackError:
-                return self._refuse("invalid url")
+                return self._refuse_as_invalid("invalid url")
             except httptools.HttpParserError as error:
-                return self._refuse(str(error).lower()[:80])
+                return self._refuse_as_invalid(str(error).lower()[:80])
+        if self._unparsed > MAX_HEAD_BYTES:
+            self._refuse(too_large(f"the request's line and headers have over {MAX_HEAD_BYTES} bytes"))
+        return None
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_receiving = True
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -51,21 +76,61 @@ class Protocol(HttpToolsProtocol):
         self.scope["query_string"] = query
         self.scope[SCOPE_KEY] = self._connection  # type: ignore[literal-required]
 
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
+            self._is_receiving, self._unparsed = False, 0
             super().on_message_complete()
+
+    def sweep(self, patience: Patience) -> None:
+        """Call it every SWEEP_SECONDS."""
+        connection, unsent = self._connection, self.transport.get_write_buffer_size()
+        before, self._moved = self._moved, self._received + connection.written - unsent
+        if not unsent and (not self._is_receiving or self.flow.read_paused):
+            self._lag.clear()
+            return
+        held = connection.lease.bytes if connection.lease else 0
+        if self._lag.is_too_great(
+            self._moved - before, held, patience._replace(is_pressed=patience.is_pressed and bool(held))
+        ):
+            if self.cycle and not self.cycle.response_started and not unsent:
+                self._refuse(unreadable("the body stalled, or came too slowly: send it again"))
+            else:
+                self.transport.abort()
+
+    def _read_rest_into(self, scope: Scope, room: memoryview) -> bool:
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.body or not cycle.more_body or self.transport.is_closing():
+            return False
+
+        def count(size: int) -> None:
+            self._received += size
+
+        def finish() -> None:
+            self.on_message_complete()
+            self.parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
+
+        Sink(self.transport, room, count, finish)
+        self.flow.read_paused = False
+        return True
 
     def _head_without_offer(self) -> bytes:
         version = self.parser.get_http_version().encode()
         headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
         return b"%b %b HTTP/%b\r\n%b\r\n" % (self.parser.get_method(), self.url, version, headers)
 
-    def _refuse(self, cause: str) -> None:
-        error = unreadable(
-            f"the request is not valid HTTP ({cause}): send plain HTTP/1.1, with the URL percent-encoded"
-        )
+    def _refuse_as_invalid(self, cause: str) -> None:
+        advice = "send plain HTTP/1.1, with the URL percent-encoded"
+        self._refuse(unreadable(f"the request is not valid HTTP ({cause}): {advice}"))
+
+    def _refuse(self, error: ServiceError) -> None:
+        if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
+            return self.transport.abort()  # the refusal would pass for part of that answer
         response = cast(Gateway, self.config.app).refuse_unparsed(error)
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
         status = STATUS_LINE[response.status_code]
         self.transport.write(b"%b%bconnection: close\r\n\r\n%b" % (status, headers, bytes(response.body)))
-        self.transport.close()
+        return self.transport.close()

@@ -12,7 +12,10 @@ from attnd.api import accept, openapi
 from attnd.api.options import from_text, query_pairs, unknown_name
 from attnd.api.schemas import ExplainAnswer, Health, Info, Limits
 from attnd.api.service import Service
+from attnd.engine.board import DRAINING
+from attnd.engine.queue import draining
 from attnd.errors import invalid, shown
+from attnd.metrics import Report
 from attnd.refusals import refused
 from attnd.wire import json_reader
 from attnd_kernels import InvalidRequest
@@ -57,14 +60,19 @@ def create_router(service: Service) -> APIRouter:
 
     @router.get("/health/ready", openapi_extra=openapi.errors("unavailable"))
     async def ready() -> Health:
-        """The engine is warm and running."""
+        """The engine is warm and making progress, and the server is not shutting down."""
+        if service.queue.board.server[DRAINING]:
+            raise draining()
         service.engine.require_ready()
         return Health()
 
     @router.get("/metrics", response_class=Response, openapi_extra=openapi.METRICS)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            generate_latest(Report(service.queue.board, service.engine.status)),
+            media_type=CONTENT_TYPE_LATEST,
+        )
 
     return router
 

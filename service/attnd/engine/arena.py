@@ -86,6 +86,10 @@ class Allocator:
             cold = max(start, WARM_BYTES)
             with contextlib.suppress(AttributeError, OSError):  # not every system can; the pages get reused
                 self._memory.madvise(mmap.MADV_REMOVE, cold, stop - cold)
+        self._join(start, stop)
+
+    def _join(self, start: int, stop: int) -> int:
+        """Adds a free run, and returns the index of the one that it is now part of."""
         first = last = bisect.bisect(self._free, (start, stop))
         if first > 0 and self._free[first - 1][1] == start:
             first -= 1
@@ -94,6 +98,7 @@ class Allocator:
             stop = self._free[last][1]
             last += 1
         self._free[first:last] = [(start, stop)]
+        return first
 
 
 def _pages(size: int) -> int:

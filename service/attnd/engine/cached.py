@@ -97,7 +97,7 @@ class CachedAttention:
                 }
                 place = tray.add(kind, tensors, ranges, drafts[0].table)
                 loaded = perf_counter()
-                kernel_seconds = yield OnTray(kind.job, seconds)
+                kernel_seconds, _ = yield OnTray(kind.job, seconds)
                 ran = perf_counter()
                 for name, (first, last) in kind.outputs.items():
                     offset = order.outputs[name].offset
@@ -185,7 +185,7 @@ class CachedAttention:
         if all(order.outputs[name].shape == info.shape for name, info in problem.outputs.items()):
             return order.outputs
         task.room = Future()
-        task.send(NeedsRoom(order.ticket, problem.outputs))
+        task.peer.send(NeedsRoom(order.ticket, problem.outputs))
         outputs: dict[str, Slot] = yield task.room
         task.order = order._replace(outputs=outputs)
         return outputs

@@ -120,8 +120,8 @@ class Caches:
         cache.ttl_seconds = ttl_seconds
         heapq.heappush(self._deadlines, (cache.used + ttl_seconds, cache.id))
 
-    def expire(self) -> float | None:
-        """Deletes those that have stood idle for too long. Returns the seconds until it should look again."""
+    def expire(self) -> None:
+        """Deletes those that have stood idle for too long."""
         now = time.monotonic()
         while self._deadlines and self._deadlines[0][0] <= now:
             if cache := self._all.get(heapq.heappop(self._deadlines)[1]):
@@ -131,7 +131,6 @@ class Caches:
                     heapq.heappush(self._deadlines, (cache.used + cache.ttl_seconds, cache.id))
                 else:
                     self.delete(cache)
-        return self._deadlines[0][0] - now if self._deadlines else None
 
     def fits_in_place(self, change: Change) -> bool:
         """Whether an append stays within the layer's last page, and no other cache has that."""

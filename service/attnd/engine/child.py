@@ -10,43 +10,57 @@ import threading
 from typing import Any
 
 from attnd.engine.arena import Arena
+from attnd.engine.frames import LENGTH_BYTES, frame, take_messages
 from attnd.logs import configure_logging
-
-_LENGTH_BYTES = 8
 
 
 class Child:
     """The parent's handle on a child."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: subprocess.Popen[bytes],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        handoff: socket.socket,
     ) -> None:
         self.process, self._reader, self._writer = process, reader, writer
+        self._handoff = handoff
+        handoff.setblocking(False)
 
     @classmethod
     async def start(cls, module: str, arena: Arena, *arguments: str) -> "Child":
         """Runs `module`, which must call `Parent()` first."""
         ours, theirs = socket.socketpair()
-        with theirs:
+        handoff, their_handoff = socket.socketpair()
+        with theirs, their_handoff:
+            descriptors = theirs.fileno(), their_handoff.fileno(), arena.fd
             reader, writer = await asyncio.open_unix_connection(sock=ours)
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(arena.fd), *arguments],
-                pass_fds=(theirs.fileno(), arena.fd),
+                [sys.executable, "-P", "-m", module, *map(str, descriptors), *arguments],
+                pass_fds=descriptors,
                 stdin=subprocess.PIPE,  # never written: its end tells the child that the parent is gone
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 process_group=0,  # Ctrl-C is for the parent, which first finishes the admitted requests
             )
-        return cls(process, reader, writer)
+        return cls(process, reader, writer, handoff)
 
     def send(self, message: object) -> None:
         """If the child has died the message is lost, and `receive` says so."""
         if not self._writer.is_closing():
-            self._writer.write(_frame(message))
+            self._writer.write(frame(message))
+
+    def hand(self, tag: int, given: socket.socket) -> bool:
+        """Gives the child a copy of a socket; unless it has died, or has left too many untaken."""
+        try:
+            return socket.send_fds(self._handoff, [bytes([tag])], [given.fileno()]) == 1
+        except OSError:
+            return False
 
     async def receive(self) -> Any:
         """The next message. Raises EOFError once the child has died."""
         try:
-            length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES), "little")
+            length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES), "little")
             return pickle.loads(await self._reader.readexactly(length))
         except ConnectionError as error:
             raise EOFError from error
@@ -55,6 +69,7 @@ class Child:
         """Returns the exit status, once the child can no longer touch the arena."""
         self.process.kill()
         self._writer.close()
+        self._handoff.close()
         assert self.process.stdin is not None
         self.process.stdin.close()
         return await asyncio.to_thread(self.process.wait)
@@ -66,9 +81,11 @@ class Parent:
     def __init__(self) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         configure_logging()
-        socket_fd, arena_fd, *self.arguments = sys.argv[1:]
+        socket_fd, handoff_fd, arena_fd, *self.arguments = sys.argv[1:]
         self.socket = socket.socket(fileno=int(socket_fd))
         self.socket.set_inheritable(False)  # a compiler that held it open would hide this process's death
+        self.handoff = socket.socket(fileno=int(handoff_fd))
+        self.handoff.set_inheritable(False)
         self.arena = Arena(int(arena_fd))
         os.set_inheritable(self.arena.fd, False)
         self._chunk = memoryview(bytearray(1 << 20))
@@ -77,10 +94,10 @@ class Parent:
 
     def send(self, message: object) -> None:
         """Safe from any thread."""
-        frame = _frame(message)
+        data = frame(message)
         try:
             with self._sending:
-                self.socket.sendall(frame)
+                self.socket.sendall(data)
         except ConnectionError:
             os._exit(0)
 
@@ -92,18 +109,18 @@ class Parent:
             count = 0
         if count == 0:
             os._exit(0)
-        data = self._received
-        data += self._chunk[:count]
-        messages = []
-        while len(data) >= (end := _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")):
-            messages.append(pickle.loads(data[_LENGTH_BYTES:end]))
-            del data[:end]
-        return messages
+        self._received += self._chunk[:count]
+        return take_messages(self._received)
 
-
-def _frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(data).to_bytes(_LENGTH_BYTES, "little") + data
+    def take_socket(self) -> tuple[int, socket.socket]:
+        """One that `Child.hand` sent, with its tag. Call it when `handoff` is readable."""
+        tag, descriptors, _, _ = socket.recv_fds(self.handoff, 1, 1)
+        if not tag:
+            os._exit(0)
+        if not descriptors:
+            raise OSError("this process has too many open files")
+        os.set_inheritable(descriptors[0], False)
+        return tag[0], socket.socket(fileno=descriptors[0])
 
 
 def _exit_with_parent() -> None:

@@ -5,11 +5,13 @@ import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 import torch
 
+from attnd.engine import pulse
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.devices import bind_thread
 from attnd.engine.messages import ABANDONED, LAUNCHED, MergeOrder, Order, Refs
@@ -29,6 +31,8 @@ from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 log = logging.getLogger(__name__)
+
+COMPILE_SECONDS = 600
 
 Tensors = dict[str, torch.Tensor]
 # Takes k and v out of a request's tensors. What it returns holds addresses in the pool.
@@ -92,7 +96,7 @@ class Compute:
                 if first:
                     yield PAUSE
                 self._launching(order.ticket)
-                seconds += self._runner.timed(merge_rows, slice(first, first + step))
+                seconds += self._runner.timed(partial(merge_rows, slice(first, first + step))).kernel_seconds
             began = perf_counter()
             yield from self.transfers.store(
                 order.outputs, {n: t.view(order.outputs[n].shape) for n, t in merged.items()}
@@ -121,6 +125,7 @@ class Compute:
         """The tensors that came beside their refs, each if it fits."""
         for name, tensor_id in (refs or {}).items():
             if name in inputs.sent:
+                self.transfers.await_loads()
                 with contextlib.suppress(ServiceError):
                     yield from self._store.keep({tensor_id: inputs.sent[name]})
 
@@ -159,7 +164,12 @@ class Compute:
                 slices = math.ceil(seconds / pace.slice_seconds) if is_long else 0
                 seconds = yield from self._run_apart(ticket, job, appends, slices, device != self._device)
         else:
-            seconds = yield Launch(job, appends, seconds + min(size, pace.piece_bytes) / pace.copy_bytes)
+            is_quick = self.transfers.can_start_storing(outputs) and device.type == "cuda"
+            then = partial(self.transfers.start_storing, outputs, job.outputs) if is_quick else None
+            seconds += min(size, pace.piece_bytes) / pace.copy_bytes
+            seconds, copy_seconds = yield Launch(job, appends, seconds, then)
+            if is_quick:
+                return Computed(inputs.seconds + copy_seconds, seconds, job.backend, problem.flops)
         began = perf_counter()
         yield from self.transfers.store(outputs, job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
@@ -183,7 +193,7 @@ class Compute:
 
         while True:
             self._launching(ticket)
-            seconds += self._runner.timed(launch_next)
+            seconds += self._runner.timed(launch_next).kernel_seconds
             if not more:
                 return seconds
             yield PAUSE
@@ -192,10 +202,15 @@ class Compute:
         self._launching(ticket)
         began = perf_counter()
         if slices:
-            for _ in self._dispatcher.run_in_slices(job, slices):
+            launches = self._dispatcher.run_in_slices(job, slices)
+            while True:
+                with pulse.watched():
+                    if next(launches, True):
+                        break
                 self._require_waiting(ticket)
         else:
-            self._dispatcher.run([job])
+            with pulse.watched():
+                self._dispatcher.run([job])
         return perf_counter() - began
 
     def tensors(self, inputs: Inputs, device: torch.device) -> Tensors:
@@ -210,7 +225,8 @@ class Compute:
     def _compile(self, job: Job) -> Future[None]:
         def compile_and_report() -> None:
             try:
-                self._dispatcher.compile(job)
+                with pulse.watched(COMPILE_SECONDS):
+                    self._dispatcher.compile(job)
             finally:
                 self._compiled()
 

@@ -31,6 +31,7 @@ class Keeper:
                 return (yield from self._caches.create(*command)).describe()
             case commands.KeepTensors(slots):
                 yield from self._store.keep((yield from self._transfers.load(slots, self._device)))
+                self._transfers.await_loads()
             case commands.FindTensors(ids):
                 residents.finish(residents.use(ids))
             case commands.DropTensor(tensor_id):
@@ -63,6 +64,7 @@ class Keeper:
                 yield PAUSE
                 tokens = (yield from self._transfers.load({part: slot}, self._device))[part]
                 cache.pages.write(part, cache.table(layer), np.arange(start, start + len(tokens)), tokens)
+                self._transfers.await_loads()
                 return None
         return cache.describe()
 

@@ -1,33 +1,51 @@
 """The engine's loop: gather what came while the device was busy, and run it."""
 
+import contextlib
 import gc
 import os
 import select
 import sys
-from typing import NoReturn
+from operator import itemgetter
+from typing import Any, NoReturn
 
 import torch
 
-from attnd.engine.board import Board
+from attnd.engine import pulse
+from attnd.engine.board import ENGINE, Board, now
 from attnd.engine.child import Parent
 from attnd.engine.devices import describe, open_device, reserve_memory
-from attnd.engine.messages import Status
+from attnd.engine.messages import Forgotten, Status, unflatten
+from attnd.engine.peers import Peer
 from attnd.engine.pool import Pool
 from attnd.engine.scheduler import Scheduler
+from attnd.metrics import Metrics
+from attnd.settings import spin_seconds_for
 from attnd_kernels.dispatch import Dispatcher
 
-LONGEST_SLEEP = 60.0  # seconds
+BEAT_SECONDS = 0.1
 
 
 class Loop:
-    def __init__(self, parent: Parent, device: str, board: Board, cache_bytes: int | None = None) -> None:
-        self._parent = parent
+    def __init__(
+        self, parent: Parent, device: str, cache_bytes: int | None = None, spin_seconds: float | None = None
+    ) -> None:
+        self._parent, self._board = parent, Board(parent.arena)
         self._device = open_device(device)
         self._dispatcher = Dispatcher(self._device)
-        self._pool = Pool(*reserve_memory(self._device, cache_bytes), board.post_cache_bytes)
-        self._woken, wake = os.pipe()
+        self._spin, self._awake_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
+        self._pool = Pool(*reserve_memory(self._device, cache_bytes), self._board.post_cache_bytes)
+        self._peers: dict[int, Peer] = {}  # by file descriptor
+        self._leaving: list[Peer] = []  # gone, but some of their tasks may not have ended
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        metrics = Metrics(self._board, ENGINE)
         self._scheduler = Scheduler(
-            self._dispatcher, parent.arena, self._pool, lambda: _wake(wake), lambda: self._report(warm=True)
+            self._dispatcher,
+            parent.arena,
+            self._pool,
+            metrics,
+            self._wake_up,
+            lambda: self._report(warm=True),
         )
 
     def run(self) -> NoReturn:
@@ -38,27 +56,54 @@ class Loop:
         # The loop gives up the GIL at every torch call, and must not wait 5 ms to get it from a compiler.
         sys.setswitchinterval(1e-4)
         gc.freeze()  # a full collection of torch's objects would stall the loop
+        gc.set_threshold(20_000)  # a round's tasks would outlive a young collection or two, to no purpose
         self._report(warm=True)
         while True:
+            pulse.beat(self._board)
             self._gather()
+            self._scheduler.caches.expire()  # only now, since an order that waited unread counts as a use
             self._scheduler.turn()
+            if self._leaving:
+                self._forget()
 
     def _gather(self) -> None:
-        """Takes in all that has arrived. Waits only if there is nothing to run."""
-        scheduler, sources = self._scheduler, [self._parent.socket.fileno(), self._woken]
-        seconds = min(scheduler.caches.expire() or LONGEST_SLEEP, LONGEST_SLEEP)
-        readable, _, _ = select.select(sources, [], [], 0 if scheduler.has_work() else seconds)
-        if self._woken in readable:
-            os.read(self._woken, 1 << 16)
-        if sources[0] in readable:
-            for message in self._parent.receive():
-                scheduler.receive(message, self._parent.send)
+        """Takes in all that has arrived, in the order it was sent. Waits only if there is nothing to run."""
+        scheduler, peers, handed = self._scheduler, self._peers, self._parent.handoff.fileno()
+        behind = [number for number, peer in peers.items() if peer.unsent]
+        sources = [*peers, self._woken, handed]
+        readable, writable, _ = select.select(
+            sources, behind, [], 0 if now() <= self._awake_until or scheduler.has_work() else BEAT_SECONDS
+        )
+        for number in writable:
+            peers[number].flush()
+        arrived: list[tuple[int, Any, Peer]] = []
+        for number in readable:
+            if peer := peers.get(number):
+                arrived += [(sent, message, peer) for sent, message in peer.receive()]
+                if peer.is_gone:
+                    peers.pop(number).socket.close()
+                    self._leaving.append(peer)
+                    scheduler.abandon(peer)
+            elif number == handed:
+                peer = Peer(*self._parent.take_socket())
+                peers[peer.socket.fileno()] = peer
+            else:
+                os.read(self._woken, 1 << 16)
+        arrived.sort(key=itemgetter(0))
+        for _, message, peer in arrived:
+            self._awake_until = now() + self._spin
+            scheduler.receive(unflatten(message), peer)
+
+    def _forget(self) -> None:
+        for peer in [peer for peer in self._leaving if not self._scheduler.serves(peer)]:
+            self._leaving.remove(peer)
+            self._parent.send(Forgotten(peer.seat))
+
+    def _wake_up(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
+            os.write(self._wake, b".")
 
     def _report(self, warm: bool) -> None:
         device, dispatcher = self._device, self._dispatcher
         figures = dispatcher.backend, dispatcher.fallback, dispatcher.compiles, warm, self._pool.capacity
         self._parent.send(Status(str(device), describe(device), *figures))
-
-
-def _wake(pipe: int) -> None:
-    os.write(pipe, b".")

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 
-from attnd.engine.board import Board
 from attnd.engine.child import Parent
 from attnd.engine.messages import Refused
 from attnd.errors import StartupError
@@ -12,14 +11,14 @@ from attnd.errors import StartupError
 
 def main() -> None:
     parent = Parent()
-    # By default torch's idle threads spin, on cores that the HTTP process needs.
+    # By default torch's idle threads spin, on cores that the HTTP workers need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         # Only now: importing torch takes seconds, during which the parent may die.
         from attnd.engine.loop import Loop
 
-        device, board, cache_bytes = parent.arguments
-        Loop(parent, device, Board(parent.arena, int(board)), json.loads(cache_bytes)).run()
+        device, *numbers = parent.arguments
+        Loop(parent, device, *map(json.loads, numbers)).run()
     except StartupError as error:
         parent.send(Refused(str(error)))
     except BaseException:

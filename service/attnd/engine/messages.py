@@ -4,7 +4,7 @@ The engine answers each order with exactly one `Finished`, `Done` or `Failed`.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnd.engine.arena import Slot
 from attnd.engine.commands import Command, Description
@@ -15,7 +15,8 @@ from attnd_kernels.spec.problem import Problem, TensorInfo
 ABANDONED = 0  # set by the HTTP process: nobody waits for the answer
 LAUNCHED = 1  # set by the engine just before the launch
 COMMITTING = 2  # set by the engine just before it changes a cache; see `tickets`
-TICKET_BYTES = 3
+REQUEST_ID = 3  # after the flags, and ended by a 0: for the engine's log
+TICKET_BYTES = 256
 
 # Resident tensors' ids, by the name that each stands in for. One that is among the inputs too is kept.
 Refs = Mapping[str, str]
@@ -78,12 +79,10 @@ class Room(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """One batch ran, and its outputs are in the arena."""
+    """One batch ran, and these orders' outputs are in the arena."""
 
     transfer_seconds: dict[int, float]  # by ticket
     kernel_seconds: float
-    backend: str  # empty for a merge
-    flops: int = 0
 
 
 class Done(NamedTuple):
@@ -110,7 +109,39 @@ class Status(NamedTuple):
     cache_bytes: int = 0  # the pool's capacity
 
 
+class Forgotten(NamedTuple):
+    """To the supervisor: the process at that seat has gone, and all its orders have ended."""
+
+    seat: int
+
+
 class Refused(NamedTuple):
     """The engine cannot start, and trying again would not help."""
 
     reason: str
+
+
+def flatten(message: AnyOrder) -> object:
+    """A step as plain tuples, which pickle several times as fast as named ones."""
+    if not isinstance(message, CacheOrder):
+        return message
+    ticket, call, inputs, outputs, refs = message
+    return (
+        ticket,
+        tuple(call),
+        [(n, *s) for n, s in inputs.items()],
+        [(n, *s) for n, s in outputs.items()],
+        refs,
+    )
+
+
+def unflatten(flat: Any) -> AnyOrder | Room:
+    if type(flat) is not tuple:
+        message: AnyOrder | Room = flat
+        return message
+    ticket, call, inputs, outputs, refs = flat
+    inputs, outputs = {s[0]: _new(Slot, s[1:]) for s in inputs}, {s[0]: _new(Slot, s[1:]) for s in outputs}
+    return _new(CacheOrder, (ticket, _new(CacheCall, call), inputs, outputs, refs))
+
+
+_new = tuple.__new__

@@ -1,44 +1,83 @@
 """The bounds on admitted requests, and the memory that each of them holds."""
 
-from attnd.engine.arena import Allocator, Arena, Block
+from attnd.engine.arena import Arena, Block
+from attnd.engine.board import DRAINING, REFUSED_AT, SUPERVISOR, Board, now
+from attnd.engine.heap import SharedAllocator
+from attnd.engine.tickets import fence
 from attnd.errors import ServiceError
+
+PRESSED_NANOSECONDS = 2 * 10**9  # after a refusal
 
 
 class Queue:
-    """Counts requests and their bytes, from before the body is read until the answer is sent."""
+    """Counts requests and their bytes, from before the body is read until the answer is sent.
 
-    def __init__(self, arena: Arena, max_requests: int, max_bytes: int) -> None:
-        self.arena = arena
-        self.allocator = Allocator(arena)
+    The bounds are the whole server's. A worker counts a request first and looks at the sum after, so two
+    that race for the last place may both refuse, and never both admit.
+    """
+
+    def __init__(self, arena: Arena, max_requests: int, max_bytes: int, seat: int = SUPERVISOR) -> None:
+        self.arena, self.board, self.seat = arena, Board(arena), seat
+        self.allocator = SharedAllocator(arena, seat)
         self.max_requests, self.max_bytes = max_requests, max_bytes
-        self.requests = self.bytes = 0
+        if seat == SUPERVISOR:
+            self.board.open_seat(seat)
 
-    def admit(self) -> "Lease":
-        if self.requests >= self.max_requests:
-            raise ServiceError(
-                "overloaded", f"the queue holds its limit of {self.max_requests} requests: try again shortly"
-            )
-        return Lease(self)
+    @property
+    def requests(self) -> int:
+        return self.board.total(self.board.requests)
+
+    @property
+    def bytes(self) -> int:
+        return self.board.total(self.board.bytes)
+
+    def admit(self, bounded: bool = True) -> "Lease":
+        """Unless it is `bounded`, the lease is never refused for bytes."""
+        lease = Lease(self, bounded)
+        fence()
+        if self.board.server[DRAINING]:
+            lease.release()
+            raise draining()
+        if self.requests > self.max_requests:
+            lease.release()
+            raise self.refusal(f"the queue holds its limit of {self.max_requests} requests")
+        return lease
+
+    def refusal(self, cause: str) -> ServiceError:
+        self.board.server[REFUSED_AT] = now()
+        return ServiceError("overloaded", f"{cause}: try again shortly")
+
+    def is_pressed(self) -> bool:
+        """Whether somebody wants, or may soon want, the room that a slow caller holds."""
+        server = self.board.server
+        if server[DRAINING] or (server[REFUSED_AT] and now() - server[REFUSED_AT] < PRESSED_NANOSECONDS):
+            return True
+        return 2 * self.requests > self.max_requests or 2 * self.bytes > self.max_bytes
+
+
+def draining() -> ServiceError:
+    return ServiceError("unavailable", "the server is shutting down and ran nothing: try another, or later")
 
 
 class Lease:
     """One request's place in the queue. It ends when every holder has released it."""
 
-    __slots__ = ("_blocks", "_bounded", "_bytes", "_holders", "_queue")
+    __slots__ = ("_blocks", "_bounded", "_holders", "_queue", "bytes")
 
     def __init__(self, queue: Queue, bounded: bool = True) -> None:
-        queue.requests += 1
+        queue.board.requests[queue.seat] += 1
         self._queue, self._bounded = queue, bounded
         self._blocks: list[Block] = []
-        self._bytes = 0
+        self.bytes = 0
         self._holders = 1
 
     def charge(self, size: int) -> None:
         """Counts bytes that the request holds. A lone request always fits."""
         queue = self._queue
-        if queue.bytes + size > queue.max_bytes and queue.requests > 1 and self._bounded:
-            raise self._full(size)
         self._count(size)
+        if queue.bytes > queue.max_bytes and queue.requests > 1 and self._bounded:
+            self._count(-size)
+            raise self._full(size)
 
     def take(self, size: int) -> Block:
         self.charge(size)
@@ -68,17 +107,15 @@ class Lease:
         if self._holders == 0:
             for block in self._blocks:
                 self._queue.allocator.free(block)
-            self._count(-self._bytes)
-            self._queue.requests -= 1
+            self._count(-self.bytes)
+            self._queue.board.requests[self._queue.seat] -= 1
 
     def _count(self, size: int) -> None:
-        self._bytes += size
-        self._queue.bytes += size
+        self.bytes += size
+        self._queue.board.bytes[self._queue.seat] += size
 
     def _full(self, size: int) -> ServiceError:
         queue = self._queue
-        return ServiceError(
-            "overloaded",
-            f"the request needs {size} more bytes, but the queue holds {queue.bytes} of its "
-            f"{queue.max_bytes}: try again shortly",
+        return queue.refusal(
+            f"the request needs {size} more bytes, but the queue holds {queue.bytes} of its {queue.max_bytes}"
         )

@@ -3,19 +3,21 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from attnd.engine.arena import Arena
 from attnd.engine.messages import LAUNCHED
-from attnd.engine.tasks import Launch, OnTray, Task
+from attnd.engine.tasks import Launch, OnTray, Ran, Task
 from attnd.errors import ServiceError
 from attnd.refusals import refused
 from attnd_kernels import InvalidRequest
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
+from attnd_kernels.backends.gpu import driver
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -29,12 +31,16 @@ ROUND_ORDERS = 256
 class Batch(NamedTuple):
     tasks: list[Task]
     jobs: dict[Job, None]  # in order. Steps on the tray share theirs.
+    then: list[Callable[[], None]]
 
 
 class Runner:
     def __init__(self, dispatcher: Dispatcher, arena: Arena, round_seconds: float) -> None:
         self._dispatcher, self._memory, self._round_seconds = dispatcher, arena.memory, round_seconds
-        self._events = (_timing_event(), _timing_event()) if dispatcher.device.type == "cuda" else None
+        self._events: list[driver.Event] = []
+        if dispatcher.device.type == "cuda":
+            self._events = [driver.Event(timed=True) for _ in range(3)]
+            self._stream = torch.cuda.current_stream(dispatcher.device).cuda_stream
         self._batches: dict[Hashable, Batch] = {}
         self._appends: list[Append] = []
         self._orders, self._seconds = 0, 0.0
@@ -53,38 +59,48 @@ class Runner:
 
     def add(self, task: Task, launch: Launch | OnTray) -> None:
         key = launch.job.batch_key
-        batch = self._batches.get(key) or self._batches.setdefault(key, Batch([], {}))
+        batch = self._batches.get(key) or self._batches.setdefault(key, Batch([], {}, []))
         batch.tasks.append(task)
         batch.jobs[launch.job] = None
         self._orders += 1
         self._seconds += launch.seconds
         if isinstance(launch, Launch):
             self._appends += launch.appends
+            if launch.then:
+                batch.then.append(launch.then)
 
-    def run(self) -> Iterator[tuple[list[Task], float | Exception]]:
+    def run(self) -> Iterator[tuple[list[Task], Ran | Exception]]:
         """Each batch's tasks, with its seconds or its failure. The tray holds their results until the end."""
         batches, appends = self._batches, self._appends
         self._batches, self._appends, self._orders, self._seconds = {}, [], 0, 0.0
         failure = self._attempt(self._append, appends)
-        for tasks, jobs in batches.values():
+        for tasks, jobs, then in batches.values():
             for task in tasks:
                 self._memory[task.order.ticket + LAUNCHED] = 1
-            yield tasks, failure or self._attempt(self.timed, self._dispatcher.run, list(jobs))
+            yield tasks, failure or self._attempt(self.timed, partial(self._dispatcher.run, list(jobs)), then)
         if self.tray:
             self.tray.clear()
 
-    def timed(self, launch: Callable[..., object], *arguments: object) -> float:
-        """Waits until what it launches has run."""
-        if self._events is None:
+    def timed(self, launch: Callable[[], object], then: Sequence[Callable[[], None]] = ()) -> Ran:
+        """Waits until all that they start has run."""
+        if not self._events:
             began = time.perf_counter()
-            launch(*arguments)
-            return time.perf_counter() - began
-        start, end = self._events
-        start.record()
-        launch(*arguments)
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000
+            launch()
+            return Ran(time.perf_counter() - began, 0)
+        start, launched, copied = self._events
+        start.record(self._stream)
+        launch()
+        launched.record(self._stream)
+        if not then:
+            launched.wait()
+            return Ran(launched.seconds_since(start), 0)
+        try:
+            for start_copies in then:
+                start_copies()
+        finally:  # a copy must not land in a block that has gone to another request
+            copied.record(self._stream)
+            copied.wait()
+        return Ran(launched.seconds_since(start), copied.seconds_since(launched))
 
     def exit_if_poisoned(self) -> None:
         """After a CUDA fault every later call fails too, and only a new process recovers."""
@@ -124,7 +140,3 @@ def for_caller(error: BaseException) -> ServiceError:
     return ServiceError(
         "engine_fault", f"the engine failed on this request with {type(error).__name__}: see the server's log"
     )
-
-
-def _timing_event() -> torch.cuda.Event:
-    return torch.cuda.Event(enable_timing=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from attnd.engine import commands
+from attnd.engine import commands, tickets
 from attnd.engine.arena import Arena
 from attnd.engine.cached import CachedAttention
 from attnd.engine.caches import Caches
@@ -26,11 +26,14 @@ from attnd.engine.messages import (
     Room,
 )
 from attnd.engine.pace import PACES
+from attnd.engine.peers import Peer
 from attnd.engine.pool import Pool
 from attnd.engine.runner import ROUND_ORDERS, Runner, for_caller
 from attnd.engine.store import Store
 from attnd.engine.tasks import Computed, Launch, OnTray, Steps, Task, Until, dropped
 from attnd.errors import ServiceError
+from attnd.logs import request_id
+from attnd.metrics import Metrics
 from attnd_kernels import InvalidRequest
 from attnd_kernels.dispatch import Dispatcher
 
@@ -47,11 +50,13 @@ class Scheduler:
         dispatcher: Dispatcher,
         arena: Arena,
         pool: Pool,
+        metrics: Metrics,
         wake: Callable[[], None],
         compiled: Callable[[], None],
     ) -> None:
         pace = PACES[dispatcher.device.type]
         self._memory, self._wake, self._lines = arena.memory, wake, Lines()
+        self._metrics = metrics
         self._runner = runner = Runner(dispatcher, arena, pace.round_seconds)
         store = Store(pool, runner.is_idle, pace.piece_bytes)
         self.caches = Caches(store, self._lines.is_busy)
@@ -68,7 +73,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._ready or self._paused) or any(until.is_true() for _, until in self._blocked)
 
-    def receive(self, message: AnyOrder | Room, send: Callable[[object], None]) -> None:
+    def receive(self, message: AnyOrder | Room, peer: Peer) -> None:
         if isinstance(message, Room):
             room = self._tasks[message.ticket].room
             assert room is not None
@@ -77,9 +82,20 @@ class Scheduler:
             else:
                 room.set_result(message.outputs)
             return
-        task = self._tasks[message.ticket] = Task(message, send, _caches_of(message))
+        task = self._tasks[message.ticket] = Task(message, peer, _caches_of(message))
         if self._lines.join(task):
             self._ready.append((task, None))
+
+    def abandon(self, peer: Peer) -> None:
+        """All the orders of a process that has gone."""
+        for task in self._tasks.values():
+            if task.peer is peer:
+                self._memory[task.order.ticket + ABANDONED] = 1
+                if task.room and not task.room.done():
+                    task.room.set_exception(dropped())
+
+    def serves(self, peer: Peer) -> bool:
+        return any(task.peer is peer for task in self._tasks.values())
 
     def turn(self) -> None:
         blocked, self._blocked = self._blocked, []
@@ -125,10 +141,12 @@ class Scheduler:
             if isinstance(end.value, Computed):
                 self._computed.append((task, end.value))
             else:
-                task.send(Done(task.order.ticket, end.value))
+                task.peer.send(Done(task.order.ticket, end.value))
             self._end(task)
         except Exception as failure:
+            token = request_id.set(tickets.request_id(self._memory, task.order.ticket))
             self._fail(task, failure)
+            request_id.reset(token)
             traceback.clear_frames(failure.__traceback__)  # they hold tensors
         else:
             if isinstance(wait, OnTray | Launch):
@@ -163,7 +181,7 @@ class Scheduler:
                 task.alone, task.steps = True, None
                 self._paused.append(task)
                 return
-        task.send(Failed(task.order.ticket, for_caller(error)))
+        task.peer.send(Failed(task.order.ticket, for_caller(error)))
         self._end(task)
 
     def _end(self, task: Task) -> None:
@@ -178,10 +196,14 @@ class Scheduler:
         if not self._computed:
             return
         computed, self._computed = self._computed, []
-        task, first = computed[0]
-        transfers = {task.order.ticket: outcome.transfer_seconds for task, outcome in computed}
-        flops = sum(outcome.flops for _, outcome in computed)
-        task.send(Finished(transfers, first.kernel_seconds, first.backend, flops))
+        by_peer: dict[Peer, dict[int, float]] = {}
+        for task, outcome in computed:
+            by_peer.setdefault(task.peer, {})[task.order.ticket] = outcome.transfer_seconds
+        _, kernel_seconds, backend, _ = computed[0][1]
+        if backend:
+            self._metrics.count_batch(backend, len(computed), sum([outcome.flops for _, outcome in computed]))
+        for peer, transfers in by_peer.items():
+            peer.send(Finished(transfers, kernel_seconds))
 
 
 def _caches_of(order: AnyOrder) -> list[str]:

@@ -1,174 +1,110 @@
-"""The HTTP process's side of the engine: starts it, feeds it, and starts it again when it dies."""
+"""Starts the engine, links it to the workers, and starts it again when it dies or hangs."""
 
 import asyncio
 import json
 import logging
-import time
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import NoReturn
 
-from attnd.engine import probe, tickets
-from attnd.engine.arena import Arena, Block, Slot
-from attnd.engine.board import BOARD_BYTES, Board
+from attnd.engine import probe
+from attnd.engine.board import ENGINE, READY, SUPERVISOR
 from attnd.engine.child import Child
-from attnd.engine.commands import Command
-from attnd.engine.messages import (
-    LAUNCHED,
-    TICKET_BYTES,
-    AnyOrder,
-    CacheCall,
-    CacheOrder,
-    CommandOrder,
-    Done,
-    Failed,
-    Finished,
-    MergeOrder,
-    NeedsRoom,
-    Order,
-    Refs,
-    Refused,
-    Room,
-    Status,
-)
+from attnd.engine.client import EngineClient
+from attnd.engine.messages import Forgotten, Refused, Status
 from attnd.engine.queue import Lease, Queue
-from attnd.errors import ServiceError, StartupError
+from attnd.engine.vigil import MAX_FAILED_STARTS, Vigil
+from attnd.errors import StartupError
 from attnd.metrics import Metrics
-from attnd_kernels.spec.problem import Problem, TensorInfo
+from attnd.settings import Settings
 
 log = logging.getLogger(__name__)
 
-MAX_FAILED_STARTS = 3  # in a row
-
-
-class Timing(NamedTuple):
-    """Seconds. They add up to the time from `submit` to the result."""
-
-    queue: float
-    transfer: float
-    kernel: float
-
-
-MakeRoom = Callable[[dict[str, TensorInfo]], dict[str, Slot]]
-T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class Submission(Generic[T]):
-    """An order that the engine has yet to answer. Await `result`."""
-
-    result: asyncio.Future[T]
-    arena: Arena
-    ticket: int
-    lease: Lease
-    sent: float
-    make_room: MakeRoom | None = None
-
-    def abandon(self, error: Exception) -> None:
-        """Fails `result` now, and the engine drops what it can of the work; unless a cache is changing."""
-        if not self.result.done() and tickets.abandon(self.arena.memory, self.ticket):
-            self.result.set_exception(error)
+START_SECONDS = 900  # to compile the common kernels with few cores and no cache
 
 
 class Engine:
-    """An order's slots must lie in its lease's blocks."""
+    """`on_start` is called for each new engine, which needs its links; `on_status` for each report."""
 
-    def __init__(self, device: str, queue: Queue, metrics: Metrics, cache_bytes: int | None = None) -> None:
-        self.ready = False
+    def __init__(self, settings: Settings, queue: Queue, metrics: Metrics) -> None:
         self.status: Status | None = None  # the latest, which may be from an engine that has died since
-        self._device, self._queue, self._metrics, self._cache_bytes = device, queue, metrics, cache_bytes
+        self.on_start: Callable[[], None] = lambda: None
+        self.on_status: Callable[[Status], None] = lambda status: None
+        self._settings, self._queue, self._board, self._metrics = settings, queue, queue.board, metrics
         self._child: Child | None = None
-        self._pending: dict[int, Submission[Any]] = {}
+        self._client = EngineClient(queue, eager=True)
+        self._links: dict[int, asyncio.Event] = {}  # by seat; set once the engine has forgotten it
         self._compiles = 0  # of the current process
-        block = queue.allocator.allocate(BOARD_BYTES)
-        assert block is not None
-        self._board = Board(queue.arena, block.offset)
-        metrics.cache_bytes.set_function(lambda: self._board.cache_bytes)
+        self._is_proven = False  # it has answered the probe
 
-    def require_ready(self) -> Status:
-        if not self.ready or self.status is None:
-            raise ServiceError("unavailable", "the engine is starting and ran nothing: try again shortly")
-        return self.status
+    def link(self, seat: int) -> socket.socket | None:
+        """The other end of a new link to the engine, if there is one."""
+        if self._child is None:
+            return None
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child.hand(seat, theirs)
+        self._links[seat] = asyncio.Event()
+        return ours
 
-    def submit(
-        self,
-        lease: Lease,
-        problem: Problem,
-        inputs: dict[str, Slot],
-        outputs: dict[str, Slot],
-        refs: Refs | None = None,
-    ) -> Submission[Timing]:
-        self.require_ready()
-        return self._submit(lease, problem, inputs, outputs, refs)
-
-    def submit_cached(
-        self,
-        lease: Lease,
-        call: CacheCall,
-        inputs: dict[str, Slot],
-        outputs: dict[str, Slot],
-        refs: Refs,
-        make_room: MakeRoom,
-    ) -> Submission[Timing]:
-        """`make_room` replaces `outputs` if they turn out to have other shapes, or raises ServiceError."""
-        self.require_ready()
-        submission = self._send(lease, CacheOrder(self._ticket(), call, inputs, outputs, refs))
-        submission.make_room = make_room
-        return submission
-
-    def submit_merge(
-        self, lease: Lease, inputs: dict[str, Slot], outputs: dict[str, Slot], refs: Refs
-    ) -> Submission[Timing]:
-        self.require_ready()
-        return self._send(lease, MergeOrder(self._ticket(), inputs, outputs, refs))
-
-    def ask(self, lease: Lease, command: Command) -> Submission[Any]:
-        """The result is a `Description`, or None. A lease may ask many times."""
-        self.require_ready()
-        return self._send(lease, CommandOrder(self._ticket(), command))
+    async def forgotten(self, seat: int) -> None:
+        """Waits until the engine can no longer touch the blocks of a process that has died."""
+        if seat in self._links:
+            await self._links[seat].wait()
 
     async def supervise(self) -> NoReturn:
         """Runs until cancelled, or raises StartupError."""
         failed_starts = 0
         while True:
-            failed_starts = 0 if await self._run_one_process() else failed_starts + 1
+            await self._run_one_process()
+            failed_starts = 0 if self._is_proven else failed_starts + 1
             if failed_starts == MAX_FAILED_STARTS:
                 raise StartupError(f"the engine failed to start {failed_starts} times in a row: see the log")
             await asyncio.sleep(failed_starts / 2)
-            self._metrics.engine_restarts.inc()
+            self._metrics.count_restart("engine")
 
-    async def _run_one_process(self) -> bool:
-        """Returns, once the engine has died, whether it had become ready."""
-        arguments = self._device, str(self._board.offset), json.dumps(self._cache_bytes)
+    async def _run_one_process(self) -> None:
+        # A restart must not turn `auto` from a lost GPU to the CPU.
+        device = self.status.device if self.status else self._settings.device
+        self._board.open_seat(ENGINE)
+        arguments = device, *map(json.dumps, (self._settings.cache_bytes, self._settings.spin_seconds))
         self._child = child = await Child.start("attnd.engine.main", self._queue.arena, *arguments)
-        self._compiles = 0
-        probing = None
+        self._compiles, self._is_proven = 0, False
+        own_link = self.link(SUPERVISOR)
+        assert own_link is not None
+        self.on_start()
+        duties = [asyncio.create_task(self._watch(child))]
         try:
+            await self._client.connect(own_link)
             while True:
                 match await child.receive():
-                    case Finished() as batch:
-                        self._finish(batch)
-                    case Failed(ticket, outcome) | Done(ticket, outcome):
-                        self._settle(self._pending.pop(ticket), outcome)
-                    case NeedsRoom() as needs:
-                        child.send(self._make_room(needs))
                     case Status() as status:
                         self._note(status)
-                        if status.warm and probing is None:
-                            probing = asyncio.create_task(self._probe(child, status))
+                        if status.warm and len(duties) == 1:
+                            duties.append(asyncio.create_task(self._probe(child, status)))
+                    case Forgotten(seat):
+                        self._links.pop(seat).set()
                     case Refused(reason):
                         raise StartupError(reason)
         except EOFError:
-            was_ready = self.ready
+            pass
         finally:
-            self.ready = False
-            if probing is not None:
-                probing.cancel()
+            self._board.server[READY], self._child = False, None
+            for duty in duties:
+                duty.cancel()
             exit_status = await child.stop()
             self._board.post_cache_bytes(0)
-            self._fail_pending()
+            while self._links:
+                self._links.popitem()[1].set()
         log.error("the engine died with status %d", exit_status)
-        return was_ready
+
+    async def _watch(self, child: Child) -> None:
+        """Readiness fails once the engine has stood still for half of the time after which it is killed."""
+        vigil, hang_seconds = Vigil(self._board, ENGINE), self._settings.hang_seconds
+        while (still := await vigil.seconds_still()) < (hang_seconds if vigil.has_begun else START_SECONDS):
+            self._board.server[READY] = self._is_proven and still < hang_seconds / 2
+        log.error("the engine has made no progress for %.0f s, and is killed", still)
+        child.process.kill()
 
     async def _probe(self, child: Child, status: Status) -> None:
         """Real requests show that the whole path works, and load what torch loads on first use."""
@@ -177,7 +113,7 @@ class Engine:
                 lease = Lease(self._queue, bounded=False)  # stalled uploads must not fail a restart
                 try:
                     problem, inputs, outputs = probe.build(self._queue.arena, lease, dtype)
-                    await self._submit(lease, problem, inputs, outputs).result
+                    await self._client.submit(lease, problem, inputs, outputs).result
                     probe.verify(self._queue.arena, outputs)
                 finally:
                     lease.release()
@@ -185,80 +121,11 @@ class Engine:
             log.exception("the engine failed its first request")
             child.process.kill()
         else:
-            self.ready = True
+            self._board.server[READY] = self._is_proven = True
             log.info("ready on %s (%s), back end %s", status.device, status.device_name, status.backend)
 
-    def _submit(
-        self,
-        lease: Lease,
-        problem: Problem,
-        inputs: dict[str, Slot],
-        outputs: dict[str, Slot],
-        refs: Refs | None = None,
-    ) -> Submission[Timing]:
-        lease.charge(sum(field.nbytes for field in problem.ranges))
-        order = Order(self._ticket(), problem, inputs, outputs, problem.work, refs)
-        return self._send(lease, order)
-
-    def _ticket(self) -> int:
-        """Not counted against the queue's bytes, so that a request can always undo what it began."""
-        block = self._queue.allocator.allocate(TICKET_BYTES)
-        if block is None:
-            raise ServiceError("overloaded", "the queue's memory is full: try again shortly")
-        self._queue.arena.view(block)[:] = bytes(TICKET_BYTES)
-        return block.offset
-
-    def _send(self, lease: Lease, order: AnyOrder) -> Submission[Any]:
-        assert self._child is not None
-        sent = time.perf_counter()
-        self._child.send(order)
-        lease.hold()
-        result = asyncio.get_running_loop().create_future()
-        self._pending[order.ticket] = Submission(result, self._queue.arena, order.ticket, lease, sent)
-        return self._pending[order.ticket]
-
-    def _finish(self, batch: Finished) -> None:
-        now = time.perf_counter()
-        for ticket, transfer in batch.transfer_seconds.items():
-            submission = self._pending.pop(ticket)
-            queued = max(now - submission.sent - transfer - batch.kernel_seconds, 0)
-            self._settle(submission, Timing(queued, transfer, batch.kernel_seconds))
-        if self.ready and batch.backend:  # the probe is not traffic
-            self._metrics.count_batch(batch.backend, len(batch.transfer_seconds), batch.flops)
-
-    def _make_room(self, needs: NeedsRoom) -> Room:
-        make_room = self._pending[needs.ticket].make_room
-        assert make_room is not None
-        try:
-            return Room(needs.ticket, make_room(needs.outputs))
-        except ServiceError as error:
-            return Room(needs.ticket, error)
-
     def _note(self, status: Status) -> None:
-        self.status = status
-        self._device = status.device  # a restart must not turn `auto` from a lost GPU to the CPU
-        self._metrics.describe_build(status.device, status.backend)
-        self._metrics.kernel_compiles.inc(status.compiles - self._compiles)
+        self.status = self._client.status = status
+        self._metrics.count_compiles(status.compiles - self._compiles)
         self._compiles = status.compiles
-        self._metrics.cache_capacity.set(status.cache_bytes)
-
-    def _fail_pending(self) -> None:
-        for ticket, submission in self._pending.items():
-            if self._queue.arena.memory[ticket + LAUNCHED]:
-                error = ServiceError("engine_fault", "the engine died while it was running this request")
-            else:
-                error = ServiceError(
-                    "unavailable", "the engine died before this request ran: try again shortly"
-                )
-            self._settle(submission, error)
-        self._pending.clear()
-
-    def _settle(self, submission: Submission[Any], outcome: object) -> None:
-        self._queue.allocator.free(Block(submission.ticket, TICKET_BYTES))
-        submission.lease.release()
-        if submission.result.done():
-            return
-        if isinstance(outcome, ServiceError):
-            submission.result.set_exception(outcome)
-        else:
-            submission.result.set_result(outcome)
+        self.on_status(status)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from attnd.engine.arena import Slot
 from attnd.engine.messages import AnyOrder
+from attnd.engine.peers import Peer
 from attnd.errors import ServiceError
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
@@ -15,11 +16,12 @@ T = TypeVar("T")
 
 
 class Launch(NamedTuple):
-    """Runs a short job in a batch, after its appends. The task goes on with the batch's seconds."""
+    """Runs a short job in a batch, after its appends. The task goes on with `Ran`."""
 
     job: Job
     appends: Sequence[Append]
     seconds: float  # an estimate, with the transfers
+    then: Callable[[], None] | None  # starts the copies of its outputs, which the batch waits for too
 
 
 class OnTray(NamedTuple):
@@ -27,6 +29,11 @@ class OnTray(NamedTuple):
 
     job: Job
     seconds: float
+
+
+class Ran(NamedTuple):
+    kernel_seconds: float
+    copy_seconds: float  # of the whole batch
 
 
 class Until(NamedTuple):
@@ -49,7 +56,7 @@ class Computed(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Task:
     order: AnyOrder
-    send: Callable[[object], None]  # to the process that it came from
+    peer: Peer  # that it came from
     caches: Sequence[str]
     steps: Steps[Any] | None = None
     ahead: int = 0  # its caches for which an earlier task waits or runs

@@ -8,26 +8,35 @@ answer to a change that was made.
 from mmap import mmap
 from threading import Lock
 
-from attnd.engine.messages import ABANDONED, COMMITTING
+from attnd.engine.messages import ABANDONED, COMMITTING, REQUEST_ID
 
 _lock = Lock()
+
+
+def issue(memory: mmap, ticket: int, request_id: bytes) -> None:
+    content = bytes(REQUEST_ID) + request_id + b"\0"
+    memory[ticket : ticket + len(content)] = content
+
+
+def request_id(memory: mmap, ticket: int) -> bytes:
+    return memory[ticket + REQUEST_ID : memory.find(b"\0", ticket + REQUEST_ID)]
 
 
 def abandon(memory: mmap, ticket: int) -> bool:
     """Whether the order is sure to change nothing."""
     memory[ticket + ABANDONED] = 1
-    _fence()
+    fence()
     return not memory[ticket + COMMITTING]
 
 
 def commit(memory: mmap, ticket: int) -> bool:
     """Whether the order may make its change."""
     memory[ticket + COMMITTING] = 1
-    _fence()
+    fence()
     return not memory[ticket + ABANDONED]
 
 
-def _fence() -> None:
+def fence() -> None:
     """A processor may let a read pass a write, but not a lock's release and its next taking."""
     with _lock:
         pass

@@ -1,83 +1,131 @@
-"""Copies tensors between the arena and the device. Large copies run beside the kernels."""
+"""Copies tensors between the arena and the device.
 
+On a GPU the arena's warm part is pinned. A small copy there is only started: it runs while the host prepares
+the next request. A large one has a thread and a stream for its direction, and runs beside the kernels.
+"""
+
+import logging
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
-from attnd.engine.arena import Arena, Slot
+from attnd.engine import pulse
+from attnd.engine.arena import WARM_BYTES, Arena, Slot
 from attnd.engine.devices import bind_thread
 from attnd.engine.tasks import Steps
+from attnd_kernels.backends.gpu import driver
 
-Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # targets and sources
+log = logging.getLogger(__name__)
+
+
+class Copy(NamedTuple):
+    offset: int  # in the arena
+    tensor: torch.Tensor  # contiguous
 
 
 class Transfers:
     """A copy of more than `piece_bytes` is large."""
 
     def __init__(self, arena: Arena, device: torch.device, piece_bytes: int) -> None:
-        self._memory, self._piece_bytes = arena.memory, piece_bytes
-        self._inward, self._outward = (_Lane(device, piece_bytes, name) for name in ("copy-in", "copy-out"))
+        self._arena, self._piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
+        self._address, self._pinned, self._stream = self._arena.data_ptr(), 0, 0
+        self._lanes = {inward: _Lane(device, inward) for inward in (True, False)}
+        if device.type == "cuda":
+            self._stream = torch.cuda.current_stream(device).cuda_stream
+            if driver.pin(self._address, WARM_BYTES):
+                self._pinned = WARM_BYTES
+            else:
+                log.warning(
+                    "cannot pin %d bytes of shared memory: copies to the GPU will be slower", WARM_BYTES
+                )
 
     def load(self, slots: Mapping[str, Slot], device: torch.device) -> Steps[dict[str, torch.Tensor]]:
         """One copy for all of a request's tensors; none on the CPU."""
         if filled := [slot for slot in slots.values() if slot.size]:
-            first = min(slot.offset for slot in filled)
-            count = max(slot.offset + slot.size for slot in filled) - first
-            data = torch.frombuffer(self._memory, dtype=torch.uint8, count=count, offset=first)
-            if count <= self._piece_bytes or device.type == "cpu":
-                data = data.to(device)
+            first = min([slot.offset for slot in filled])
+            count = max([slot.offset + slot.size for slot in filled]) - first
+            if device.type == "cpu":
+                data, first = self._arena, 0
             else:
-                source, data = data, torch.empty_like(data, device=device)
-                yield self._inward.copy([(data, source)])
-        tensors = {}
-        for name, slot in slots.items():
-            dtype = getattr(torch, slot.dtype)
-            if not slot.size:
-                tensors[name] = torch.empty(slot.shape, dtype=dtype, device=device)
-                continue
-            start = slot.offset - first
-            piece = data[start : start + slot.size]
-            if piece.data_ptr() % 16 or start % dtype.itemsize:  # safetensors promises no alignment
-                piece = piece.clone()
-            tensors[name] = piece.view(dtype).view(slot.shape)
+                data = torch.empty(count + -count % 8, dtype=torch.uint8, device=device)
+                if self._is_quick(first, count):
+                    driver.copy(data.data_ptr(), self._address + first, count, self._stream)
+                else:
+                    yield from self._copy([Copy(first, data[:count])], inward=True)
+        tensors, typed = {}, dict[str, torch.Tensor]()
+        for name, (offset, size, shape, dtype_name) in slots.items():
+            dtype = getattr(torch, dtype_name)
+            if not size:
+                tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+            elif (start := offset - first) % 16:  # safetensors promises no alignment
+                tensors[name] = data[start : start + size].clone().view(dtype).view(shape)
+            else:
+                if dtype_name not in typed:
+                    typed[dtype_name] = data.view(dtype)
+                strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+                tensors[name] = typed[dtype_name].as_strided(shape, strides, start // dtype.itemsize)
         return tensors
 
     def store(self, slots: Mapping[str, Slot], tensors: Mapping[str, torch.Tensor]) -> Steps[None]:
-        pairs = [(self._on_host(slot), tensors[name]) for name, slot in slots.items() if slot.size]
-        if sum(slot.size for slot in slots.values()) <= self._piece_bytes:
+        copies = [Copy(slot.offset, tensors[name].contiguous()) for name, slot in slots.items() if slot.size]
+        yield from self._copy(copies, inward=False)
+
+    def await_loads(self) -> None:
+        """For an order that launches nothing. Once it is answered, its blocks may be overwritten."""
+        if self._pinned:
+            torch.cuda.current_stream().synchronize()
+
+    def can_start_storing(self, slots: Mapping[str, Slot]) -> bool:
+        return all(self._is_quick(slot.offset, slot.size) for slot in slots.values())
+
+    def start_storing(self, slots: Mapping[str, Slot], tensors: Mapping[str, torch.Tensor]) -> None:
+        """The copies follow what has been launched, and the caller waits for the stream."""
+        for name, slot in slots.items():
+            if slot.size:
+                source = tensors[name].contiguous()
+                driver.copy(self._address + slot.offset, source.data_ptr(), slot.size, self._stream)
+
+    def _is_quick(self, offset: int, size: int) -> bool:
+        return size <= self._piece_bytes and offset + size <= self._pinned
+
+    def _copy(self, copies: list[Copy], inward: bool) -> Steps[None]:
+        """In pieces, since a GPU does one copy at a time each way, and refuses one that is partly pinned."""
+        pairs = []
+        for offset, tensor in copies:
+            content, end = tensor.view(-1).view(torch.uint8), offset + tensor.nbytes
+            cuts = sorted({*range(offset, end, self._piece_bytes), min(max(self._pinned, offset), end), end})
+            for start, stop in pairwise(cuts):
+                pair = content[start - offset : stop - offset], self._arena[start:stop]
+                pairs.append(pair if inward else pair[::-1])
+        if sum(copy.tensor.nbytes for copy in copies) > self._piece_bytes:
+            yield self._lanes[inward].copy(pairs)
+        else:
             for target, source in pairs:
                 target.copy_(source)
-        else:
-            yield self._outward.copy([(target, source.contiguous()) for target, source in pairs])
-
-    def _on_host(self, slot: Slot) -> torch.Tensor:
-        dtype = getattr(torch, slot.dtype)
-        count = slot.size // dtype.itemsize
-        return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=slot.offset).view(slot.shape)
 
 
 class _Lane:
     """A thread, with a stream of its own on a GPU."""
 
-    def __init__(self, device: torch.device, piece_bytes: int, name: str) -> None:
-        self._thread = ThreadPoolExecutor(1, name, bind_thread, (device,))
+    def __init__(self, device: torch.device, inward: bool) -> None:
+        self._thread = ThreadPoolExecutor(1, "copy-in" if inward else "copy-out", bind_thread, (device,))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._piece_bytes = piece_bytes
 
-    def copy(self, pairs: Pairs) -> Future[None]:
-        """The tensors are contiguous. It starts once all that has been launched so far has run."""
+    def copy(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Future[None]:
+        """Targets and sources. It starts once all that has been launched so far has run."""
         launched = torch.cuda.current_stream().record_event() if self._stream else None
         return self._thread.submit(self._copy, pairs, launched)
 
-    def _copy(self, pairs: Pairs, launched: torch.cuda.Event | None) -> None:
+    def _copy(
+        self, pairs: list[tuple[torch.Tensor, torch.Tensor]], launched: torch.cuda.Event | None
+    ) -> None:
         with torch.cuda.stream(self._stream):
             if launched:
                 launched.synchronize()
             for target, source in pairs:
-                # In pieces, since the device does one copy at a time in each direction.
-                size = self._piece_bytes // target.element_size()
-                for piece, its_source in zip(
-                    target.view(-1).split(size), source.view(-1).split(size), strict=True
-                ):
-                    piece.copy_(its_source)
+                with pulse.watched():
+                    target.copy_(source)

@@ -40,6 +40,8 @@ def _tensor(tensor: Array, form: Form) -> bytes:
 
 
 def _numbers(tensor: Array) -> bytes:
+    if not tensor.ndim:  # which orjson refuses
+        return _numbers(tensor.reshape(1))[1:-1]
     if tensor.itemsize < 4:
         tensor = tensor.astype(np.float32)
     text = orjson.dumps(tensor, option=orjson.OPT_SERIALIZE_NUMPY)

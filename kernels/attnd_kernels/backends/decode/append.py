@@ -53,7 +53,7 @@ class Appender:
         content, stream = b"".join(runs), current_stream(self._device)
         staging = for_one_launch(len(content), self._device, stream, "append")
         staging.content.data[: len(content)] = content
-        staging.send()
+        staging.send(len(content))
         self.kernel.launch(2 * len(runs) * shares, stream, staging.address, shares)
 
 

@@ -68,7 +68,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
     def common_variants(self) -> list[DecodeVariant]:
         return [
-            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows))
+            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows, self._capability))
             for dtype in ("float32", "float16", "bfloat16")
             for width in (64, 128)
             for rich, rows in ((False, 1), (True, 1), (True, tuning.MOST_ROWS))
@@ -122,7 +122,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             else for_one_launch(size, self._device, self._stream(), self.name)
         )
         staging.content.data[:size] = content
-        staging.send()
+        staging.send(size)
         merges = staging.address + len(plan.work)
         shared = merges + len(plan.merges), staging.address + size - len(plan.records)
 
@@ -157,7 +157,9 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         # Many rows are mostly a draft tree, so one kernel serves them all.
         rich = rich or rows > tuning.FEW_ROWS
-        return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
+        return DecodeVariant(
+            problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows, self._capability)
+        )
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
         settings, early = variant.settings, self._capability >= 90
@@ -170,6 +172,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             "RICH": variant.rich,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,
             "EARLY": early,
+            "PREFETCH": early and settings.prefetch,
         }
         options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": settings.registers}
         kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)

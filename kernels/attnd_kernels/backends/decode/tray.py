@@ -14,8 +14,9 @@ from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.backends.decode.backend import DecodeJob
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.compiler import current_stream
 from attnd_kernels.backends.gpu.operands import Operand
-from attnd_kernels.backends.gpu.staging import Staging
+from attnd_kernels.backends.gpu.staging import Reusable, Staging
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.pages import Paged, Pages, PageTable
 from attnd_kernels.spec.cached import CachedProblem
@@ -48,9 +49,11 @@ class Tray:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._inputs = Staging(TRAY_BYTES, dispatcher.device)
+        device, pinned = dispatcher.device, dispatcher.device.type == "cuda"
+        self._inputs = (
+            Reusable(TRAY_BYTES, device, current_stream(device)) if pinned else Staging(TRAY_BYTES, device)
+        )
         # Kernels write straight to the host's memory, which spares a copy and its wait.
-        pinned = dispatcher.device.type == "cuda"
         self._outputs = torch.empty(TRAY_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self._content, self.results = self._inputs.content.data, self._outputs.numpy().data
         self._filled = 0

@@ -109,7 +109,7 @@ def _upload(
     staging = Staging(size, device) if once_on is None else for_one_launch(size, device, once_on)
     staging.content.data[: len(start)] = start
     plan.write_work(np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, staging.content, at_work))
-    staging.send()
+    staging.send(size)
     base = staging.address
     shared = base + len(_COUNTER), base + at_sequences
     return Tables(

@@ -1,0 +1,79 @@
+"""A few calls straight to the CUDA driver. Through torch, each costs more than a decode step's kernel.
+
+They act on the thread's current context, which torch has made.
+"""
+
+import ctypes
+from ctypes import byref, c_float, c_size_t, c_uint, c_void_p
+from functools import cache
+from typing import Any
+
+_NOT_READY, _OUT_OF_MEMORY = 600, 2
+_NO_TIMING = 2
+
+_SIGNATURES = {
+    "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuEventCreate": (c_void_p, c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
+    "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "cuEventDestroy_v2": (c_void_p,),
+}
+
+
+@cache
+def _library() -> Any:
+    library = ctypes.CDLL("libcuda.so.1")
+    for name, signature in _SIGNATURES.items():
+        getattr(library, name).argtypes = signature
+    return library
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Starts a copy between two addresses. Host memory must be pinned, and stay so until the copy has run."""
+    if result := _library().cuMemcpyAsync(target, source, size, stream):
+        raise _error(result)
+
+
+def pin(address: int, size: int) -> bool:
+    """Pins host memory for good. Returns whether the system allowed it."""
+    return not _library().cuMemHostRegister_v2(address, size, 0)
+
+
+class Event:
+    def __init__(self, timed: bool = False) -> None:
+        self._library, self._handle = _library(), c_void_p()
+        if result := self._library.cuEventCreate(byref(self._handle), 0 if timed else _NO_TIMING):
+            raise _error(result)
+
+    def __del__(self) -> None:
+        if self._handle:
+            self._library.cuEventDestroy_v2(self._handle)
+
+    def record(self, stream: int) -> None:
+        if result := self._library.cuEventRecord(self._handle, stream):
+            raise _error(result)
+
+    def has_passed(self) -> bool:
+        result: int = self._library.cuEventQuery(self._handle)
+        if result not in (0, _NOT_READY):
+            raise _error(result)
+        return not result
+
+    def wait(self) -> None:
+        if result := self._library.cuEventSynchronize(self._handle):
+            raise _error(result)
+
+    def seconds_since(self, earlier: "Event") -> float:
+        milliseconds = c_float()
+        if result := self._library.cuEventElapsedTime(byref(milliseconds), earlier._handle, self._handle):
+            raise _error(result)
+        return milliseconds.value / 1000
+
+
+def _error(result: int) -> RuntimeError:
+    return RuntimeError(
+        "CUDA is out of memory" if result == _OUT_OF_MEMORY else f"CUDA driver error {result}"
+    )
