@@ -169,7 +169,7 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
         server.http.get(path)
     samples = server.samples()
     histograms = ("request_duration_seconds", "stage_duration_seconds", "batch_requests")
-    counters = ("requests", "flops", "kernel_compiles", "engine_restarts")
+    counters = ("requests", "flops", "kernel_compiles", "engine_restarts", "worker_restarts")
     assert {sample.name for sample in samples} == {
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),
