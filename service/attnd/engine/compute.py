@@ -33,6 +33,8 @@ from attnd_kernels.spec.problem import Problem
 log = logging.getLogger(__name__)
 
 COMPILE_SECONDS = 600
+CPU_BLOCKS = 256  # about a tenth of a second
+PIECE_APPENDS = 1024
 
 Tensors = dict[str, torch.Tensor]
 # Takes k and v out of a request's tensors. What it returns holds addresses in the pool.
@@ -143,7 +145,9 @@ class Compute:
         pace = PACES[device.type]
         seconds = pace.seconds(work, key_bytes, problem.dtype)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
-        is_long = seconds > pace.slice_seconds or (device.type == "cpu" and size > 2 * pace.piece_bytes)
+        is_long = seconds > pace.slice_seconds or (
+            device.type == "cpu" and (size > 2 * pace.piece_bytes or _has_many_parts(problem))
+        )
         is_apart = is_long or device != self._device
         reads_pool = bool(inputs.resident or to_pages)
         if is_long:
@@ -161,7 +165,7 @@ class Compute:
 
         if is_apart:
             with self._store.held_still() if reads_pool else contextlib.nullcontext():
-                slices = math.ceil(seconds / pace.slice_seconds) if is_long else 0
+                slices = max(math.ceil(seconds / pace.slice_seconds), 1) if is_long else 0
                 seconds = yield from self._run_apart(ticket, job, appends, slices, device != self._device)
         else:
             is_quick = self.transfers.can_start_storing(outputs) and device.type == "cuda"
@@ -254,6 +258,12 @@ def token_bytes(problem: Problem) -> int:
     )
 
 
+def _has_many_parts(problem: Problem) -> bool:
+    """A CPU takes time for each sequence, head and block of rows, however few pairs they hold."""
+    blocks = problem.batch * -(-problem.rows // 64)
+    return blocks > CPU_BLOCKS or blocks * problem.heads > 256 * CPU_BLOCKS
+
+
 def _pieces(appends: Sequence[Append], tokens: int) -> Iterator[list[Append]]:
     """The appends in groups of at most that many tokens."""
     piece: list[Append] = []
@@ -264,7 +274,7 @@ def _pieces(appends: Sequence[Append], tokens: int) -> Iterator[list[Append]]:
             count = min(append.length - done, room)
             piece.append(append.part(done, count))
             done, room = done + count, room - count
-            if not room:
+            if not room or len(piece) == PIECE_APPENDS:
                 yield piece
                 piece, room = [], tokens
     if piece:

@@ -106,6 +106,7 @@ class _Attention:
         if whole is None or len(whole.start) < sq:
             by_sequence(self.out, sq, problem.packed)[group.q_at] = 0
         if whole is None:
+            yield
             return
         q = by_sequence(self.q, sq, problem.packed)[group.q_at].to(self.operand_dtype)
         # Converted once for all blocks, and only from the first key that any of them sees.
