@@ -130,6 +130,7 @@ def test_info(server, info, pytestconfig):
         "device": "cuda:0" if on_gpu else "cpu",
         "backend": backend,
         "fallback": None,
+        "workers": 2,
         "limits": {
             "max_body_bytes": 2**30,
             "max_json_bytes": 2**28,

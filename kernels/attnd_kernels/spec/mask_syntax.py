@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnd_kernels.spec.errors import InvalidRequest, quoted, shown
-from attnd_kernels.spec.masks import NO_MASK, Align, Chunked, Generic, Mask, Prefix, Window
+from attnd_kernels.spec.masks import FAR, NO_MASK, Align, Chunked, Generic, Mask, Prefix, Window
 from attnd_kernels.spec.parsing import INTEGER, Parser, as_integer, object_type, parse_integer
 
 _WORDS: dict[str, Mask] = {
@@ -86,6 +86,8 @@ def _side(fields: Mapping[str, Any], name: str) -> int:
 def _prefix_length(fields: Mapping[str, Any]) -> int | tuple[int, ...]:
     length = fields.get("length")
     if isinstance(length, list | tuple) or (isinstance(length, np.ndarray) and length.ndim == 1):
+        if set(map(type, length)) == {int} and 0 <= min(length) <= max(length) <= FAR:
+            return tuple(length)
         return tuple(as_integer(f"mask.length[{index}]", n, least=0) for index, n in enumerate(length))
     return _integer(fields, "length", least=0)
 

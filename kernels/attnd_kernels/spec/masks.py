@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from attnd_kernels.spec.errors import InvalidRequest
-from attnd_kernels.spec.ranges import LENGTH_LIMIT, Ints, KeyRanges, OneRange
+from attnd_kernels.spec.ranges import LENGTH_LIMIT, MANY, Ints, KeyRanges, OneRange, spread
 
 Align = Literal["top_left", "bottom_right"]
 
@@ -52,6 +52,8 @@ class Mask(ABC):
         if isinstance(sq, int) and isinstance(sk, int) and isinstance(prefix, int):
             # Python's arithmetic on one sequence takes less time than two NumPy calls.
             one = self.one_range(sq, sk)
+            if batch > MANY:
+                return spread(batch, *one)
             return KeyRanges(*np.array(one, np.int64).repeat(batch).reshape(len(one), batch))
         table = np.empty((len(KeyRanges._fields), batch), np.int64)
         for row, field in enumerate((sq, sk, shift, low, high, chunk, prefix, sinks)):

@@ -12,6 +12,7 @@ OneRange = tuple[int, ...]  # the fields of `KeyRanges` for one sequence
 LENGTH_LIMIT = 2**30  # lengths lie below it, so that a sum of two fits 32 bits and a product 64
 
 _FEW = 16  # up to this many sequences, Python's arithmetic is faster than NumPy's
+MANY = 2**14  # past this many, a field that is the same for all is kept once, and cannot be written
 
 
 class KeyRanges(NamedTuple):
@@ -47,14 +48,29 @@ class KeyRanges(NamedTuple):
         """The visible pairs of all the sequences together."""
         if len(self.sq) <= _FEW:
             return sum(map(area_of, self.each()))
-        return sum(_area(np.minimum, *self).tolist())
+        if all(field.strides == (0,) for field in self):
+            return len(self.sq) * area_of(tuple(field.item(0) for field in self))
+        runs = (slice(first, first + MANY) for first in range(0, len(self.sq), MANY))
+        return sum(sum(_area(np.minimum, *(field[run] for field in self)).tolist()) for run in runs)
 
     def each(self) -> Iterator[OneRange]:
         return zip(*(field.tolist() for field in self), strict=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Every request crosses to the engine's process, and one array pickles faster than eight.
-        return KeyRanges._make, (np.array(self),)
+        if len(self.sq) <= MANY:
+            return KeyRanges._make, (np.array(self),)
+        return spread, (len(self.sq), *map(_compact, self))
+
+
+def spread(batch: int, *fields: NDArray[np.integer[Any]] | int) -> KeyRanges:
+    """Each field has an entry for every sequence, or one for them all."""
+    return KeyRanges(*(np.broadcast_to(np.asarray(field, np.int64), batch) for field in fields))
+
+
+def _compact(field: Ints) -> NDArray[np.integer[Any]] | int:
+    least, most = (field.item(0),) * 2 if field.strides == (0,) else (int(field.min()), int(field.max()))
+    return least if least == most else field.astype(np.min_scalar_type(min(least, -1 - most)))
 
 
 def keys_seen(one: OneRange) -> int:

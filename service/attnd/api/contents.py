@@ -7,11 +7,13 @@ import numpy as np
 
 from attnd.api import options
 from attnd.api.options import M, Vocabulary
+from attnd.api.schemas import MAX_ID_LENGTH
 from attnd.engine.arena import Arena, Block, Slot
-from attnd.errors import invalid, ref_not_found, shown
+from attnd.errors import invalid, ref_not_found, shown, too_large
 from attnd.wire import json_reader, json_text, safetensors, tensor_ids
 from attnd.wire.json_reader import Form
 from attnd.wire.tensors import FLOATS, INTEGERS, Array, converted, rounded
+from attnd_kernels.spec.lengths import MAX_SEQUENCE_HEADS
 from attnd_kernels.spec.problem import TensorInfo
 
 MASK = "mask_values"
@@ -162,17 +164,25 @@ class Contents(Generic[M]):
             raise invalid(
                 f"{name} is {slot.dtype} in shape {list(slot.shape)}, but must be integers on one axis"
             )
+        if slot.shape[0] > MAX_SEQUENCE_HEADS:
+            raise too_large(
+                f"{name} lists {slot.shape[0]} lengths, but may list at most {MAX_SEQUENCE_HEADS}"
+            )
         if self._source.quick and slot.shape[0] > QUICK_SEQUENCES:
             raise Slow
         return self._source.arena.array(slot).tolist()
 
     def _read_refs(self) -> dict[str, str]:
         refs = {name: ref for name, ref in (self.given.get("refs") or {}).items() if ref is not None}
-        for name in refs:
+        for name, ref in refs.items():
             if name in self._vocabulary.option_names:
                 raise invalid(f"refs names {name}, but only tensors can be resident: send {name} itself")
             if not self._vocabulary.is_tensor(name):
                 raise options.unknown_name(name, self._vocabulary.tensors or (), where=" in refs")
+            if len(ref) > MAX_ID_LENGTH:
+                raise invalid(
+                    f"refs.{name} has {len(ref)} characters, but must be an id from POST /v1/tensors"
+                )
         return refs
 
     def _typed(self, name: str, values: Array) -> Array:

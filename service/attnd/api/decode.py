@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from attnd.api import encode, options
 from attnd.api.contents import MASK, QUICK_SEQUENCES, Contents, Slow, Source, room_needed
-from attnd.api.schemas import Options
+from attnd.api.schemas import MAX_ID_LENGTH, Options
 from attnd.engine.arena import Arena, Block, Slot
+from attnd.engine.commands import MAX_CACHES, MAX_TENSORS
 from attnd.engine.messages import Refs
-from attnd.errors import invalid, shown
+from attnd.errors import invalid, shown, too_large
 from attnd.refusals import refused
 from attnd.wire.json_reader import Form
 from attnd.wire.tensors import FLOATS, byte_size, check_extent
@@ -93,6 +94,8 @@ def upload(source: Source) -> Upload:
     contents = Contents(source, options.UPLOAD)
     if not contents.tensors:
         raise invalid(f"the body holds no tensor, but must hold at least one: send {options.UPLOAD.example}")
+    if (count := len(contents.tensors)) > MAX_TENSORS:
+        raise too_large(f"the body holds {count} tensors, but at most {MAX_TENSORS} can be resident")
     if (mask := contents.tensors.get(MASK)) and mask.dtype in FLOATS:
         raise invalid(
             f"{MASK} is {mask.dtype}, but must be bool or integers 0 and 1: "
@@ -154,8 +157,12 @@ def _check_cache_options(checked: Options) -> None:
             if getattr(checked, name) is not None:
                 raise invalid(f"{name} came, but means nothing without caches: list them, or drop it")
         return
+    if len(checked.caches) > MAX_CACHES:
+        raise too_large(f"caches lists {len(checked.caches)} ids, but a replica holds at most {MAX_CACHES}")
     seen = set()
     for cache_id in checked.caches:
+        if len(cache_id) > MAX_ID_LENGTH:
+            raise invalid(f"caches holds {len(cache_id)} characters as one id, but must list ids of caches")
         if cache_id in seen:
             raise invalid(f"caches lists {shown(cache_id)} twice, but may list a cache once: fork it first")
         seen.add(cache_id)

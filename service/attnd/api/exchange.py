@@ -1,6 +1,5 @@
 """What the routes that command the engine have in common: admission, small JSON bodies and answers."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from attnd.api.connection import connection_of
 from attnd.api.contents import QUICK_TEXT_BYTES
 from attnd.api.options import M, Vocabulary
 from attnd.api.service import Service
+from attnd.engine.arena import Arena
 from attnd.engine.commands import Command, Delete
 from attnd.engine.queue import Lease
 from attnd.errors import ServiceError, too_large, unreadable
@@ -81,7 +81,8 @@ class Exchange:
             body += chunk
         if len(body) <= QUICK_TEXT_BYTES:
             return read_fields(bytes(body), overrides, vocabulary)
-        return await asyncio.to_thread(read_fields, bytes(body), overrides, vocabulary)
+        async with self.service.codecs.acquire() as codec:
+            return await codec.call(_read_fields_slowly, bytes(body), overrides, vocabulary)
 
     async def answer(self, status: int, content: object = None) -> None:
         if content is None:
@@ -117,3 +118,7 @@ def read_fields(body: bytes, overrides: dict[str, Any], vocabulary: Vocabulary[M
         body, (), (), lambda name: options.check_name(name, vocabulary), vocabulary.example
     )
     return options.validate(document.options | overrides, vocabulary)
+
+
+def _read_fields_slowly(arena: Arena, body: bytes, overrides: dict[str, Any], vocabulary: Vocabulary[M]) -> M:
+    return read_fields(body, overrides, vocabulary)

@@ -43,6 +43,7 @@ def create_router(service: Service) -> APIRouter:
             device=status.device,
             backend=status.backend,
             fallback=status.fallback,
+            workers=settings.workers or 1,
             limits=Limits(
                 max_body_bytes=settings.max_body_bytes,
                 max_json_bytes=min(settings.max_body_bytes, json_reader.MAX_BYTES),

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from attnd.errors import Code
 
+MAX_ID_LENGTH = 1024  # no id is longer. A 404 lists the missing ones, so it must not take any text for one.
+
 FloatDtype = Literal["float32", "float16", "bfloat16", "float64"]
 IntegerDtype = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 Align = Annotated[
@@ -308,6 +310,7 @@ class Info(BaseModel):
     device: str = Field(description="cpu or cuda:N.")
     backend: str = Field(description="The fastest back end in use: hopper, portable or cpu.")
     fallback: str | None = Field(description="Why a faster back end that suits the device is off.")
+    workers: int = Field(description="HTTP processes.")
     limits: Limits
 
 

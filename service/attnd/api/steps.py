@@ -11,6 +11,7 @@ import orjson
 
 from attnd.api.contents import MASK, QUICK_MASK_BYTES, as_bool
 from attnd.api.decode import Decoded, Step
+from attnd.api.schemas import MAX_ID_LENGTH
 from attnd.engine.arena import Arena, Block, Slot
 from attnd.wire.safetensors import PREFIX_BYTES
 
@@ -116,6 +117,8 @@ def _plain(caches: Any, layer: Any, positions: Any) -> bool:
     if type(caches) is not list or type(layer) is not int or layer < 0:
         return False
     if set(map(type, caches)) != {str} or len(set(caches)) != len(caches):
+        return False
+    if max(map(len, caches)) > MAX_ID_LENGTH:
         return False
     return positions is None or (
         type(positions) is list

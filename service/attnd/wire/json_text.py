@@ -1,6 +1,9 @@
 """JSON as people and their libraries write it, brought to the one fast parser."""
 
 import json
+import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 import simdjson
@@ -9,19 +12,33 @@ from attnd.errors import ServiceError, invalid, shown, too_large, unreadable
 
 MAX_DEPTH = 32
 MAX_MEMBERS = 64  # of one object: each look-up is a linear search
+# Of a value that is no tensor, and so becomes Python objects. The longest has an item for each sequence.
+MAX_ITEMS, MAX_CONTAINERS = 1 << 22, 1 << 16
+
+_MAX_DIAGNOSED = 1 << 21  # brackets and quotes
+_RUN_BYTES = 1 << 20
+_BREAK = re.compile(rb'[,"]')
+_LONG_INTEGER = re.compile(rb"(?<![0-9.eE+-])(?:-[0-9]{19,}+|[0-9]{20,}+)(?![.eE])")
+_NUMBER_FAILURES = ("NUMBER_ERROR", "BIGINT_ERROR")
 
 
 def parse(body: bytes) -> tuple[Any, bytes]:
     """The lazy document, and the strict UTF-8 text that it was parsed from."""
-    text = _utf8(body)
-    for respell in (bytes, _quote_non_finite, _rewrite):
-        strict = respell(text)
+    original = text = _utf8(body)
+    failure = ""
+    for respell in (bytes, _quote_non_finite, _widen_integers):
+        if respell is _widen_integers and not failure.startswith(_NUMBER_FAILURES):
+            break
+        before, text = text, respell(text)
+        if failure and text == before:
+            continue
         try:
-            return simdjson.Parser().parse(strict), strict
+            return simdjson.Parser().parse(text), text
         except (ValueError, RuntimeError) as error:
-            if str(error).startswith("DEPTH_ERROR"):
+            failure = str(error)
+            if failure.startswith("DEPTH_ERROR"):
                 raise too_deep() from None
-    raise unreadable("the body is JSON with a broken string: escapes must spell whole Unicode characters")
+    raise _diagnosis(original, failure)
 
 
 def members(node: simdjson.Object, where: str) -> dict[str, Any]:
@@ -40,6 +57,16 @@ def members(node: simdjson.Object, where: str) -> dict[str, Any]:
 
 def plain(node: Any, name: str, depth: int = 1) -> Any:
     """A lazy value, found `depth` levels down, as Python objects. To JSON, 3.0 is the integer 3."""
+    if isinstance(node, simdjson.Array | simdjson.Object):
+        text: Any = node.mini
+        if text.count(b",") > MAX_ITEMS + MAX_MEMBERS:
+            raise too_large(f"{name} has over {MAX_ITEMS} items, which is the most for all but a tensor")
+        if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+            raise too_large(f"{name} holds over {MAX_CONTAINERS} lists and objects, as only a tensor may")
+    return _plain(node, name, depth)
+
+
+def _plain(node: Any, name: str, depth: int) -> Any:
     if isinstance(node, float) and node.is_integer():
         return int(node)
     if not isinstance(node, simdjson.Array | simdjson.Object):
@@ -47,8 +74,8 @@ def plain(node: Any, name: str, depth: int = 1) -> Any:
     if depth >= MAX_DEPTH:
         raise too_deep()
     if isinstance(node, simdjson.Array):
-        return [plain(item, name, depth + 1) for item in node]
-    return {key: plain(item, name, depth + 1) for key, item in members(node, name).items()}
+        return [item if type(item) is int else _plain(item, name, depth + 1) for item in node]
+    return {key: _plain(item, name, depth + 1) for key, item in members(node, name).items()}
 
 
 def too_deep() -> ServiceError:
@@ -67,49 +94,69 @@ def _utf8(body: bytes) -> bytes:
 
 def _quote_non_finite(text: bytes) -> bytes:
     """Turns the bare `Infinity`, `-Infinity` and `NaN` that Python writes into strings."""
+
+    def respell(piece: bytes) -> bytes:
+        return piece.replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf').replace(b"NaN", b'"NaN"')
+
+    return _outside_strings(text, respell) if b"Infinity" in text or b"NaN" in text else text
+
+
+def _widen_integers(text: bytes) -> bytes:
+    """The parser reads an integer past 64 bits only as a float. JavaScript writes 1e20 as one."""
+    return _outside_strings(text, lambda piece: _LONG_INTEGER.sub(rb"\g<0>.0", piece))
+
+
+def _outside_strings(text: bytes, respell: Callable[[bytes], bytes]) -> bytes:
     # With escaped quotes spelled another way, every second piece lies outside the strings.
-    pieces = text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022").split(b'"')
-    pieces[::2] = [
-        piece.replace(b"Infinity", b'"Infinity"').replace(b'-"Inf', b'"-Inf').replace(b"NaN", b'"NaN"')
-        for piece in pieces[::2]
-    ]
-    return b'"'.join(pieces)
+    text = text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
+    runs, start, first = [], 0, 0
+    while start < len(text):  # a run at a time, since each piece is an object
+        stop = found.end() if (found := _BREAK.search(text, start + _RUN_BYTES)) else len(text)
+        pieces = text[start:stop].split(b'"')
+        if outside := pieces[first::2]:  # in one call, parted by a byte that no sound JSON has
+            pieces[first::2] = respell(b"\0".join(outside)).split(b"\0", len(outside) - 1)
+        runs.append(b'"'.join(pieces))
+        start, first = stop, (first + len(pieces) - 1) % 2
+    return b"".join(runs)
 
 
-def _rewrite(text: bytes) -> bytes:
-    """The slow last resort: it reads integers past 64 bits, and can say where a syntax error is."""
+def _diagnosis(text: bytes, failure: str) -> ServiceError:
+    """The fast parser does not say where it failed. The slow one does, and here it keeps no number."""
+    if sum(map(text.count, (b"[", b"{", b'"'))) > _MAX_DIAGNOSED:
+        return unreadable("the body is neither safetensors nor JSON: it is cut short or has a syntax error")
+    number: Callable[[str], float] = _infinite_or_zero if failure.startswith(_NUMBER_FAILURES) else len
     try:
-        document = json.loads(
-            text.decode(),
-            parse_constant=str,
-            parse_int=lambda digits: int(digits) if len(digits) < 19 else float(digits),
-            object_pairs_hook=without_repeats,
-        )
+        document = json.loads(text.decode(), parse_constant=len, parse_int=number, parse_float=number)
     except RecursionError:
-        raise too_deep() from None
+        return too_deep()
     except UnicodeDecodeError as error:
-        raise unreadable(
+        return unreadable(
             f"the body is neither safetensors nor JSON: byte {error.start} is not valid UTF-8; "
             "send a safetensors file as it is (with curl, --data-binary), not compressed or in a form"
-        ) from None
+        )
     except json.JSONDecodeError as error:
-        raise unreadable(
+        return unreadable(
             f"the body is neither safetensors nor JSON: {_cause(error)} "
             f"at line {error.lineno}, column {error.colno}"
-        ) from None
-    if not isinstance(document, dict):
-        return b"[]"
-    parts = []
-    for name, value in document.items():
+        )
+    if number is len:
+        return unreadable(
+            "the body is JSON with a broken string: escapes must spell whole Unicode characters"
+        )
+    where = "the body"
+    for name, value in document.items() if isinstance(document, dict) else ():
         try:
-            parts.append(f"{json.dumps(name)}:{json.dumps(value, allow_nan=False)}")
+            json.dumps(value, allow_nan=False)
         except RecursionError:
-            raise too_deep() from None
+            return too_deep()
         except ValueError:
-            raise invalid(
-                f"{shown(name)} holds a number out of the range of float64, which ends at 1.7977e+308"
-            ) from None
-    return f"{{{','.join(parts)}}}".encode()
+            where = shown(name)
+            break
+    return invalid(f"{where} holds a number out of the range of float64, which ends at 1.7977e+308")
+
+
+def _infinite_or_zero(digits: str) -> float:
+    return math.inf if math.isinf(float(digits)) else 0
 
 
 def _cause(error: json.JSONDecodeError) -> str:
