@@ -21,6 +21,18 @@ on_decode = pytest.mark.parametrize("target", [param(DECODE)])
 HALF = DECODE.dtypes[-1]
 
 
+@pytest.fixture(autouse=True)
+def short_splits(monkeypatch):
+    """So that a few hundred keys are split."""
+    usual = tuning.configure
+    if DECODE.interpreted:
+        monkeypatch.setattr(tuning, "configure", lambda *request: usual(*request)._replace(split_keys=200))
+
+
+def long(keys):
+    return keys if DECODE.interpreted else 20 * keys
+
+
 def step(draw, lengths, rows=1, heads=4, kv_heads=2, dim=64, dtype=HALF):
     tensors = draw.qkv(
         dtype, batch=len(lengths), heads=heads, kv_heads=kv_heads, sq=rows, sk=max(lengths), dim=dim
@@ -51,11 +63,11 @@ def test_any_step(target, seed):
 @pytest.mark.parametrize("mask", MASKS)
 def test_split_keys_under_each_mask(target, mask):
     draw = Draw(1, target.device)
-    request = step(draw, [2100, 0, 129], rows=3, heads=2, kv_heads=1) | {"mask": MASKS[mask]}
+    request = step(draw, [long(420), 0, 129], rows=3, heads=2, kv_heads=1) | {"mask": MASKS[mask]}
     request |= {"bias": "alibi", "sink_logits": draw.normal(2), "q_lens": [3, 1, 2]}
     assert_accurate(OverPages(target), request)
     if mask == "none":
-        assert paged_job(target, request).records[0].splits == 2
+        assert paged_job(target, request).records[0][0].splits == 2
 
 
 @pytest.mark.gpu
@@ -68,7 +80,7 @@ def test_decode_at_each_size(dtype, dim, rows):
 
 @on_decode
 def test_one_row_of_many_heads(target):
-    assert_accurate(OverPages(target), step(Draw(3, target.device), [1600], heads=142, kv_heads=1))
+    assert_accurate(OverPages(target), step(Draw(3, target.device), [long(330)], heads=142, kv_heads=1))
 
 
 @each_paged_target
@@ -98,9 +110,9 @@ def test_a_window_reads_only_its_pages(target):
 def test_a_step_is_the_same_alone_and_among_others(target):
     draw = Draw(6, target.device)
     requests = [
-        step(draw, [1700, 3], heads=2, kv_heads=1),
+        step(draw, [long(340), 3], heads=2, kv_heads=1),
         step(draw, [260], heads=6, kv_heads=3) | {"mask": "b:100,0", "scale": 0.3},
-        step(draw, [1600], rows=2, heads=1, kv_heads=1) | {"mask": "b"},
+        step(draw, [long(320)], rows=2, heads=1, kv_heads=1) | {"mask": "b"},
     ]
     alone, together = ([paged_job(target, request) for request in requests] for _ in range(2))
     assert len({job.batch_key for job in together}) == 1
@@ -113,8 +125,8 @@ def test_a_step_is_the_same_alone_and_among_others(target):
 @each_paged_target
 def test_slices(target, monkeypatch):
     monkeypatch.setattr(cpu_backend, "BUDGET", 1 << 12)
-    rows, lengths = (1, [1600, 200, 9, 9, 9, 9, 9, 9]) if target is DECODE else (130, [130, 70])
-    lengths = lengths if target.interpreted or target.device == "cpu" else lengths * 100
+    rows, lengths = (1, [330, 200, 9, 9, 9, 9]) if target is DECODE else (130, [130, 70])
+    lengths = lengths if target.device == "cpu" else [*lengths * 20, 9000]
     request = step(Draw(7, target.device), lengths, rows, dtype=target.dtypes[-1]) | {"mask": "b"}
     assert_accurate(OverPages(target, slices=3), request)
 

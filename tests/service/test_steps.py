@@ -1,4 +1,4 @@
-"""Single steps, which a GPU's engine takes together on its tray. With no GPU, the interpreter stands in."""
+"""Single steps, which a GPU's engine runs at once and in place. With no GPU, the interpreter stands in."""
 
 import os
 from pathlib import Path
@@ -43,8 +43,8 @@ def launches(server):
 def test_steps_cross_a_page_and_leave_a_fork_alone(pool, layout, options):
     cache = pool.create(126, **SMALL)
     fork = cache.fork()
-    for new in 1, 3, 1:
-        Step([cache], [new], layout=layout, **options).run(positions=cache.lengths)
+    for new in 1, 11, 1:
+        Step([cache], [new], [min(new, 3)], layout=layout, **options).run(positions=cache.lengths)
     Step([cache], layout=layout, **options).run()
     assert_intact(cache, fork)
 
@@ -64,7 +64,7 @@ def test_unlike_steps_share_a_launch_and_keep_their_bits(pool):
 
     for step, fork, answer in zip(steps, forks, together, strict=True):
         alone = tensors_of(step.send(caches=[fork.id]))
-        repeated = tensors_of(step.send(positions=[fork.lengths[0]]))  # which does not go on the tray
+        repeated = tensors_of(step.send(positions=[fork.lengths[0]]))  # which takes the long way
         for name, tensor in answer.items():
             assert torch.equal(tensor, alone[name])
             assert torch.equal(tensor, repeated[name])
@@ -78,6 +78,16 @@ def test_a_step_that_is_refused_or_late_changes_nothing(pool):
         assert_error(step.send(timeout_ms=20), 504, "timed_out")
     assert_intact(cache)
     assert pool.used() == used
+
+
+def test_steps_on_one_cache_keep_their_order(pool):
+    cache = pool.create(3, layers=2, **SMALL)
+    steps = [Step([cache], [1], layout="bhsd", layer=layer) for layer in (0, 1, 0, 0, 1)]
+    with pool.server.paused():
+        futures = [pool.server.pile_up([step.body()])[0] for step in steps]
+    for step, future in zip(steps, futures, strict=True):
+        step.accept(future.result())
+    assert_intact(cache)
 
 
 def test_a_step_learns_the_size_of_its_answer(pool):

@@ -29,7 +29,7 @@ def lay_out(outputs: dict[str, TensorInfo]) -> Layout:
 class Answer:
     """All the room that an answer needs. It is taken before the work, so that nothing is refused after it."""
 
-    __slots__ = ("_arena", "_form", "_lease", "_limit", "file", "outputs", "text")
+    __slots__ = ("_arena", "_block", "_form", "_lease", "_limit", "file", "outputs", "text")
 
     file: Block  # the engine fills in the data, and it can be sent as it is
     outputs: dict[str, Slot]
@@ -42,7 +42,7 @@ class Answer:
 
     def make_room(self, outputs: dict[str, TensorInfo]) -> dict[str, Slot]:
         """For outputs whose shapes only the engine knew."""
-        self._lease.give_back(self.file)
+        self._lease.give_back(self._block)
         if self.text:
             self._lease.give_back(self.text)
         self._reserve(lay_out(outputs))
@@ -62,7 +62,10 @@ class Answer:
                 f"the answer ({' and '.join(entries)}) would take {size} bytes, "
                 f"but --max-body-bytes is {self._limit}"
             )
-        self.file = self._lease.take(size)
+        # With `out` aligned, a kernel can write it in place.
+        padding = -(len(header) + entries["out"].start) % 16
+        self._block = self._lease.take(padding + size)
+        self.file = Block(self._block.offset + padding, size)
         self.text = self._lease.take(bound) if self._form else None
         data = self.file.offset + len(header)
         self._arena.memory[self.file.offset : data] = header

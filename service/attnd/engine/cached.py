@@ -4,26 +4,20 @@ import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import lru_cache
-from time import perf_counter
-from typing import TYPE_CHECKING
 
 from attnd.engine import tickets
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.caches import Cache, Caches, Change, Draft
 from attnd.engine.compute import Compute, Tensors, token_bytes
 from attnd.engine.messages import CacheCall, CacheOrder, NeedsRoom
-from attnd.engine.runner import Runner
-from attnd.engine.tasks import Computed, OnTray, Steps, Task, dropped
+from attnd.engine.tasks import Computed, Steps, Task, dropped
 from attnd.errors import ServiceError, invalid, shown, too_large
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.pages import Paged, PageTable
 from attnd_kernels.spec.cached import CachedProblem, CacheShape
-from attnd_kernels.spec.problem import Problem, TensorInfo
-from attnd_kernels.spec.ranges import LENGTH_LIMIT, area_of, keys_seen
-
-if TYPE_CHECKING:
-    from attnd_kernels.backends.decode.tray import StepKind
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.ranges import keys_seen
 
 REMEMBERED = 256  # kinds of request
 REMEMBERED_BYTES = 16 << 10  # of each, at most
@@ -32,12 +26,13 @@ _unpickle = lru_cache(REMEMBERED)(pickle.loads)
 
 
 class CachedAttention:
-    def __init__(
-        self, dispatcher: Dispatcher, arena: Arena, runner: Runner, compute: Compute, caches: Caches
-    ) -> None:
-        self._dispatcher, self._memory, self._tray = dispatcher, arena.memory, runner.tray
-        self._compute, self._caches, self._view = compute, caches, memoryview(arena.memory)
-        self._kinds: dict[tuple[bytes, CacheShape], StepKind | None] = {}
+    def __init__(self, dispatcher: Dispatcher, arena: Arena, compute: Compute, caches: Caches) -> None:
+        self._dispatcher, self._memory, self._compute, self._caches = (
+            dispatcher,
+            arena.memory,
+            compute,
+            caches,
+        )
 
     def attend(self, task: Task, order: CacheOrder) -> Steps[Computed]:
         call = order.call
@@ -48,73 +43,7 @@ class CachedAttention:
                     f"layer is {call.layer}, but must be below {cache.layer_count}, "
                     f"the layers of cache {shown(cache.id)}"
                 )
-        if self._tray and len(caches) == 1 and not order.refs and len(call.problem) <= REMEMBERED_BYTES:
-            start, kind = caches[0].length(call.layer), self._kind(order, caches[0])
-            if (
-                kind
-                and call.positions in (None, [start])
-                and (step := self._step(order, kind, caches[0], start))
-            ):
-                return step
-        return self._attend(task, order, caches)
-
-    def _kind(self, order: CacheOrder, cache: Cache) -> "StepKind | None":
-        """What the tray needs for such requests, if it takes them."""
-        key = order.call.problem, cache.pages.shape
-        if key not in self._kinds:
-            assert self._tray is not None
-            cached = _checked(order.call, [cache])
-            infos = {name: TensorInfo(slot.shape, slot.dtype) for name, slot in order.inputs.items()}
-            if len(self._kinds) >= REMEMBERED:
-                self._kinds.clear()
-            self._kinds[key] = self._tray.kind(cached, cache.pages, infos)
-        return self._kinds[key]
-
-    def _step(self, order: CacheOrder, kind: "StepKind", cache: Cache, start: int) -> Steps[Computed] | None:
-        """The way over the tray; or None if anything about the step is unusual."""
-        problem, pace, stop = kind.job.problem, self._compute.pace, start + kind.new_keys
-        ranges = kind.mask.one_range(kind.rows, stop)
-        area = area_of(ranges)
-        work = area * kind.pair_work
-        seconds = pace.seconds(work, keys_seen(ranges) * cache.pages.token_bytes, problem.dtype)
-        if work > order.call.max_work or seconds > pace.slice_seconds or stop >= LENGTH_LIMIT:
-            return None
-        if order.outputs["out"].shape != problem.outputs["out"].shape or not self._dispatcher.is_compiled(
-            kind.job
-        ):
-            return None
-
-        def steps() -> Steps[Computed]:
-            tray, view, change = self._tray, self._view, Change(cache, order.call.layer, start, stop)
-            assert tray is not None
-            drafts = [Draft(change, None)]
-            if not self._caches.fits_in_place(change):
-                drafts = yield from self._caches.draft([change], "the append")
-            try:
-                began = perf_counter()
-                tensors = {
-                    name: view[slot.offset : slot.offset + slot.size] for name, slot in order.inputs.items()
-                }
-                place = tray.add(kind, tensors, ranges, drafts[0].table)
-                loaded = perf_counter()
-                kernel_seconds, _ = yield OnTray(kind.job, seconds)
-                ran = perf_counter()
-                for name, (first, last) in kind.outputs.items():
-                    offset = order.outputs[name].offset
-                    view[offset : offset + last - first] = tray.results[place + first : place + last]
-                self._commit(order.ticket)
-            except BaseException:
-                self._caches.discard(drafts)
-                raise
-            self._caches.publish(drafts, is_append=True)
-            return Computed(
-                loaded - began + perf_counter() - ran, kernel_seconds, "decode", area * kind.pair_flops
-            )
-
-        return steps()
-
-    def _attend(self, task: Task, order: CacheOrder, caches: list[Cache]) -> Steps[Computed]:
-        call, compute, cached = order.call, self._compute, _checked(order.call, caches)
+        compute, cached = self._compute, _checked(call, caches)
         pages, counts = caches[0].pages if caches else None, cached.new.ranges.sk.tolist()
         lengths = [cache.length(call.layer) for cache in caches]
         is_repeat = call.positions not in (None, lengths)

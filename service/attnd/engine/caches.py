@@ -74,6 +74,7 @@ class Caches:
     def __init__(self, store: Store, is_busy: Callable[[str], bool]) -> None:
         self._store, self._pool, self._is_busy = store, store.pool, is_busy
         self._all: dict[str, Cache] = {}
+        self.get = self._all.get
         self._deadlines: list[tuple[float, str]] = []  # a heap; none is later than its cache's true one
 
     def find(self, ids: Sequence[str]) -> list[Cache]:
@@ -132,12 +133,10 @@ class Caches:
                 else:
                     self.delete(cache)
 
-    def fits_in_place(self, change: Change) -> bool:
-        """Whether an append stays within the layer's last page, and no other cache has that."""
-        cache, layer, start, stop = change
-        if not start % PAGE_TOKENS or stop > pages_for(start) * PAGE_TOKENS:
-            return start == stop
-        return start == stop or not self._pool.is_shared(cache.table(layer).item(-1))
+    def owns_tail(self, layer: Layer, pages: int) -> bool:
+        """Whether the layer has that many pages, and no other cache has its last."""
+        table = layer.holding.table
+        return len(table) == pages and not self._pool.is_shared(table.item(-1))
 
     def draft(self, changes: Sequence[Change], what: str) -> Steps[list[Draft]]:
         """Finds pages for all the changes, or raises `cache_full`. `publish` or `discard` must follow."""

@@ -10,6 +10,7 @@ from attnd.engine import tickets
 from attnd.engine.arena import Arena, Block, Slot
 from attnd.engine.board import READY, now
 from attnd.engine.commands import Command
+from attnd.engine.flat import flatten
 from attnd.engine.frames import Channel
 from attnd.engine.messages import (
     LAUNCHED,
@@ -18,16 +19,12 @@ from attnd.engine.messages import (
     CacheCall,
     CacheOrder,
     CommandOrder,
-    Done,
-    Failed,
-    Finished,
     MergeOrder,
     NeedsRoom,
     Order,
     Refs,
     Room,
     Status,
-    flatten,
 )
 from attnd.engine.queue import Lease, Queue
 from attnd.errors import ServiceError
@@ -133,15 +130,15 @@ class EngineClient:
     def _send(self, lease: Lease, order: AnyOrder) -> Submission[Any]:
         assert self._link is not None
         submission = Submission(self._loop.create_future(), self._queue.arena, order.ticket, lease, now())
-        self._link.send((submission.sent, flatten(order)))
+        self._link.send((submission.sent, flatten(order) if type(order) is CacheOrder else order))
         lease.hold()
         self._pending[order.ticket] = submission
         return submission
 
-    def _on_message(self, message: Finished | Done | Failed | NeedsRoom) -> None:
-        if isinstance(message, Finished):
-            ended, kernel = now(), message.kernel_seconds
-            for ticket, transfer in message.transfer_seconds.items():
+    def _on_message(self, message: Any) -> None:
+        if type(message) is tuple:
+            ended, (transfers, kernel) = now(), message
+            for ticket, transfer in transfers.items():
                 queued = (ended - self._pending[ticket].sent) / 1e9 - transfer - kernel
                 self._settle(ticket, Timing(max(queued, 0), transfer, kernel))
         elif isinstance(message, NeedsRoom):

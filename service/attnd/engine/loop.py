@@ -6,7 +6,7 @@ import os
 import select
 import sys
 from operator import itemgetter
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -14,7 +14,8 @@ from attnd.engine import pulse
 from attnd.engine.board import ENGINE, Board, now
 from attnd.engine.child import Parent
 from attnd.engine.devices import describe, open_device, reserve_memory
-from attnd.engine.messages import Forgotten, Status, unflatten
+from attnd.engine.flat import Arrival
+from attnd.engine.messages import Forgotten, Status
 from attnd.engine.peers import Peer
 from attnd.engine.pool import Pool
 from attnd.engine.scheduler import Scheduler
@@ -76,7 +77,7 @@ class Loop:
         )
         for number in writable:
             peers[number].flush()
-        arrived: list[tuple[int, Any, Peer]] = []
+        arrived: list[Arrival] = []
         for number in readable:
             if peer := peers.get(number):
                 arrived += [(sent, message, peer) for sent, message in peer.receive()]
@@ -89,10 +90,10 @@ class Loop:
                 peers[peer.socket.fileno()] = peer
             else:
                 os.read(self._woken, 1 << 16)
-        arrived.sort(key=itemgetter(0))
-        for _, message, peer in arrived:
+        if arrived:
+            arrived.sort(key=itemgetter(0))
+            scheduler.receive(arrived)
             self._awake_until = now() + self._spin
-            scheduler.receive(unflatten(message), peer)
 
     def _forget(self) -> None:
         for peer in [peer for peer in self._leaving if not self._scheduler.serves(peer)]:

@@ -4,7 +4,7 @@ The engine answers each order with exactly one `Finished`, `Done` or `Failed`.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attnd.engine.arena import Slot
 from attnd.engine.commands import Command, Description
@@ -119,29 +119,3 @@ class Refused(NamedTuple):
     """The engine cannot start, and trying again would not help."""
 
     reason: str
-
-
-def flatten(message: AnyOrder) -> object:
-    """A step as plain tuples, which pickle several times as fast as named ones."""
-    if not isinstance(message, CacheOrder):
-        return message
-    ticket, call, inputs, outputs, refs = message
-    return (
-        ticket,
-        tuple(call),
-        [(n, *s) for n, s in inputs.items()],
-        [(n, *s) for n, s in outputs.items()],
-        refs,
-    )
-
-
-def unflatten(flat: Any) -> AnyOrder | Room:
-    if type(flat) is not tuple:
-        message: AnyOrder | Room = flat
-        return message
-    ticket, call, inputs, outputs, refs = flat
-    inputs, outputs = {s[0]: _new(Slot, s[1:]) for s in inputs}, {s[0]: _new(Slot, s[1:]) for s in outputs}
-    return _new(CacheOrder, (ticket, _new(CacheCall, call), inputs, outputs, refs))
-
-
-_new = tuple.__new__

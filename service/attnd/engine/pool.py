@@ -73,7 +73,7 @@ class Pool:
         self._post(self.used)
 
     def is_shared(self, start: int) -> bool:
-        return bool(self._references.item(start) > 1)
+        return self._references.item(start) > 1
 
     def block(self, start: int, units: int) -> torch.Tensor:
         return self.memory[start * UNIT : (start + units) * UNIT]

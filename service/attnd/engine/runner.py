@@ -5,13 +5,13 @@ import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from attnd.engine.arena import Arena
 from attnd.engine.messages import LAUNCHED
-from attnd.engine.tasks import Launch, OnTray, Ran, Task
+from attnd.engine.tasks import Launch, Ran, Task
 from attnd.errors import ServiceError
 from attnd.refusals import refused
 from attnd_kernels import InvalidRequest
@@ -20,9 +20,6 @@ from attnd_kernels.backends.base import Job
 from attnd_kernels.backends.gpu import driver
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
 
-if TYPE_CHECKING:
-    from attnd_kernels.backends.decode.tray import Tray
-
 log = logging.getLogger(__name__)
 
 ROUND_ORDERS = 256
@@ -30,7 +27,7 @@ ROUND_ORDERS = 256
 
 class Batch(NamedTuple):
     tasks: list[Task]
-    jobs: dict[Job, None]  # in order. Steps on the tray share theirs.
+    jobs: list[Job]
     then: list[Callable[[], None]]
 
 
@@ -44,42 +41,33 @@ class Runner:
         self._batches: dict[Hashable, Batch] = {}
         self._appends: list[Append] = []
         self._orders, self._seconds = 0, 0.0
-        self.tray: Tray | None = None
-        if dispatcher.decodes:
-            from attnd_kernels.backends.decode import tray
-
-            self.tray = tray.Tray(dispatcher)
 
     def is_idle(self) -> bool:
         return not self._batches
 
     def is_full(self) -> bool:
-        is_full = self._orders >= ROUND_ORDERS or self._seconds >= self._round_seconds
-        return is_full or (self.tray is not None and self.tray.is_full)
+        return self._orders >= ROUND_ORDERS or self._seconds >= self._round_seconds
 
-    def add(self, task: Task, launch: Launch | OnTray) -> None:
+    def add(self, task: Task, launch: Launch) -> None:
         key = launch.job.batch_key
-        batch = self._batches.get(key) or self._batches.setdefault(key, Batch([], {}, []))
+        batch = self._batches.get(key) or self._batches.setdefault(key, Batch([], [], []))
         batch.tasks.append(task)
-        batch.jobs[launch.job] = None
+        batch.jobs.append(launch.job)
         self._orders += 1
         self._seconds += launch.seconds
-        if isinstance(launch, Launch):
-            self._appends += launch.appends
-            if launch.then:
-                batch.then.append(launch.then)
+        self._appends += launch.appends
+        if launch.then:
+            batch.then.append(launch.then)
 
     def run(self) -> Iterator[tuple[list[Task], Ran | Exception]]:
-        """Each batch's tasks, with its seconds or its failure. The tray holds their results until the end."""
+        """Each batch's tasks, with its seconds or its failure."""
         batches, appends = self._batches, self._appends
         self._batches, self._appends, self._orders, self._seconds = {}, [], 0, 0.0
-        failure = self._attempt(self._append, appends)
+        failure = self._attempt(self._dispatcher.append, appends) if appends else None
         for tasks, jobs, then in batches.values():
             for task in tasks:
                 self._memory[task.order.ticket + LAUNCHED] = 1
-            yield tasks, failure or self._attempt(self.timed, partial(self._dispatcher.run, list(jobs)), then)
-        if self.tray:
-            self.tray.clear()
+            yield tasks, failure or self._attempt(self.timed, partial(self._dispatcher.run, jobs), then)
 
     def timed(self, launch: Callable[[], object], then: Sequence[Callable[[], None]] = ()) -> Ran:
         """Waits until all that they start has run."""
@@ -110,12 +98,6 @@ class Runner:
             except Exception:
                 log.exception("a CUDA fault has poisoned the engine")
                 os._exit(1)
-
-    def _append(self, appends: list[Append]) -> None:
-        if self.tray:
-            appends += self.tray.send()
-        if appends:
-            self._dispatcher.append(appends)
 
     @staticmethod
     def _attempt(work: Callable[..., Any], *arguments: object) -> Any:

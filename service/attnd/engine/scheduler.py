@@ -7,11 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from attnd.engine import commands, tickets
+from attnd.engine import tickets
 from attnd.engine.arena import Arena
 from attnd.engine.cached import CachedAttention
 from attnd.engine.caches import Caches
 from attnd.engine.compute import Compute
+from attnd.engine.flat import Arrival, caches_of, unflatten
 from attnd.engine.keeper import Keeper
 from attnd.engine.lines import Lines
 from attnd.engine.messages import (
@@ -30,7 +31,7 @@ from attnd.engine.peers import Peer
 from attnd.engine.pool import Pool
 from attnd.engine.runner import ROUND_ORDERS, Runner, for_caller
 from attnd.engine.store import Store
-from attnd.engine.tasks import Computed, Launch, OnTray, Steps, Task, Until, dropped
+from attnd.engine.tasks import Computed, Launch, Steps, Task, Until, dropped
 from attnd.errors import ServiceError
 from attnd.logs import request_id
 from attnd.metrics import Metrics
@@ -61,8 +62,16 @@ class Scheduler:
         store = Store(pool, runner.is_idle, pace.piece_bytes)
         self.caches = Caches(store, self._lines.is_busy)
         self._compute = Compute(dispatcher, arena, runner, store, compiled)
-        self._cached = CachedAttention(dispatcher, arena, runner, self._compute, self.caches)
+        self._cached = CachedAttention(dispatcher, arena, self._compute, self.caches)
         self._keeper = Keeper(arena, store, self.caches, self._compute.transfers)
+        self._express = None
+        if dispatcher.decodes:
+            from attnd.engine.express import Express  # which imports Triton
+
+            reach = self._compute.transfers.reach
+            self._express = Express(
+                dispatcher, arena, reach, runner, self.caches, self._lines.is_busy, metrics
+            )
 
         self._tasks: dict[int, Task] = {}  # by ticket
         self._ready: deque[tuple[Task, Future[Any] | None]] = deque()
@@ -73,7 +82,11 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._ready or self._paused) or any(until.is_true() for _, until in self._blocked)
 
-    def receive(self, message: AnyOrder | Room, peer: Peer) -> None:
+    def receive(self, arrivals: list[Arrival]) -> None:
+        for _, message, peer in self._express.run(arrivals) if self._express else arrivals:
+            self._receive(unflatten(message), peer)
+
+    def _receive(self, message: AnyOrder | Room, peer: Peer) -> None:
         if isinstance(message, Room):
             room = self._tasks[message.ticket].room
             assert room is not None
@@ -82,7 +95,7 @@ class Scheduler:
             else:
                 room.set_result(message.outputs)
             return
-        task = self._tasks[message.ticket] = Task(message, peer, _caches_of(message))
+        task = self._tasks[message.ticket] = Task(message, peer, caches_of(message))
         if self._lines.join(task):
             self._ready.append((task, None))
 
@@ -149,7 +162,7 @@ class Scheduler:
             request_id.reset(token)
             traceback.clear_frames(failure.__traceback__)  # they hold tensors
         else:
-            if isinstance(wait, OnTray | Launch):
+            if isinstance(wait, Launch):
                 self._runner.add(task, wait)
             elif wait is None:
                 self._paused.insert(len(self._paused) if place is None else place, task)
@@ -203,12 +216,4 @@ class Scheduler:
         if backend:
             self._metrics.count_batch(backend, len(computed), sum([outcome.flops for _, outcome in computed]))
         for peer, transfers in by_peer.items():
-            peer.send(Finished(transfers, kernel_seconds))
-
-
-def _caches_of(order: AnyOrder) -> list[str]:
-    if isinstance(order, CacheOrder):
-        return order.call.caches
-    if isinstance(order, CommandOrder) and isinstance(order.command, commands.CacheCommand):
-        return [order.command.id]
-    return []
+            peer.send(tuple(Finished(transfers, kernel_seconds)))

@@ -24,13 +24,6 @@ class Launch(NamedTuple):
     then: Callable[[], None] | None  # starts the copies of its outputs, which the batch waits for too
 
 
-class OnTray(NamedTuple):
-    """Likewise, for a step that the task has put on the tray."""
-
-    job: Job
-    seconds: float
-
-
 class Ran(NamedTuple):
     kernel_seconds: float
     copy_seconds: float  # of the whole batch
@@ -43,7 +36,7 @@ class Until(NamedTuple):
 PAUSE = None  # ends a piece of long work: the short orders go first
 
 # A task that yields a future goes on with its result.
-Steps = Generator[Launch | OnTray | Until | Future[Any] | None, Any, T]
+Steps = Generator[Launch | Until | Future[Any] | None, Any, T]
 
 
 class Computed(NamedTuple):

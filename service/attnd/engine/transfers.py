@@ -34,14 +34,20 @@ class Transfers:
         self._arena, self._piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
         self._address, self._pinned, self._stream = self._arena.data_ptr(), 0, 0
         self._lanes = {inward: _Lane(device, inward) for inward in (True, False)}
-        if device.type == "cuda":
+        self._is_gpu = device.type == "cuda"
+        if self._is_gpu:
             self._stream = torch.cuda.current_stream(device).cuda_stream
             if driver.pin(self._address, WARM_BYTES):
                 self._pinned = WARM_BYTES
             else:
                 log.warning(
-                    "cannot pin %d bytes of shared memory: copies to the GPU will be slower", WARM_BYTES
+                    "cannot pin %d bytes of shared memory: copies and decode steps will be slower", WARM_BYTES
                 )
+
+    @property
+    def reach(self) -> int:
+        """How much of the arena's start a kernel can read and write where it lies."""
+        return self._pinned if self._is_gpu else WARM_BYTES
 
     def load(self, slots: Mapping[str, Slot], device: torch.device) -> Steps[dict[str, torch.Tensor]]:
         """One copy for all of a request's tensors; none on the CPU."""
@@ -56,7 +62,8 @@ class Transfers:
                     driver.copy(data.data_ptr(), self._address + first, count, self._stream)
                 else:
                     yield from self._copy([Copy(first, data[:count])], inward=True)
-        tensors, typed = {}, dict[str, torch.Tensor]()
+        tensors: dict[str, torch.Tensor] = {}
+        typed: dict[str, torch.Tensor] = {}
         for name, (offset, size, shape, dtype_name) in slots.items():
             dtype = getattr(torch, dtype_name)
             if not size:

@@ -69,8 +69,7 @@ def _alike(ranges: KeyRanges) -> list[Ints]:
     batch = len(ranges.sq)
     if batch <= 1:
         return [np.zeros(1, np.int64)] * batch
-    table = np.array(ranges)
-    varying = table[(table != table[:, :1]).any(axis=1)]
+    varying = np.array([field for field in ranges if (field != field[0]).any()])
     if not len(varying):
         return [np.arange(batch)]
     order = np.lexsort(varying)  # stable, so each group stays ascending

@@ -89,7 +89,8 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         made, token = [], 0
         for index, ranges in enumerate(problem.ranges.each()):
             q_index = token if problem.packed else index
-            made.append(recorder.record(ranges, index, q_index, paged.tables[index], masked_from[index]))
+            outline = recorder.outline(ranges, index, q_index, masked_from[index])
+            made.append((outline, records.NO_PLACES + paged.tables[index][: outline.pages].tobytes()))
             token += ranges[0]
         arguments = problem, inputs, parts.outputs, self.name, variant, variant
         return DecodeJob(*arguments, parts, parts.pack().row, recorder, made, paged=paged)

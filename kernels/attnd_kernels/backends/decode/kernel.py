@@ -33,7 +33,7 @@ def decode_kernel(
     EARLY: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
-    """`scratch` has the addresses of the splits' outputs and sums. The launch starts at the entry `first`."""
+    """`scratch` has the addresses of the splits' outputs and sums. The launch starts at entry `first`."""
     if EARLY:
         gdc_launch_dependents()
     job, sequence, place, part = _read_entry(tables, first + tl.program_id(0))
@@ -48,12 +48,13 @@ def decode_kernel(
         place // key_heads % row_tiles,
         place // key_heads // row_tiles,
     )
-    work = Work(_no_bases(), job, sequence, key_head * group, row_tile * ROWS)
+    work = Work(_bases(sequence), job, sequence, key_head * group, row_tile * ROWS)
 
     head, row = wk.locate(work, tl.arange(0, ROWS), True)
     live, dim = wk.is_live(work, row), tl.arange(0, WIDTH)[None, :]
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
+    _append(work, dim, DTYPE)
     walk = wk.share_walk(wk.whole_walk(work, ROWS, KEYS, True, False), split, splits)
     scale, interior = wk.job_float(work, table.SCALE), tiles.interior(work, ROWS)
     length, position = tl.load(sequence + table.SK), (row + tl.load(sequence + table.SHIFT))[:, None]
@@ -122,7 +123,7 @@ def merge_kernel(
     job, sequence, place, part = _read_entry(tables, tl.program_id(0))
     group, rows = tl.load(sequence + table.GROUP), tl.load(sequence + table.SQ)
     head = place // (rows * group) * group + place % group
-    work = Work(_no_bases(), job, sequence, head, place // group % rows)
+    work = Work(_bases(sequence), job, sequence, head, place // group % rows)
     slot, stride = (part + place).to(tl.int64), (tl.load(sequence + table.HEADS) * rows).to(tl.int64)
     partial = scratch[0] + slot * (4 * WIDTH), stride * (4 * WIDTH)
     merge_row(work, partial, (scratch[1] + slot * 8, stride * 8), DTYPE, WIDTH, BLOCK, EARLY)
@@ -159,12 +160,49 @@ def _prefetch(job: tl.tensor, sequence: tl.tensor) -> None:
 
 
 @triton.jit
-def _no_bases() -> tl.tuple:
-    """Jobs hold whole addresses."""
-    bases = (tl.zeros((), tl.int64),)
-    for _ in tl.static_range(table.OPERANDS - 1):
-        bases += bases[:1]  # type: ignore[assignment]
-    return bases
+def _bases(sequence: tl.tensor) -> tl.tuple:
+    """What the record adds to each of the job's addresses, in the order of the operands."""
+    q, out, lse = (
+        _place(sequence, records.Q_AT),
+        _place(sequence, records.OUT_AT),
+        _place(sequence, records.LSE_AT),
+    )
+    new_k, new_v, none = (
+        _place(sequence, records.K_AT),
+        _place(sequence, records.V_AT),
+        tl.zeros((), tl.int64),
+    )
+    return q, out, lse, none, none, none, new_k, new_v, none, none, none, none, none, none
+
+
+@triton.jit
+def _place(sequence: tl.tensor, field: tl.constexpr) -> tl.tensor:
+    return tl.load(sequence + field).to(tl.int64)
+
+
+@triton.jit
+def _append(work: Work, dim: tl.tensor, DTYPE: tl.constexpr) -> None:
+    """Each program of a key head writes all its new tokens, the same bytes, so none waits for another."""
+    count, key_head = tl.load(work.sequence + records.NEW_KEYS), wk.key_head(work)
+    for first in range(0, count, 8):
+        token = first + tl.arange(0, 8)
+        live, key = token < count, tl.load(work.sequence + table.SK) - count + token
+        page, row = wk.find_key((work.sequence + records.PAGES, True), key, live)
+        in_k = live[:, None] & sc.within(work, table.HEAD_DIM, dim)
+        in_v = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
+        k = tl.load(sc.tile_pointers(work, records.NEW_K, key_head, token, dim, DTYPE), mask=in_k)
+        v = tl.load(sc.tile_pointers(work, records.NEW_V, key_head, token, dim, DTYPE), mask=in_v)
+        tl.store(
+            wk.vector_pointer(wk.address(work, table.K, key_head, row) + page, DTYPE)[:, None] + dim,
+            k,
+            mask=in_k,
+        )
+        tl.store(
+            wk.vector_pointer(wk.address(work, table.V, key_head, row) + page, DTYPE)[:, None] + dim,
+            v,
+            mask=in_v,
+        )
+    tl.debug_barrier()
 
 
 @triton.jit

@@ -2,52 +2,76 @@
 
 import struct
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from attnd_kernels.backends.decode.tuning import Settings
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.pages import PAGE_TOKENS, PageTable
+from attnd_kernels.pages import pages_for
 from attnd_kernels.spec.ranges import OneRange, keys_seen
+
+# Operands for the tokens that the kernel is to append. They take the places of two that it does not use.
+NEW_K, NEW_V = table.PARTIAL, table.STATS
 
 # A record is a row of the sequence table, then these.
 MASKED_FROM = table.SEQUENCE_FIELDS  # the first key that `mask_values` covers, or NO_KEY
-PAGES = MASKED_FROM + 1  # its page table
+NEW_KEYS = MASKED_FROM + 1  # how many of its last keys are in NEW_K and NEW_V, and not yet in its pages
+Q_AT, K_AT, V_AT, OUT_AT, LSE_AT = range(NEW_KEYS + 1, NEW_KEYS + 6)  # bytes to add to the job's addresses
+PAGES = LSE_AT + 1  # its page table
+
+GRAIN = 16  # bytes, of which each of those but LSE_AT is a multiple
+PLACES = struct.Struct("<5i")
+NO_PLACES = bytes(PLACES.size)
 
 # An entry of the work table, or of the list of rows to merge, is a row of int32.
 JOB, RECORD, FIRST, SCRATCH_ROW = range(4)  # FIRST is the sequence's first entry
 ENTRY_FIELDS = 4
 
-_RECORD = struct.Struct(f"<{PAGES}i")
+_FIELDS = struct.Struct(f"<{Q_AT}i")
 _ENTRY = struct.Struct(f"<{ENTRY_FIELDS}i")
 
 
-class Record(NamedTuple):
+class Outline(NamedTuple):
+    """All of a record but where its tensors and pages are."""
+
     split_keys: int
-    content: bytes
+    fields: bytes
+    pages: int
     tiles: int
     merged_rows: int  # those of all its heads; or 0 if it is not split
     splits: int
 
 
+Record = tuple[Outline, bytes]  # with its places and its page table
+
+
 class Recorder(NamedTuple):
-    """Makes the records of one job."""
+    """Makes the outlines of one job."""
 
     heads: int
     group: int
     settings: Settings
     lanes: int  # multiprocessors
 
-    def record(
-        self, ranges: OneRange, index: int, q_index: int, pages: PageTable, masked_from: int = table.NO_KEY
-    ) -> Record:
+    def outline(
+        self,
+        ranges: OneRange,
+        index: int = 0,
+        q_index: int = 0,
+        masked_from: int = table.NO_KEY,
+        new_keys: int = 0,
+    ) -> Outline:
         """Its splits depend on this sequence alone, so steps may be joined into any job."""
         heads, group, settings, lanes = self
         sq, sk, keys = ranges[0], ranges[1], keys_seen(ranges)
         tiles = heads // group * -(-sq * group // settings.rows)
         splits = min(round(keys / settings.split_keys), settings.split_waves * lanes // (tiles or 1)) or 1
-        fields = _RECORD.pack(*ranges, index, q_index, 0, heads, group, group, 0, splits, 0, masked_from)
-        content = fields + pages[: -(-sk // PAGE_TOKENS)].tobytes()
-        return Record(keys // splits, content, tiles * splits, heads * sq if splits > 1 else 0, splits)
+        fields = _FIELDS.pack(
+            *ranges, index, q_index, 0, heads, group, group, 0, splits, 0, masked_from, new_keys
+        )
+        return Outline(
+            keys // splits, fields, pages_for(sk), tiles * splits, heads * sq if splits > 1 else 0, splits
+        )
 
 
 class Plan(NamedTuple):
@@ -59,16 +83,20 @@ class Plan(NamedTuple):
 
 def make_plan(jobs: Sequence[Sequence[Record]]) -> Plan:
     """The longest splits go first, so that the launch ends on short ones."""
-    ordered = [(record, job) for job, records in enumerate(jobs) for record in records]
-    ordered.sort(key=lambda pair: -pair[0].split_keys)
-    contents, work, merges = [], [], []
+    ordered = [
+        (outline[0], outline, rest, job) for job, records in enumerate(jobs) for outline, rest in records
+    ]
+    ordered.sort(key=itemgetter(0), reverse=True)
+    contents: list[bytes] = []
+    work, merges = [], []
     at = tiles = merged = scratch_rows = 0
-    for (_, content, its_tiles, its_merged, splits), job in ordered:
-        contents.append(content)
+    for _, (_, fields, pages, its_tiles, its_merged, splits), rest, job in ordered:
+        contents += fields, rest
         work.append(_ENTRY.pack(job, at, tiles, scratch_rows) * its_tiles)
-        merges.append(_ENTRY.pack(job, at, merged, scratch_rows) * its_merged)
-        at += len(content) // 4
+        if its_merged:
+            merges.append(_ENTRY.pack(job, at, merged, scratch_rows) * its_merged)
+            merged += its_merged
+            scratch_rows += its_merged * splits
+        at += PAGES + pages
         tiles += its_tiles
-        merged += its_merged
-        scratch_rows += its_merged * splits
     return Plan(b"".join(contents), b"".join(work), b"".join(merges), scratch_rows)
