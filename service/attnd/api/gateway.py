@@ -59,7 +59,8 @@ class Gateway:
         status = code = None
         connection = connection_of(scope)
         logs.request_id.set(request_id)
-        if headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0":
+        asks_to_close = headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0"
+        if asks_to_close or self._server[DRAINING]:
             receive, send = lingering(receive, send)
 
         async def send_stamped(message: Message) -> None:
@@ -105,9 +106,12 @@ class Gateway:
 
     def refuse_unparsed(self, error: ServiceError) -> Response:
         """The answer to bytes that never became a request."""
-        response = error_response(error)
-        response.raw_headers += [(b"x-request-id", self._new_id()), (b"x-attnd-replica", self._replica)]
+        response, request_id = error_response(error), self._new_id()
+        response.raw_headers += [(b"x-request-id", request_id), (b"x-attnd-replica", self._replica)]
         self._metrics.count_request("unmatched", response.status_code, 0)
+        token = logs.request_id.set(request_id)
+        self._journal.note("unmatched", response.status_code, error.code, 0)
+        logs.request_id.reset(token)
         return response
 
     def _match(self, scope: Scope) -> str:
