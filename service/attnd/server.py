@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 
 import uvloop
@@ -75,11 +76,16 @@ async def _drain(signals: asyncio.Queue[int], board: Board, workers: Workers) ->
     await signals.get()
     board.server[DRAINING] = True
     log.info("draining: %d requests are left, and a second signal ends them", board.total(board.requests))
-    while board.total(board.requests):
-        if not signals.empty():
-            raise StartupError("a second signal ended the server before its requests")
-        await asyncio.sleep(0.01)
-    await workers.finish()
+
+    async def wait_while(is_left: Callable[[], int]) -> None:
+        while is_left():
+            if not signals.empty():
+                raise StartupError("a second signal ended the server before its requests")
+            await asyncio.sleep(0.01)
+
+    await wait_while(lambda: board.total(board.requests))
+    workers.finish()
+    await wait_while(workers.count_serving)  # the last bytes of an answer outlast its place in the queue
 
 
 async def _tidy(heap: Heap) -> None:

@@ -26,7 +26,6 @@ from attnd.settings import Settings
 log = logging.getLogger(__name__)
 
 START_SECONDS = 120
-FINISH_SECONDS = 10  # for the last bytes of the answers to leave
 SLOW_NANOSECONDS = 10**9  # since its last beat, after which a worker gets connections only if all are so
 
 
@@ -48,7 +47,7 @@ class Workers:
         self._seats: set[int] = set()  # that are taken
         self._clearing: set[asyncio.Task[None]] = set()
         self._is_finishing = False
-        engine.on_start, engine.on_status = self._link_all, self._tell_all
+        engine.on_start, engine.on_status, engine.on_forgotten = self._link_all, self._tell_all, self._kill
 
     async def deal(self, listener: socket.socket) -> NoReturn:
         listener.setblocking(False)
@@ -60,7 +59,7 @@ class Workers:
                 await asyncio.sleep(0.1)
                 continue
             with connection:
-                while not self._hand_over(connection):
+                while not (self._is_finishing or self._hand_over(connection)):
                     await asyncio.sleep(0.01)
 
     async def keep_one(self) -> NoReturn:
@@ -75,13 +74,13 @@ class Workers:
             await asyncio.sleep(failed_starts / 2)
             self._metrics.count_restart("worker")
 
-    async def finish(self) -> None:
+    def finish(self) -> None:
         """Lets each close its connections and exit."""
         self._is_finishing = True
         self._tell_all(Finish())
-        for _ in range(100 * FINISH_SECONDS):
-            if any(worker.has_started for worker in self._workers):
-                await asyncio.sleep(0.01)
+
+    def count_serving(self) -> int:
+        return sum(worker.has_started for worker in self._workers)
 
     def _hand_over(self, connection: socket.socket) -> bool:
         beats, closed, slow = self._board.beats, self._board.closed, now() - SLOW_NANOSECONDS
@@ -107,7 +106,7 @@ class Workers:
         try:
             while True:
                 if isinstance(message := await worker.child.receive(), Started):
-                    worker.has_started = True
+                    worker.has_started = not self._is_finishing  # or it may have missed `Finish`
                 else:
                     lender.receive(message)
         except EOFError:
@@ -143,6 +142,12 @@ class Workers:
             with link:
                 if not worker.child.hand(ENGINE_LINK, link):  # it is hung, or dead already
                     worker.child.process.kill()
+
+    def _kill(self, seat: int) -> None:
+        """One that has lost its link, and lives, would refuse all its callers until the next engine."""
+        for worker in self._workers:
+            if worker.seat == seat:
+                worker.child.process.kill()
 
     def _link_all(self) -> None:
         for worker in self._workers:

@@ -1,13 +1,17 @@
 """uvicorn's HTTP/1.1, mended where a request would not reach the gateway whole, or would never end."""
 
 import asyncio
+import contextlib
+import fcntl
+import sys
+import termios
 from collections.abc import Callable
 from typing import cast
 
 import httptools
 from starlette.types import Scope
 from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from attnd.api.connection import SCOPE_KEY, Connection
@@ -32,12 +36,14 @@ class Protocol(HttpToolsProtocol):
         self._is_receiving = True  # a request has begun, or the first is yet to
         self._unparsed = 0  # bytes since the last that were part of a body
         self._received = self._moved = 0  # bytes, ever; and with those sent, as of the last sweep
+        self._serving: RequestResponseCycle | None = None  # `cycle` is the last of a pipeline
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._connection = Connection(self.flow.resume_reading, self._read_rest_into)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.cycle = self._serving or self.cycle
         super().connection_lost(exc)
         self._connection.lose()
         self._on_closed()
@@ -73,6 +79,8 @@ class Protocol(HttpToolsProtocol):
         # uvicorn cannot split a URL past 64 KiB. The gateway can say what to do about one.
         self.url, _, query = self.url.partition(b"?")
         super().on_headers_complete()
+        if not self.pipeline:
+            self._serving = self.cycle
         self.scope["query_string"] = query
         self.scope[SCOPE_KEY] = self._connection  # type: ignore[literal-required]
 
@@ -85,21 +93,37 @@ class Protocol(HttpToolsProtocol):
             self._is_receiving, self._unparsed = False, 0
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        self._serving = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
+
     def sweep(self, patience: Patience) -> None:
         """Call it every SWEEP_SECONDS."""
-        connection, unsent = self._connection, self.transport.get_write_buffer_size()
+        connection, serving, unsent = self._connection, self._serving, self._count_unsent()
         before, self._moved = self._moved, self._received + connection.written - unsent
-        if not unsent and (not self._is_receiving or self.flow.read_paused):
+        awaits_caller = (serving.more_body if serving else self._is_receiving) and not self.flow.read_paused
+        if not (unsent or awaits_caller):
             self._lag.clear()
+            if not (serving or self.timeout_keep_alive_task):  # the rest of a refused body stopped it
+                self.timeout_keep_alive_task = self.loop.call_later(
+                    self.timeout_keep_alive, self.timeout_keep_alive_handler
+                )
             return
         held = connection.lease.bytes if connection.lease else 0
-        if self._lag.is_too_great(
-            self._moved - before, held, patience._replace(is_pressed=patience.is_pressed and bool(held))
-        ):
-            if self.cycle and not self.cycle.response_started and not unsent:
+        patience = patience._replace(is_pressed=patience.is_pressed and bool(held))
+        if self._lag.is_too_great(max(self._moved - before, 0), held, patience):
+            if serving and not serving.response_started and not unsent:
                 self._refuse(unreadable("the body stalled, or came too slowly: send it again"))
             else:
                 self.transport.abort()
+
+    def _count_unsent(self) -> int:
+        """The system's buffer empties by megabytes before it takes more, which would look like a stall."""
+        if unsent := self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):
+                number = self.transport.get_extra_info("socket").fileno()
+                unsent += int.from_bytes(fcntl.ioctl(number, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return unsent
 
     def _read_rest_into(self, scope: Scope, room: memoryview) -> bool:
         cycle = self.cycle
@@ -127,7 +151,7 @@ class Protocol(HttpToolsProtocol):
         self._refuse(unreadable(f"the request is not valid HTTP ({cause}): {advice}"))
 
     def _refuse(self, error: ServiceError) -> None:
-        if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
+        if self._serving and self._serving.response_started:
             return self.transport.abort()  # the refusal would pass for part of that answer
         response = cast(Gateway, self.config.app).refuse_unparsed(error)
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)

@@ -28,6 +28,7 @@ from attnd.metrics import Metrics
 from attnd.settings import spin_seconds_for
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
+SOCKETS_AT_ONCE = 64  # with one for each turn of a busy loop, new callers would wait behind all the others
 
 
 class Worker:
@@ -51,6 +52,7 @@ class Worker:
         )
         self._config.load()
         gc.freeze()  # a full collection of the imported modules would stall every request
+        self._parent.handoff.setblocking(False)
         loop.add_reader(self._parent.handoff, self._on_socket)
         self._channel.send(Started())
 
@@ -60,8 +62,10 @@ class Worker:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
             patience = self._service.patience()
             for connection in list(connections):
-                connection.shutdown() if self._is_finishing else connection.sweep(patience)
-            await asyncio.sleep(0.01 if self._is_finishing else SWEEP_SECONDS)
+                connection.sweep(patience)
+                if self._is_finishing:
+                    connection.shutdown()
+            await asyncio.sleep(SWEEP_SECONDS)
 
     def _on_message(self, message: Welcome | Status | Outcome | Finish) -> None:
         match message:
@@ -84,12 +88,15 @@ class Worker:
                 self._is_finishing = True
 
     def _on_socket(self) -> None:
-        try:
-            kind, handed = self._parent.take_socket()
-        except OSError:  # no file descriptor is left, and the connection is closed
-            self._count_closed()
-            return
-        self._spawn(self._serve(handed) if kind == CONNECTION else self._service.engine.connect(handed))
+        for _ in range(SOCKETS_AT_ONCE):
+            try:
+                kind, handed = self._parent.take_socket()
+            except BlockingIOError:
+                return
+            except OSError:  # no file descriptor is left, and the connection is closed
+                self._count_closed()
+                return
+            self._spawn(self._serve(handed) if kind == CONNECTION else self._service.engine.connect(handed))
 
     async def _serve(self, connection: socket.socket) -> None:
         protocol = Protocol(self._config, self._state, self._count_closed)

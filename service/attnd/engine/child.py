@@ -1,8 +1,10 @@
 """Child processes that share the arena, exchange small pickled messages and never outlive their parent."""
 
 import asyncio
+import ctypes
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +14,8 @@ from typing import Any
 from attnd.engine.arena import Arena
 from attnd.engine.frames import LENGTH_BYTES, frame, take_messages
 from attnd.logs import configure_logging
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -80,6 +84,10 @@ class Parent:
 
     def __init__(self) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
+        if sys.platform == "linux":  # that thread needs the GIL, which a hung call may never give up
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        # systemd signals every process of a service, and the parent needs these to finish its requests.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         configure_logging()
         socket_fd, handoff_fd, arena_fd, *self.arguments = sys.argv[1:]
         self.socket = socket.socket(fileno=int(socket_fd))

@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnd.engine.arena import WARM_BYTES, Allocator, Arena, Block
 from attnd.engine.board import BOARD_BYTES, SUPERVISOR
@@ -47,14 +48,13 @@ class Heap:
         return Block(first * GRANULE, count * GRANULE)
 
     def release(self, start: int, stop: int) -> None:
-        granules = slice(start // GRANULE, stop // GRANULE)
-        self._marks[granules] = _USED
-        self._owners[granules] = 0
+        self._disown(np.arange(start // GRANULE, stop // GRANULE))
 
     def release_all(self, seat: int) -> None:
-        (granules,) = (self._owners == seat).nonzero()
-        self._marks[granules] = _USED
-        self._owners[granules] = 0
+        self._disown(self.granules_of(seat))
+
+    def granules_of(self, seat: int) -> NDArray[np.intp]:
+        return (self._owners == seat).nonzero()[0]
 
     def tidy(self) -> Iterator[None]:
         """Gives the system the pages that have been free since the last call, yielding as it goes.
@@ -66,18 +66,27 @@ class Heap:
         rested = marked[self._marks[marked] == _RESTED]
         self._marks[marked] = _RESTED
         for granule in rested.tolist():
-            with self._locked():
-                if self._owners[granule] or self._marks[granule] != _RESTED:
-                    continue
-                self._owners[granule] = SUPERVISOR
+            try:
+                # The lock's holder may be frozen, and only the supervisor can kill it.
+                with self._locked(fcntl.LOCK_NB):
+                    if self._owners[granule] or self._marks[granule] != _RESTED:
+                        continue
+                    self._owners[granule] = SUPERVISOR
+            except (BlockingIOError, PermissionError):
+                continue
             with contextlib.suppress(AttributeError, OSError):  # not every system can; the pages get reused
                 self._arena.memory.madvise(mmap.MADV_REMOVE, granule * GRANULE, GRANULE)
             self._marks[granule] = self._owners[granule] = 0
             yield
 
+    def _disown(self, granules: NDArray[np.intp]) -> None:
+        """With no lock, so by index: filling a slice may write a byte again after somebody has claimed it."""
+        self._marks[granules] = _USED
+        self._owners[granules] = 0
+
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.lockf(self._arena.fd, fcntl.LOCK_EX)
+    def _locked(self, flags: int = 0) -> Iterator[None]:
+        fcntl.lockf(self._arena.fd, fcntl.LOCK_EX | flags)
         try:
             yield
         finally:

@@ -24,12 +24,15 @@ START_SECONDS = 900  # to compile the common kernels with few cores and no cache
 
 
 class Engine:
-    """`on_start` is called for each new engine, which needs its links; `on_status` for each report."""
+    """`on_start` is called for each new engine, which needs its links; `on_status` for each report; and
+    `on_forgotten` with the seat of each link that has closed.
+    """
 
     def __init__(self, settings: Settings, queue: Queue, metrics: Metrics) -> None:
         self.status: Status | None = None  # the latest, which may be from an engine that has died since
         self.on_start: Callable[[], None] = lambda: None
         self.on_status: Callable[[Status], None] = lambda status: None
+        self.on_forgotten: Callable[[int], None] = lambda seat: None
         self._settings, self._queue, self._board, self._metrics = settings, queue, queue.board, metrics
         self._child: Child | None = None
         self._client = EngineClient(queue, eager=True)
@@ -84,6 +87,7 @@ class Engine:
                             duties.append(asyncio.create_task(self._probe(child, status)))
                     case Forgotten(seat):
                         self._links.pop(seat).set()
+                        self.on_forgotten(seat)
                     case Refused(reason):
                         raise StartupError(reason)
         except EOFError:
@@ -126,6 +130,7 @@ class Engine:
 
     def _note(self, status: Status) -> None:
         self.status = self._client.status = status
-        self._metrics.count_compiles(status.compiles - self._compiles)
-        self._compiles = status.compiles
+        if status.compiles > self._compiles:  # the compilers' threads report in any order
+            self._metrics.count_compiles(status.compiles - self._compiles)
+            self._compiles = status.compiles
         self.on_status(status)
