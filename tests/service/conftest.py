@@ -1,10 +1,14 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches")
+from attnd.engine.board import REFUSED_AT, Board, now
+from attnd.engine.queue import PRESSED_NANOSECONDS
+
+pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches", "tests.service.faults")
 
 from tests.service.caches import Pool  # noqa: E402
-from tests.service.harness import Server  # noqa: E402
+from tests.service.faults import faulty_server, gated  # noqa: E402
+from tests.service.harness import Server, wait_until  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +37,27 @@ def cramped():
         assert running.metric("attnd_requests_total", status="500") == 0
         running.wait_queued(0)
         assert running.metric("attnd_queue_bytes") == 0
+
+
+@pytest.fixture(scope="session")
+def shared_fragile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fragile")
+    flags = ["--stall-seconds", "3", "--max-queue-requests", "16", "--max-queue-bytes", "4e8"]
+    with faulty_server(folder, *flags, keep_alive=False) as running:
+        yield running, folder
+        assert running.metric("attnd_engine_restarts_total") == 0
+        assert running.metric("attnd_requests_total", status="500") == 0
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def fragile(shared_fragile):
+    """A server with little patience and a short queue, whose workers may be killed; and its folder."""
+    server, _ = shared_fragile
+    board = Board(server.arena)
+    wait_until(lambda: now() - board.server[REFUSED_AT] > PRESSED_NANOSECONDS)
+    with gated(*shared_fragile) as pair:
+        yield pair
 
 
 @pytest.fixture(autouse=True)

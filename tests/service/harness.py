@@ -1,6 +1,7 @@
 """A real server in a subprocess, and what the tests send to it."""
 
 import contextlib
+import functools
 import http.client
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -18,6 +20,8 @@ import psutil
 import safetensors.torch
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+
+from attnd.engine.arena import Arena
 
 READY_SECONDS = 180
 COMMAND = [sys.executable, "-m", "attnd", "serve"]
@@ -54,13 +58,16 @@ def wait_until(condition, seconds=30):
 
 
 class Server:
-    def __init__(self, *flags, ready=True, **variables):
+    """Without `keep_alive`, `http` holds no connection to a worker that a test may kill."""
+
+    def __init__(self, *flags, ready=True, keep_alive=True, **variables):
         self._log = tempfile.NamedTemporaryFile(mode="ab", suffix=".log")  # noqa: SIM115 (closed on exit)
         self.process = subprocess.Popen(
             [*COMMAND, "--port", "0", *flags], stderr=self._log, env=environment(**variables)
         )
         self.threads = ThreadPoolExecutor(64)
-        self.http = httpx.Client(timeout=READY_SECONDS, trust_env=False, limits=httpx.Limits())
+        limits = httpx.Limits(max_keepalive_connections=None if keep_alive else 0)
+        self.http = httpx.Client(timeout=READY_SECONDS, trust_env=False, limits=limits)
         try:
             found = wait_until(lambda: self._alive() and re.search(r"listening on (\S+:(\d+))", self.log()))
             self.http.base_url, self.port = found[1], int(found[2])
@@ -80,6 +87,8 @@ class Server:
         self.http.close()
         print(self.log()[-4000:])  # pytest shows it after a failure
         self._log.close()
+        if arena := vars(self).pop("arena", None):
+            os.close(arena.fd)
 
     def _alive(self):
         assert self.process.poll() is None, self.log()
@@ -108,14 +117,32 @@ class Server:
         """Through safetensors, with the options in the query string."""
         return tensors_of(self.post(pack(tensors), params=options))
 
+    def connect(self, window=None):
+        """With a small `window`, a large answer stays in the server until it is read."""
+        connection = socket.socket()
+        connection.settimeout(READY_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if window:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+        connection.connect(("127.0.0.1", self.port))
+        return connection
+
+    def connect_to(self, worker, window=None):
+        """Holds on to the connections that others get, until that worker is the least loaded."""
+        with contextlib.ExitStack() as others:
+            for _ in range(200):
+                connection = self.connect(window)
+                connection.sendall(request(line="GET /health/live"))
+                read_answer(connection)
+                if connection.getsockname()[1] in ports_of_callers(worker):
+                    return connection
+                others.enter_context(connection)
+        raise AssertionError("the worker gets no connections")
+
     def open_request(self, body, declared=None):
         """A socket on which a request's head and `body` have been sent."""
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=READY_SECONDS)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        length = len(body) if declared is None else declared
-        connection.sendall(
-            b"POST /v1/attention HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (length, body)
-        )
+        connection = self.connect()
+        connection.sendall(request(body, declared))
         return connection
 
     def post_together(self, bodies):
@@ -150,6 +177,22 @@ class Server:
     def engine(self):
         (engine,) = self.children("attnd.engine.main")
         return engine
+
+    def workers(self):
+        return self.children("attnd.api.worker")
+
+    @functools.cached_property
+    def arena(self):
+        folder = Path(f"/proc/{self.process.pid}/fd")
+        for path in folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "attnd-arena" in os.readlink(path):
+                    return Arena(os.open(path, os.O_RDWR))
+        raise AssertionError("the server has no arena")
+
+    def wait_idle(self):
+        self.wait_queued(0)
+        assert self.metric("attnd_queue_bytes") == 0
 
     @contextlib.contextmanager
     def paused(self):
@@ -187,6 +230,32 @@ class Server:
         held = None
         while held != (held := self.metric("attnd_queue_bytes")):
             time.sleep(0.1)
+
+
+def request(body=b"", declared=None, line="POST /v1/attention", **headers):
+    """As it goes on the wire."""
+    headers = {"host": "x", "content-length": len(body) if declared is None else declared} | headers
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"{line} HTTP/1.1\r\n{lines}\r\n".encode() + body
+
+
+def read_to_end(connection):
+    """All that comes until the server closes or resets the connection."""
+    received = bytearray()
+    with contextlib.suppress(ConnectionResetError):
+        while piece := connection.recv(1 << 20):
+            received += piece
+    return bytes(received)
+
+
+def ports_of_callers(worker):
+    return {found.raddr.port for found in worker.net_connections("tcp") if found.raddr}
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def read_answer(connection):

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tests.service.caches import PAGE, Pool, Step, assert_intact, encode
-from tests.service.harness import assert_error, assert_near, read_answer, tensors_of, wait_until
-from tests.service.test_faults import (
+from tests.service.faults import (
     BLOCKS,
     COMPILES_SLOWLY,
     FAILS_TO_COMPILE,
@@ -18,6 +17,7 @@ from tests.service.test_faults import (
     RAISES,
     faulty_server,
 )
+from tests.service.harness import assert_error, assert_near, read_answer, tensors_of, wait_until
 
 
 def test_calls_on_one_cache_apply_in_order(pool):

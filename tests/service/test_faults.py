@@ -1,40 +1,31 @@
-"""Failures inside the engine, and of the engine. `faulty_engine` injects them by a request's scale."""
-
-import os
-from pathlib import Path
+"""Failures inside the engine, and of the engine."""
 
 import pytest
 import torch
 
-from tests.service.harness import (
-    Server,
-    assert_error,
-    assert_near,
-    expected,
-    pack,
-    random_qkv,
-    tensors_of,
-    wait_until,
+from tests.service.caches import Pool
+from tests.service.faults import (
+    BLOCKS,
+    COMPILES_SLOWLY,
+    CUDA_FAULT,
+    EMPTIES_THE_DEVICE,
+    FAILS_TO_COMPILE,
+    FALLS_BACK,
+    FILLS_THE_DEVICE,
+    GOOD,
+    NO_MEMORY_TO_COMPILE,
+    NO_MEMORY_TO_PREPARE,
+    NO_MEMORY_TO_RUN,
+    RAISES,
+    Load,
+    assert_echoed,
+    assert_good,
+    echo,
+    fault,
+    faulty_server,
+    gated,
 )
-
-NO_MEMORY_TO_PREPARE, NO_MEMORY_TO_RUN, RAISES, BLOCKS, CUDA_FAULT = 101, 102, 103, 104, 105
-COMPILES_SLOWLY, FAILS_TO_COMPILE, FALLS_BACK, NO_MEMORY_TO_COMPILE = 106, 107, 108, 109
-
-TENSORS = random_qkv(20, dtype=torch.float16)
-GOOD = pack(TENSORS)
-
-
-def fault(scale, dtype=torch.float16):
-    return pack(random_qkv(20, dtype=dtype), scale=str(scale))
-
-
-def assert_good(response):
-    assert_near(tensors_of(response)["out"], expected(TENSORS))
-
-
-def faulty_server(folder, **keywords):
-    paths = [str(Path(__file__).with_name("faulty_engine")), os.environ.get("PYTHONPATH")]
-    return Server(PYTHONPATH=os.pathsep.join(filter(None, paths)), FAULTS=str(folder), **keywords)
+from tests.service.harness import assert_error, random_qkv, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +37,8 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def faulty(shared):
-    server, folder = shared
-    server.wait_ready()
-    for name in ("entered", "release"):
-        (folder / name).unlink(missing_ok=True)
-    yield server, folder
-    (folder / "release").touch()
-    server.wait_queued(0)
+    with gated(*shared) as pair:
+        yield pair
 
 
 @pytest.mark.parametrize(
@@ -125,6 +111,36 @@ def test_the_engine_dies_and_comes_back(faulty):
     assert server.metric("attnd_queue_bytes") == 0
 
 
+def test_the_engine_is_killed_under_load(faulty):
+    server, _ = faulty
+    cache = Pool(server).create(tokens=5)
+    with Load(server, [server.connect() for _ in range(6)]) as load:
+        server.engine().kill()
+        load.wait_for(503, 6)
+        server.wait_ready()
+        load.go_on()
+    assert load.statuses.keys() <= {200, 500, 503} and load.statuses[500] <= 6
+    cache.assert_gone()
+    assert server.metric("attnd_cache_bytes") == 0
+
+
+@pytest.mark.gpu
+def test_a_full_device_refuses_only_what_does_not_fit(faulty):
+    server, _ = faulty
+    (large, out), engine = echo(64), server.engine()
+    assert server.post(fault(FILLS_THE_DEVICE)).status_code == 200
+    try:
+        with server.paused():
+            before, failing, after = server.pile_up([GOOD, large, GOOD])
+        assert_error(failing.result(), 429, "overloaded", "memory")
+        assert_good(before.result())
+        assert_good(after.result())
+    finally:
+        assert server.post(fault(EMPTIES_THE_DEVICE)).status_code == 200
+    assert_echoed(server.post(large), out)
+    assert server.engine() == engine
+
+
 @pytest.mark.gpu
 def test_a_cuda_fault_restarts_the_engine(faulty):
     server, _ = faulty
@@ -152,4 +168,11 @@ def test_repeated_failure_to_start_ends_the_server(tmp_path):
     with faulty_server(tmp_path, ready=False) as server:
         assert_error(server.http.get("/health/ready"), 503, "unavailable")
         assert server.process.wait(30) == 1
-        assert "failed to start 3 times" in server.log()
+        assert "the engine failed to start 3 times" in server.log()
+
+
+def test_workers_that_cannot_start_end_the_server(tmp_path):
+    (tmp_path / "broken_worker").touch()
+    with faulty_server(tmp_path, ready=False) as server:
+        assert server.process.wait(30) == 1
+        assert "a worker failed to start 3 times" in server.log()

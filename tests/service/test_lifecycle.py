@@ -12,6 +12,8 @@ import torch
 
 from attnd.cli import parse_settings
 from attnd.settings import Settings
+from tests.service.caches import Pool
+from tests.service.faults import HOLDS_THE_GIL, WINDOW, Load, assert_echoed, echo, fault, faulty_server
 from tests.service.harness import (
     COMMAND,
     EXAMPLE,
@@ -20,18 +22,16 @@ from tests.service.harness import (
     assert_answer,
     assert_error,
     environment,
+    is_gone,
+    read_answer,
+    read_to_end,
+    request,
     wait_until,
 )
 
 
 def run(*flags):
     return subprocess.run([*COMMAND, *flags], capture_output=True, text=True, timeout=120, env=environment())
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_flags_win_over_the_environment():
@@ -91,25 +91,60 @@ def test_a_missing_gpu_fails():
     assert f"--device is {device}, but" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_a_signal_finishes_the_admitted_requests(number):
-    def refuses_connections():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", server.port)) != 0
+def test_sigterm_finishes_all_that_was_admitted():
+    (body, out), half = echo(8), 1 << 20
+    with Server("--device", "cpu", "--stall-seconds", "600") as server, contextlib.ExitStack() as stack:
+        cache = Pool(server).create(tokens=40_000)
+        exported = server.http.get(f"{cache.path}/export").content
+        idle, late, upload = (stack.enter_context(server.connect()) for _ in range(3))
+        export, reader = (stack.enter_context(server.connect(WINDOW)) for _ in range(2))
+        export.sendall(request(line=f"GET {cache.path}/export"))
+        reader.sendall(request(body))
+        upload.sendall(request(body[:half], len(body)))
+        server.wait_queued(3)
 
-    with Server("--device", "cpu") as server:
+        children = server.children()
+        with Load(server, [server.connect() for _ in range(4)]) as load:
+            for process in server.process, *children:  # as systemd does
+                process.terminate()
+            load.wait_closed()
+        assert load.statuses.keys() <= {200, 503}
+        refusal = server.http.get("/health/ready")
+        assert_error(refusal, 503, "unavailable", "shutting down")
+        assert refusal.headers["connection"] == "close"
+        assert server.http.get("/health/live").status_code == 200
+        late.sendall(request(body))
+        assert_error(read_answer(late), 503, "unavailable", "shutting down")
+
+        upload.sendall(body[half:])
+        assert read_answer(export).content == exported
+        assert_echoed(read_answer(reader), out)
+        assert_echoed(read_answer(upload), out)
+        assert server.process.wait(30) == 0
+        assert read_to_end(idle) == b""
+        assert all(map(is_gone, children))
+        assert "Traceback" not in server.log() and "ERROR" not in server.log()
+
+
+def test_ctrl_c_waits_for_the_engine_and_a_second_does_not():
+    with Server("--device", "cpu", "--stall-seconds", "600") as server:
         children = server.children()
         # A terminal sends Ctrl-C to a whole process group.
         assert all(os.getpgid(child.pid) != os.getpgid(server.process.pid) for child in children)
-        with server.paused():
+        with server.open_request(b"{", declared=100) as unfinished:
+            server.wait_queued(1)
+            server.engine().suspend()
             admitted = server.pile_up([EXAMPLE] * 3)
-            server.process.send_signal(number)
-            wait_until(refuses_connections)
-        for future in admitted:
-            assert_answer(future.result(), out=EXAMPLE_OUT)
-        assert server.process.wait(30) == 0
-        assert len(children) == 2 and all(map(is_gone, children))
-        assert "Traceback" not in server.log() and "ERROR" not in server.log()
+            server.process.send_signal(signal.SIGINT)
+            wait_until(lambda: server.http.get("/health/ready").status_code == 503)
+            server.engine().resume()
+            for future in admitted:
+                assert_answer(future.result(), out=EXAMPLE_OUT)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(30) == 1
+            assert read_to_end(unfinished) == b""
+        assert "a second signal ended" in server.log() and "Traceback" not in server.log()
+        assert all(map(is_gone, children))
 
 
 def test_while_starting_it_is_live_but_not_ready_and_can_be_stopped():
@@ -124,13 +159,15 @@ def test_while_starting_it_is_live_but_not_ready_and_can_be_stopped():
 
 
 @pytest.mark.parametrize("ready", [False, True], ids=["starting", "ready"])
-def test_nothing_outlives_sigkill(ready):
-    with Server("--device", "cpu", ready=ready) as server:
-        children = wait_until(lambda: len(found := server.children("attnd.")) == 2 and found)
+def test_nothing_outlives_sigkill(tmp_path, ready):
+    with faulty_server(tmp_path, "--device", "cpu", ready=ready) as server:
+        children = wait_until(lambda: len(found := server.children("-P -m attnd.")) == 4 and found)
         # Shared memory with no name ends with the last process that maps it.
-        mapped = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
-        assert any("memfd:attnd" in path for path in mapped) and not any(
-            "/dev/shm" in path for path in mapped
-        )
+        for process in psutil.Process(server.process.pid), *children:
+            mapped = " ".join(region.path for region in process.memory_maps())
+            assert "/dev/shm" not in mapped and ("memfd:attnd" in mapped or not ready)
+        if ready:
+            server.post_later(fault(HOLDS_THE_GIL))
+            wait_until((tmp_path / "entered").exists)
         server.process.kill()
         wait_until(lambda: all(map(is_gone, children)))

@@ -1,9 +1,10 @@
 """On a server's PYTHONPATH, makes its engine misbehave for requests with certain scales.
 
 FAULTS names a folder. The engine creates `entered` there when it blocks, and goes on once `release` exists.
-It fails at start while `broken` exists.
+It fails at start while `broken` exists, and so do the workers while `broken_worker` does.
 """
 
+import ctypes
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ def inject(folder):
     from attnd_kernels.dispatch import Dispatcher
 
     prepare, run, is_compiled = Dispatcher.prepare, Dispatcher.run, Dispatcher.is_compiled
-    compile_job, compiled = Dispatcher.compile, set()
+    compile_job, compiled, run_in_slices = Dispatcher.compile, set(), Dispatcher.run_in_slices
 
     def block():
         (folder / "entered").touch()
@@ -42,7 +43,23 @@ def inject(folder):
                     block()
                 case 105:  # a device-side assertion, which poisons the CUDA context
                     torch.zeros(1, device=self.device)[torch.tensor([9], device=self.device)].cpu()
+                case 111:
+                    (folder / "entered").touch()
+                    ctypes.PyDLL(None).sleep(60)  # with the GIL
+                case 112:  # as if the device were full but for 32 MiB
+                    torch.cuda.empty_cache()
+                    allowed = torch.cuda.memory_reserved() + (32 << 20)
+                    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+                case 113:
+                    torch.cuda.set_per_process_memory_fraction(1.0)
         run(self, jobs)
+
+    def faulty_run_in_slices(self, job, slices):
+        while job.problem.scale == 110 and not (folder / "release").exists():
+            (folder / "entered").touch()
+            time.sleep(0.005)
+            yield
+        yield from run_in_slices(self, job, slices)
 
     def faulty_is_compiled(self, job):
         rare = job.problem.scale in (106, 107, 108, 109) and job.problem.scale not in compiled
@@ -64,9 +81,12 @@ def inject(folder):
 
     Dispatcher.prepare, Dispatcher.run = faulty_prepare, faulty_run
     Dispatcher.is_compiled, Dispatcher.compile = faulty_is_compiled, faulty_compile
+    Dispatcher.run_in_slices = faulty_run_in_slices
 
 
 if "attnd.engine.main" in sys.orig_argv:
     if Path(os.environ["FAULTS"], "broken").exists():
         os._exit(3)
     inject(Path(os.environ["FAULTS"]))
+if "attnd.api.worker" in sys.orig_argv and Path(os.environ["FAULTS"], "broken_worker").exists():
+    os._exit(3)
