@@ -33,10 +33,9 @@ CASES: dict[str, tuple[Callable[[Rig], Iterator[Row]], set[str]]] = {
 # Batch size, batch timeout in seconds, workers, and API servers.
 LITSERVE_SETTINGS = [
     (8, 0, 1, 1),
-    (32, 0.002, 2, 2),
-    (8, 0.0002, 1, 4),
-    (8, 0.001, 4, 4),
+    (8, 0.002, 4, 4),
     (16, 0.01, 4, 8),
+    (32, 0.02, 2, 8),
 ]
 READY_SECONDS, RECOVERY_SECONDS = 150, 20
 COLUMNS = ["case", "attnd", "beside", "figure", "target", "attnd's median stages, ms"]

@@ -21,9 +21,11 @@ PAGE_TOKENS = 128  # a fork's own page table counts too, but is far smaller than
 def step(rig: Rig) -> Iterator[Row]:
     tokens = rig.size(4096, 256)
     with rig.server().awake() as target, caches.filled(target, LLAMA, tokens, 1) as filled:
-        ours = rig.measure(caches.steps(LLAMA, filled))
+        (script,) = caches.steps(LLAMA, filled)
+        ours = rig.measure([script])
+    echo = f"echo {ms(rig.measure([[echoed(script[0])]], 1).latency(50))}"
     median, case = ours.latency(50), f"One caller, one step, {tokens:,} tokens"
-    yield Row(case, ms(median), "", f"p99 {ms(ours.latency(99))}", "under 0.7 ms", median < 0.0007, ours)
+    yield Row(case, ms(median), echo, f"p99 {ms(ours.latency(99))}", "under 0.7 ms", median < 0.0007, ours)
 
 
 def context(rig: Rig) -> Iterator[Row]:

@@ -18,6 +18,8 @@ from attnd.bench.target import BenchError, Request, Target
 
 HERE = Path(__file__).resolve().parent
 PORT = "{port}"  # among a server's arguments
+# LitServe pickles each body through several processes, and would fault in fresh pages every time.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 class Server:
@@ -33,7 +35,9 @@ class Server:
         environment = {name: text for name, text in os.environ.items() if not name.startswith("ATTND_")}
         self._process = subprocess.Popen(
             [sys.executable, "-m", *(str(port) if word == PORT else word for word in arguments)],
-            env=environment | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))},
+            env=environment
+            | (KEEP_FREED_MEMORY if rests else {})
+            | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

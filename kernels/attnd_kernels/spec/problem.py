@@ -45,7 +45,9 @@ class Problem:
     @property
     def has_padding(self) -> bool:
         """Whether some rows of `q` lie past their sequence's end."""
-        return not self.packed and bool((self.ranges.sq < self.rows).any())
+        if self.packed or not self.batch:
+            return False
+        return bool((self.ranges.sq.item() if self.batch == 1 else self.ranges.sq.min()) < self.rows)
 
     @property
     def score_axes(self) -> str:

@@ -57,15 +57,20 @@ class KeyRanges(NamedTuple):
         return zip(*(field.tolist() for field in self), strict=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Every request crosses to the engine's process, and one array pickles faster than eight.
+        # Every request crosses to the engine's process, and bytes pickle several times as fast as arrays.
         if len(self.sq) <= MANY:
-            return KeyRanges._make, (np.array(self),)
+            return _from_bytes, (np.array(self, np.int64).tobytes(),)
         return spread, (len(self.sq), *map(_compact, self))
 
 
 def spread(batch: int, *fields: NDArray[np.integer[Any]] | int) -> KeyRanges:
     """Each field has an entry for every sequence, or one for them all."""
     return KeyRanges(*(np.broadcast_to(np.asarray(field, np.int64), batch) for field in fields))
+
+
+def _from_bytes(content: bytes) -> KeyRanges:
+    fields = len(KeyRanges._fields)
+    return KeyRanges._make(np.ndarray((fields, len(content) // (8 * fields)), np.int64, bytearray(content)))
 
 
 def _compact(field: Ints) -> NDArray[np.integer[Any]] | int:

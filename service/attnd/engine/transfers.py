@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -73,8 +74,7 @@ class Transfers:
             else:
                 if dtype_name not in typed:
                     typed[dtype_name] = data.view(dtype)
-                strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-                tensors[name] = typed[dtype_name].as_strided(shape, strides, start // dtype.itemsize)
+                tensors[name] = typed[dtype_name].as_strided(shape, _strides(shape), start // dtype.itemsize)
         return tensors
 
     def store(self, slots: Mapping[str, Slot], tensors: Mapping[str, torch.Tensor]) -> Steps[None]:
@@ -113,6 +113,11 @@ class Transfers:
         else:
             for target, source in pairs:
                 target.copy_(source)
+
+
+@lru_cache(4096)
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 class _Lane:
