@@ -1,14 +1,13 @@
 import pytest
 import torch
 
-from attnd.engine.board import REFUSED_AT, Board, now
-from attnd.engine.queue import PRESSED_NANOSECONDS
+from attnd.engine.board import REFUSED_AT, Board
 
 pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches", "tests.service.faults")
 
 from tests.service.caches import Pool  # noqa: E402
 from tests.service.faults import faulty_server, gated  # noqa: E402
-from tests.service.harness import Server, wait_until  # noqa: E402
+from tests.service.harness import Server  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -54,8 +53,7 @@ def shared_fragile(tmp_path_factory):
 def fragile(shared_fragile):
     """A server with little patience and a short queue, whose workers may be killed; and its folder."""
     server, _ = shared_fragile
-    board = Board(server.arena)
-    wait_until(lambda: now() - board.server[REFUSED_AT] > PRESSED_NANOSECONDS)
+    Board(server.arena).server[REFUSED_AT] = 0  # or an earlier test's refusals would shorten its patience
     with gated(*shared_fragile) as pair:
         yield pair
 

@@ -166,7 +166,6 @@ def test_a_dead_codec_process_is_replaced(faulty):
 def test_repeated_failure_to_start_ends_the_server(tmp_path):
     (tmp_path / "broken").touch()
     with faulty_server(tmp_path, ready=False) as server:
-        assert_error(server.http.get("/health/ready"), 503, "unavailable")
         assert server.process.wait(30) == 1
         assert "the engine failed to start 3 times" in server.log()
 

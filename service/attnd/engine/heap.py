@@ -54,7 +54,7 @@ class Heap:
         self._disown(self.granules_of(seat))
 
     def granules_of(self, seat: int) -> NDArray[np.intp]:
-        return (self._owners == seat).nonzero()[0]
+        return np.flatnonzero(self._owners == seat)
 
     def tidy(self) -> Iterator[None]:
         """Gives the system the pages that have been free since the last call, yielding as it goes.

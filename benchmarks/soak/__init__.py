@@ -1,0 +1,1 @@
+"""Mixed load for a long time, with every answer checked and the server watched for growth."""
