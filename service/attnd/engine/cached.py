@@ -69,8 +69,7 @@ class CachedAttention:
             inputs = yield from compute.load(order.inputs, resident, self._dispatcher.device_for(problem))
             if is_repeat:
                 drafts = [Draft(change, None) for change in changes]
-                appends = self._appends(cached, compute.tensors(inputs, self._dispatcher.device), drafts)
-                if not all(append.is_in_place() for append in appends):
+                if not (yield from compute.holds(inputs, lambda sent: self._appends(cached, sent, drafts))):
                     raise _mismatch(starts, lengths, " and k and v are not those of the last append")
             else:
                 drafts = yield from self._caches.draft(changes, "the append")

@@ -11,12 +11,13 @@ import numpy as np
 from attnd.engine.commands import MAX_CACHES, Description
 from attnd.engine.pool import Holding
 from attnd.engine.store import Store
-from attnd.engine.tasks import Steps
+from attnd.engine.tasks import PAUSE, Steps
 from attnd.errors import ServiceError, cache_not_found
 from attnd_kernels.pages import PAGE_TOKENS, Pages, PageTable, pages_for
 from attnd_kernels.spec.cached import CacheShape
 
 LAYER_BYTES = 256  # about what a layer with any pages takes on the host, besides its table
+PIECE_CHANGES = 1024  # drafted without a pause
 
 _NO_PAGES: PageTable = np.empty(0, np.int32)
 
@@ -140,6 +141,19 @@ class Caches:
 
     def draft(self, changes: Sequence[Change], what: str) -> Steps[list[Draft]]:
         """Finds pages for all the changes, or raises `cache_full`. `publish` or `discard` must follow."""
+        if len(changes) <= PIECE_CHANGES:
+            return (yield from self._draft(changes, what))
+        drafts: list[Draft] = []
+        try:
+            for first in range(0, len(changes), PIECE_CHANGES):
+                yield PAUSE
+                drafts += yield from self._draft(changes[first : first + PIECE_CHANGES], what)
+        except BaseException:
+            self.discard(drafts)
+            raise
+        return drafts
+
+    def _draft(self, changes: Sequence[Change], what: str) -> Steps[list[Draft]]:
         pool, renewed = self._pool, [self._pages_to_renew(change) for change in changes]
         charges = [max(_table_bytes(c.stop) - _table_bytes(c.cache.length(c.layer)), 0) for c in changes]
         wanted = [(c.cache.pages.units, len(places)) for c, places in zip(changes, renewed, strict=True)]

@@ -131,6 +131,17 @@ class Compute:
                 with contextlib.suppress(ServiceError):
                     yield from self._store.keep({tensor_id: inputs.sent[name]})
 
+    def holds(self, inputs: Inputs, to_appends: Callable[[Tensors], list[Append]]) -> Steps[bool]:
+        """Whether the pages have the very bits of those appends already."""
+        yield from self._store.await_stillness()
+        with self._store.held_still():
+            for index, append in enumerate(to_appends(self.tensors(inputs, self._device)), 1):
+                if not append.is_in_place():
+                    return False
+                if not index % PIECE_APPENDS:
+                    yield PAUSE
+        return True
+
     def run(
         self,
         ticket: int,
