@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from attnd.api.connection import connection_of
 from attnd.engine.arena import Arena, Block
 from attnd.engine.queue import Lease
-from attnd.errors import too_large, unreadable
+from attnd.errors import ServiceError, too_large, unreadable
 from attnd.wire import json_reader, safetensors
 
 _PIECE_BYTES = 1 << 20
@@ -53,13 +53,19 @@ async def receive_body(
         if end > limit:
             raise too_large(f"the body has over {limit} bytes, which is --max-body-bytes")
         if start + end > block.size:
-            block = await _grow(arena, lease, block, start + filled, start + min(2 * end, limit))
+            is_json = filled >= safetensors.PREFIX_BYTES and not safetensors.recognises(
+                arena.view(block)[start:]
+            )
+            most = min(limit, json_reader.MAX_BYTES) if is_json else limit
+            if end > most:
+                raise _too_much_json()
+            block = await _grow(arena, lease, block, start + filled, start + min(1 << end.bit_length(), most))
         view = arena.view(block)[start:]
         view[filled:end] = chunk
         filled = end
         past_json = (size or filled) > json_reader.MAX_BYTES and filled >= safetensors.PREFIX_BYTES
         if past_json and not safetensors.recognises(view):
-            raise too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")
+            raise _too_much_json()
         is_worth_it = size and filled >= safetensors.PREFIX_BYTES and size - filled >= _DIRECT_BYTES
         if is_worth_it and connection_of(scope).read_rest_into(scope, view[filled:size]):
             filled = cast(int, size)
@@ -95,3 +101,7 @@ async def _grow(arena: Arena, lease: Lease, block: Block, filled: int, size: int
         await asyncio.sleep(0)
     lease.give_back(block)
     return larger
+
+
+def _too_much_json() -> ServiceError:
+    return too_large(f"the body is JSON of over {json_reader.MAX_BYTES} bytes: send it as safetensors")

@@ -8,7 +8,7 @@ from attnd.api import encode, options
 from attnd.api.contents import MASK, QUICK_SEQUENCES, Contents, Slow, Source, room_needed
 from attnd.api.schemas import MAX_ID_LENGTH, Options
 from attnd.engine.arena import Arena, Block, Slot
-from attnd.engine.commands import MAX_CACHES, MAX_TENSORS
+from attnd.engine.commands import MAX_CACHES
 from attnd.engine.messages import Refs
 from attnd.errors import invalid, shown, too_large
 from attnd.refusals import refused
@@ -94,8 +94,6 @@ def upload(source: Source) -> Upload:
     contents = Contents(source, options.UPLOAD)
     if not contents.tensors:
         raise invalid(f"the body holds no tensor, but must hold at least one: send {options.UPLOAD.example}")
-    if (count := len(contents.tensors)) > MAX_TENSORS:
-        raise too_large(f"the body holds {count} tensors, but at most {MAX_TENSORS} can be resident")
     if (mask := contents.tensors.get(MASK)) and mask.dtype in FLOATS:
         raise invalid(
             f"{MASK} is {mask.dtype}, but must be bool or integers 0 and 1: "

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from attnd.errors import ServiceError, invalid, shown, unreadable
-from attnd.wire import safetensors
+from attnd.wire import foreign, safetensors
 from attnd.wire.safetensors import Entry
 from attnd.wire.tensors import FLOATS, Shape
 
@@ -69,7 +69,9 @@ def header_size(prefix: bytes) -> int:
     """The bytes of header that follow a file's first `safetensors.PREFIX_BYTES`."""
     size = int.from_bytes(prefix, "little")
     if size > MAX_HEADER_BYTES:
-        raise unreadable(_not_a_cache("it does not start as one's safetensors header does"))
+        kind = foreign.kind_of(prefix)
+        sign = f"it is {kind}" if kind else "it does not start as one's safetensors header does"
+        raise unreadable(_not_a_cache(sign))
     return size
 
 

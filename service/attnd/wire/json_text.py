@@ -9,6 +9,7 @@ from typing import Any
 import simdjson
 
 from attnd.errors import ServiceError, invalid, shown, too_large, unreadable
+from attnd.wire import foreign
 
 MAX_DEPTH = 32
 MAX_MEMBERS = 64  # of one object: each look-up is a linear search
@@ -122,6 +123,8 @@ def _outside_strings(text: bytes, respell: Callable[[bytes], bytes]) -> bytes:
 
 def _diagnosis(text: bytes, failure: str) -> ServiceError:
     """The fast parser does not say where it failed. The slow one does, and here it keeps no number."""
+    if kind := foreign.kind_of(text):
+        return unreadable(f"the body is {kind}, but must be JSON or safetensors (with curl, --data-binary)")
     if sum(map(text.count, (b"[", b"{", b'"'))) > _MAX_DIAGNOSED:
         return unreadable("the body is neither safetensors nor JSON: it is cut short or has a syntax error")
     number: Callable[[str], float] = _infinite_or_zero if failure.startswith(_NUMBER_FAILURES) else len

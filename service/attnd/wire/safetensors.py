@@ -14,6 +14,7 @@ from attnd.wire.tensors import DTYPES, Shape, byte_size, check_extent, is_shape
 MEDIA_TYPE = "application/x-safetensors"
 PREFIX_BYTES = 8
 MAX_HEADER_BYTES = 16 << 20
+MAX_TENSORS = 1024  # in a file that is read whole
 
 _CODES = {
     "float32": "F32",
@@ -55,6 +56,10 @@ def read_header(body: bytes | memoryview) -> tuple[dict[str, Entry], dict[str, s
     """The tensors of a whole file, checked to cover its data exactly; and its metadata."""
     offset = data_offset(body)
     fields, metadata = parse_header(body[PREFIX_BYTES:offset])
+    if len(fields) > MAX_TENSORS:
+        raise too_large(
+            f"the body holds {len(fields)} tensors, but may hold {MAX_TENSORS}: send them in parts"
+        )
     entries = read_entries(fields)
     described, came = max((entry.stop for entry in entries.values()), default=0), len(body) - offset
     if described != came:
