@@ -82,18 +82,21 @@ def _new_file(*suffixes: str) -> Callable[[str], Path]:
 
 
 _key = _matching(r"[!-~]+", "printable ASCII with no spaces, and not empty")
+_MAX_KEY_FILE_BYTES = 1 << 16
 
 
 def _key_from_file(path: str) -> str:
     """Editors and shells add a line end, and on Windows a byte-order mark or UTF-16."""
     try:
         with open(path, "rb") as file:
-            content = file.read(1 << 16)
+            content = file.read(_MAX_KEY_FILE_BYTES + 1)
+        if len(content) > _MAX_KEY_FILE_BYTES:
+            raise argparse.ArgumentTypeError(f"must have at most {_MAX_KEY_FILE_BYTES} bytes")
         return _key(content.decode(json.detect_encoding(content), errors="replace").strip())
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read the file: {error.strerror}") from None
     except argparse.ArgumentTypeError as error:
-        raise argparse.ArgumentTypeError(f"the key in the file {error}") from None
+        raise argparse.ArgumentTypeError(f"the file must hold the key alone, which {error}") from None
 
 
 _BYTES = _integer(1, 1 << 40)
@@ -125,7 +128,10 @@ FLAGS = {
     "stall_seconds": Flag(_number(0.5, 86400), "cut off a caller that stalls in sending or reading (30)"),
     "hang_seconds": Flag(_number(1, 86400), "restart an engine or a worker that makes no progress (20)"),
     "spin_seconds": Flag(_number(0, 1), "stay awake after a request (0.002 with a GPU and 8 cores; else 0)"),
-    "log_level": Flag(_one_of(*LEVELS), "debug, which logs every request; info, warning or error (info)"),
+    "log_level": Flag(
+        lambda text: _one_of(*LEVELS)(text.lower()),
+        "debug, which logs every request; info, warning or error (info)",
+    ),
 }
 BENCH_FLAGS = {
     "workload": Flag(

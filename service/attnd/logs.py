@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import queue
+import re
 import sys
 import threading
 from contextvars import ContextVar
@@ -14,6 +15,8 @@ LEVELS = ("debug", "info", "warning", "error")
 
 request_id: ContextVar[bytes] = ContextVar("request_id", default=b"")
 
+_CACHE_SECRET = re.compile(r"(?<=\.)[0-9a-f]{32}\b")  # an exception's text may hold one
+
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -22,12 +25,12 @@ class _Formatter(logging.Formatter):
             "level": record.levelname,
             "logger": record.name,
             "pid": record.process,
-            "message": record.getMessage(),
+            "message": _CACHE_SECRET.sub("***", record.getMessage()),
             **({"request_id": request_id.get().decode()} if request_id.get() else {}),
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
+            entry["exception"] = _CACHE_SECRET.sub("***", self.formatException(record.exc_info))
         return json.dumps(entry)  # as ASCII, so that no text can start a line or steer a terminal
 
 
@@ -59,5 +62,11 @@ def configure_logging(level: str | None = None) -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
+    sys.excepthook = lambda _, error, __: _log_uncaught(error)
+    threading.excepthook = sys.unraisablehook = lambda raised: _log_uncaught(raised.exc_value)
     for name in ("attnd", "attnd_kernels"):
         logging.getLogger(name).setLevel(os.environ.get("ATTND_LOG_LEVEL", "info").upper())
+
+
+def _log_uncaught(error: BaseException | None) -> None:
+    logging.getLogger("attnd").error("an exception was not caught", exc_info=error)
