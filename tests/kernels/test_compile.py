@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from attnd_kernels.backends.decode import tuning as decode_tuning
+from attnd_kernels.backends.decode.backend import DecodeBackend, DecodeVariant
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
@@ -115,3 +117,21 @@ def test_portable(compiler, capability, dtype, width, rich):
         assert used
     operands = ".f16.f16" if dtype == "float16" else ".bf16.bf16"
     assert all(f".f32{operands}" in found for found in used), "sums must be taken in float32"
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "width", "rich", "rows"),
+    [
+        (90, "bfloat16", 128, False, 4),
+        (80, "float16", 64, True, 4),
+        (80, "bfloat16", 128, True, 4),
+        (80, "bfloat16", 256, True, 4),
+        (80, "float32", 128, False, 1),
+    ],
+)
+def test_decode(compiler, capability, dtype, width, rich, rows):
+    variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows))
+    kernel, merge = compiler(builds.build, DecodeBackend, variant, capability)
+    assert max(kernel.shared_bytes, merge.shared_bytes) <= SHARED_BYTES[80]
+    assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx
+    assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"

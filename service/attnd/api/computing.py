@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from time import perf_counter
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -22,13 +23,27 @@ from attnd.wire import json_reader, safetensors
 _SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()  # milliseconds
 
 
+# An answer and its media type; when its request had been decoded; the engine's times; and when they ended.
+Answered = tuple[Block, str, float, Timing, float]
+
+
+class Request(NamedTuple):
+    lease: Lease
+    connection: Connection
+    body: Block
+    query: bytes
+    accepted: bytes
+    began: float
+
+
 class ComputingEndpoint(ABC):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._arena = service.queue.arena
 
     @abstractmethod
-    async def _decode(self, lease: Lease, body: Block, query: bytes) -> Decoded: ...
+    async def _answer(self, request: Request) -> Answered:
+        """Decodes it, for `_run`."""
 
     @abstractmethod
     def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]: ...
@@ -44,17 +59,10 @@ class ComputingEndpoint(ABC):
             received = perf_counter()
             connection.listen()
 
-            job = await self._decode(lease, body, scope["query_string"])
-            media_type = self._answer_type(body, headers.get(b"accept", b""))
-            form = job.form if media_type == json_reader.MEDIA_TYPE else None
-            answer = encode.Answer(self._arena, lease, job.answer, form, limit)
-            lease.charge(job.scratch_bytes)
-            decoded = perf_counter()
-
-            timing = await self._compute(lease, job, answer, began, connection)
-            computed = perf_counter()
-            content = await self._encode(lease, job, answer, answer.text) if answer.text else answer.file
-
+            request = Request(
+                lease, connection, body, scope["query_string"], headers.get(b"accept", b""), began
+            )
+            content, media_type, decoded, timing, computed = await self._answer(request)
             stages = (received - began, decoded - received, *timing, perf_counter() - computed)
             answer_headers = [
                 (b"content-type", media_type.encode()),
@@ -66,6 +74,19 @@ class ComputingEndpoint(ABC):
             await send_body(send, self._arena.view(content))
         finally:
             lease.release()
+
+    async def _run(self, request: Request, job: Decoded) -> Answered:
+        lease, connection, body, _, accepted, began = request
+        media_type = self._answer_type(body, accepted)
+        form = job.form if media_type == json_reader.MEDIA_TYPE else None
+        answer = encode.Answer(self._arena, lease, job.answer, form, self._service.settings.max_body_bytes)
+        lease.charge(job.scratch_bytes)
+        decoded = perf_counter()
+
+        timing = await self._compute(lease, job, answer, began, connection)
+        computed = perf_counter()
+        content = await self._encode(lease, job, answer, answer.text) if answer.text else answer.file
+        return content, media_type, decoded, timing, computed
 
     def _answer_type(self, body: Block, accepted: bytes) -> str:
         if safetensors.recognises(self._arena.view(body)):
@@ -82,17 +103,15 @@ class ComputingEndpoint(ABC):
             raise _timed_out(job)
 
         submission = self._submit(lease, job, answer)
-        connection.on_lost = lambda: submission.abandon(ClientDisconnect())
-        timer = None
-        if seconds_left is not None:
-            loop = asyncio.get_running_loop()
-            timer = loop.call_later(seconds_left, lambda: submission.abandon(_timed_out(job)))
+        if seconds_left is None:
+            return await result_for(connection, submission)
+        timer = asyncio.get_running_loop().call_later(
+            seconds_left, lambda: submission.abandon(_timed_out(job))
+        )
         try:
-            return await submission.result
+            return await result_for(connection, submission)
         finally:
-            connection.on_lost = None
-            if timer is not None:
-                timer.cancel()
+            timer.cancel()
 
     async def _encode(self, lease: Lease, job: Decoded, answer: encode.Answer, room: Block) -> Block:
         if room.size <= encode.QUICK_JSON_BYTES:
@@ -106,6 +125,14 @@ class ComputingEndpoint(ABC):
             # The caches have changed, and an error would say that they have not.
             size = await asyncio.to_thread(encode.write_json, self._arena, answer.outputs, job.form, room)
         return lease.shrink(room, size)
+
+
+async def result_for(connection: Connection, submission: Submission[Timing]) -> Timing:
+    connection.on_lost = lambda: submission.abandon(ClientDisconnect())
+    try:
+        return await submission.result
+    finally:
+        connection.on_lost = None
 
 
 def _timed_out(job: Decoded) -> ServiceError:

@@ -53,6 +53,7 @@ class Submission(Generic[T]):
     lease: Lease
     sent: int
     make_room: MakeRoom | None = None
+    owns_ticket: bool = True  # or else it lies in one of the lease's blocks
 
     def abandon(self, error: Exception) -> None:
         """Fails `result` now, and the engine drops what it can of the work; unless a cache is changing."""
@@ -109,6 +110,14 @@ class EngineClient:
         submission.make_room = make_room
         return submission
 
+    def submit_flat(self, lease: Lease, ticket: int, step: tuple[Any, ...]) -> Submission[Timing]:
+        """A step as `flatten` would make it. It must append, so that its outputs' shapes are certain."""
+        self.require_ready()
+        tickets.issue(self._queue.arena.memory, ticket, request_id.get())
+        submission = self._post(lease, ticket, step)
+        submission.owns_ticket = False
+        return submission
+
     def submit_merge(
         self, lease: Lease, inputs: dict[str, Slot], outputs: dict[str, Slot], refs: Refs
     ) -> Submission[Timing]:
@@ -128,11 +137,14 @@ class EngineClient:
         return block.offset
 
     def _send(self, lease: Lease, order: AnyOrder) -> Submission[Any]:
+        return self._post(lease, order.ticket, flatten(order) if type(order) is CacheOrder else order)
+
+    def _post(self, lease: Lease, ticket: int, message: object) -> Submission[Any]:
         assert self._link is not None
-        submission = Submission(self._loop.create_future(), self._queue.arena, order.ticket, lease, now())
-        self._link.send((submission.sent, flatten(order) if type(order) is CacheOrder else order))
+        submission = Submission(self._loop.create_future(), self._queue.arena, ticket, lease, now())
+        self._link.send((submission.sent, message))
         lease.hold()
-        self._pending[order.ticket] = submission
+        self._pending[ticket] = submission
         return submission
 
     def _on_message(self, message: Any) -> None:
@@ -169,7 +181,8 @@ class EngineClient:
 
     def _settle(self, ticket: int, outcome: object) -> None:
         submission = self._pending.pop(ticket)
-        self._queue.allocator.free(Block(ticket, TICKET_BYTES))
+        if submission.owns_ticket:
+            self._queue.allocator.free(Block(ticket, TICKET_BYTES))
         submission.lease.release()
         if submission.result.done():
             return

@@ -68,7 +68,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
     def common_variants(self) -> list[DecodeVariant]:
         return [
-            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows, self._capability))
+            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows))
             for dtype in ("float32", "float16", "bfloat16")
             for width in (64, 128)
             for rich, rows in ((False, 1), (True, 1), (True, tuning.MOST_ROWS))
@@ -158,9 +158,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         # Many rows are mostly a draft tree, so one kernel serves them all.
         rich = rich or rows > tuning.FEW_ROWS
-        return DecodeVariant(
-            problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows, self._capability)
-        )
+        return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
         settings, early = variant.settings, self._capability >= 90
@@ -173,18 +171,17 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             "RICH": variant.rich,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,
             "EARLY": early,
-            "PREFETCH": early and settings.prefetch,
         }
-        options = {"num_warps": settings.warps, "num_stages": settings.stages, "maxnreg": settings.registers}
+        options = {"num_warps": settings.warps, "num_stages": settings.stages}
         kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
         return [
             kernel,
-            self._shared_kernel(_make_merger, variant.dtype, variant.width, settings.merge_splits, early),
+            self._shared_kernel(_make_merger, variant.dtype, variant.width, early),
         ]
 
 
-def _make_merger(dtype: str, width: int, block: int, early: bool) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": block, "EARLY": early}
+def _make_merger(dtype: str, width: int, early: bool) -> Kernel:
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "EARLY": early}
     return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=max(width // 128, 1), launch_pdl=early)
 
 

@@ -31,14 +31,11 @@ def decode_kernel(
     RICH: tl.constexpr,
     PRECISION: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """`scratch` has the addresses of the splits' outputs and sums. The launch starts at entry `first`."""
     if EARLY:
         gdc_launch_dependents()
     job, sequence, place, part = _read_entry(tables, first + tl.program_id(0))
-    if PREFETCH:
-        _prefetch(job, sequence)
     group = tl.load(sequence + table.GROUP)
     key_heads, packed_rows = tl.load(sequence + table.HEADS) // group, tl.load(sequence + table.SQ) * group
     row_tiles, splits = tl.cdiv(packed_rows, ROWS), tl.load(sequence + table.SPLITS)
@@ -146,17 +143,6 @@ def _load_keys(rows: tl.tuple, in_pool: tl.tuple, count: tl.tensor, DTYPE: tl.co
         start + in_pool[0] + in_pool[1] * width * (DTYPE.primitive_bitwidth // 8), DTYPE
     )
     return tl.load(first + (row * width + dim), mask=(row < count) & (dim < width), other=0.0)
-
-
-@triton.jit
-def _prefetch(job: tl.tensor, sequence: tl.tensor) -> None:
-    """Asks for all of both rows at once. Field by field, each load would wait for the memory in turn."""
-    word = tl.arange(0, 32)
-    in_job = job.to(tl.int64) + 8 * tl.minimum(4 * word, table.JOB_FIELDS - 1)
-    addresses = tl.where(
-        word < 24, in_job, sequence.to(tl.int64) + 4 * tl.minimum(4 * (word - 24), records.PAGES - 1)
-    )
-    tl.inline_asm_elementwise("ld.global.ca.b32 $0, [$1];", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit

@@ -15,10 +15,7 @@ class Settings(NamedTuple):
     stages: int
     precision: str = "ieee"  # as for `portable`
     shares: int = 1  # of a tile's keys: 1, or one for each warp
-    prefetch: bool = True
-    registers: int | None = None  # for a thread, at most: enough programs must fit to keep the memory busy
-    merge_splits: int = 16  # that a program of the merge reads at once
-    split_keys: int = 4096  # about as many as a split has,
+    split_keys: int = 4096  # about as many as a split has, since a program takes microseconds to start;
     split_waves: int = 1  # until one sequence has this many tiles for each multiprocessor
 
 
@@ -32,11 +29,10 @@ _HALF = {
 }
 
 
-def configure(dtype: str, width: int, rows: int, capability: int = 90) -> Settings:
+def configure(dtype: str, width: int, rows: int) -> Settings:
     """`rows` counts those of all the query heads that share a key head."""
     if dtype != "float32" and (rows <= FEW_ROWS or width > 128):
-        roomy = capability == 90 and width <= 256  # two programs of three buffers fit a multiprocessor
-        return _HALF[width]._replace(stages=7) if roomy else _HALF[width]
+        return _HALF[width]
     usual = Settings(*(portable.SINGLE if dtype == "float32" else portable.HALF)[width])
     # These wait for their arithmetic more than for the memory, so they want many short programs.
     return usual._replace(rows=FEW_ROWS if rows <= FEW_ROWS else usual.rows, split_keys=512, split_waves=3)
