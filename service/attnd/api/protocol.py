@@ -15,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from attnd.api.connection import SCOPE_KEY, Connection
+from attnd.api.flow import Flow
 from attnd.api.gateway import Gateway
 from attnd.api.sink import Sink
 from attnd.api.stalls import Lag, Patience
@@ -40,6 +41,7 @@ class Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = Flow(transport, self.pipeline)
         self._connection = Connection(self.flow.resume_reading, self._read_rest_into)
 
     def connection_lost(self, exc: Exception | None) -> None:
