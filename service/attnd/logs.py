@@ -63,7 +63,8 @@ def configure_logging(level: str | None = None) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: _log_uncaught(error)
-    threading.excepthook = sys.unraisablehook = lambda raised: _log_uncaught(raised.exc_value)
+    threading.excepthook = lambda raised: _log_uncaught(raised.exc_value)
+    sys.unraisablehook = lambda raised: _log_uncaught(raised.exc_value)
     for name in ("attnd", "attnd_kernels"):
         logging.getLogger(name).setLevel(os.environ.get("ATTND_LOG_LEVEL", "info").upper())
 

@@ -3,19 +3,22 @@
 import contextlib
 import hashlib
 import json
+import math
 import pickle
+import zlib
+from unittest import mock
 from urllib.parse import quote_plus
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnd.api import decode, options
+from attnd.api import accept, cache_ids, decode, options, routes
 from attnd.api.exchange import read_fields
 from attnd.api.steps import Steps
 from attnd.engine.arena import Arena, Block
 from attnd.errors import STATUS, ServiceError
-from attnd.wire import cache_file, json_reader, json_writer, tensor_ids
+from attnd.wire import cache_file, json_reader, json_text, json_writer, tensor_ids
 from tests.service.harness import EXAMPLE, pack, random_qkv
 
 ARENA = Arena.create(1 << 24)
@@ -65,6 +68,7 @@ NAMES += ["refs", "caches", "layer", "positions", "mask_span"]
 EDITS = st.lists(
     st.tuples(st.integers(0, 400), st.integers(0, 3), st.sampled_from(PIECES) | st.binary(max_size=2))
 )
+SHORT_EDITS = EDITS.map(lambda edits: [(at % 32, *rest) for at, *rest in edits[:3]])
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=600)
 
 
@@ -86,12 +90,12 @@ def clean_refusal():
         assert len(error.message.encode()) < 600
 
 
-def check_decoding(body, decoder=decode.attention):
+def check_decoding(body, decoder=decode.attention, query=b""):
     block = Block(0, len(body))
     ARENA.view(block)[:] = body
     room = Block(1 << 20, decode.room_needed(ARENA, block))
     with clean_refusal():
-        job = decode.decode_slowly(ARENA, block, b"", room, decoder)
+        job = decode.decode_slowly(ARENA, block, query, room, decoder)
         home = room if room.size else block
         for slot in job.inputs.values():
             assert home.offset <= slot.offset <= slot.offset + slot.size <= home.offset + home.size
@@ -146,7 +150,7 @@ def test_ids_stay_the_same_from_release_to_release():
 STEPS = Steps(ARENA)
 STEP = random_qkv(1, heads=1, dim=2) | {"mask_values": torch.tensor([True])}
 SPELLINGS = {
-    "caches": ['["a.b"]', '[ "c" ]', '["a+%41"]', '["a","a"]', "[1]", "a", "null", "[]"],
+    "caches": ['["a.b"]', '[ "c" ]', '["a+%41"]', '["a","a"]', "[1]", "a", "null", "[]", f'["{"a" * 2000}"]'],
     "layer": ["0", " 7", "7.0", "-1", "true", "null", "9" * 30, ""],
     "positions": ["[5]", "[0]", "[1,2]", "[-1]", "[true]", "[1.5]", "null", "5"],
     "scale": ["2", "3"],
@@ -201,3 +205,105 @@ def test_a_nested_list_is_read_exactly_or_refused(value):
             written = json_writer.write({"x": array}, "nested")
             assert len(written) <= json_writer.size_bound(array.shape, "float64", "nested")
             assert repr(json_reader.read(written, ["x"], [], print).tensors["x"].tolist()) == repr(value)
+
+
+SPECS = ["t:1,0,2", "xb:3", "g(1:2)", "a:1", '{"type":"prefix","length":[1]}', '{"type":"relative"}']
+TEXTS = st.one_of(
+    st.builds(damaged, st.sampled_from(SPECS).map(str.encode), SHORT_EDITS),
+    VALUES.map(lambda value: json.dumps(value).encode()),
+    st.sampled_from([b"9" * 400, b"9" * 5000, b"[" * 2000, b"[1e999]", b'["\\ud800"]', "²".encode()]),
+)
+
+
+@seeded
+@given(st.sampled_from([*NAMES, "softcap", "kv_lens", "v_layout"]), TEXTS, st.booleans())
+def test_any_text_in_the_query_string_or_the_metadata(name, text, in_query):
+    if in_query:
+        check_decoding(SEEDS[1], query=f"{name}={quote_plus(text)}".encode())
+    else:
+        check_decoding(pack(random_qkv(1, heads=1, dim=2), **{name: text.decode(errors="replace")}))
+
+
+@settings(seeded, max_examples=300)
+@given(st.sampled_from(["mask", "bias", "sq", "layers", "ttl_seconds", "dtype", "length", "keep"]), TEXTS)
+def test_any_text_in_the_query_string_of_the_other_routes(name, text):
+    query = f"{name}={quote_plus(text)}".encode()
+    with clean_refusal():
+        routes._explain(query + b"&sk=3" + b"&sq=3" * (name != "sq"))
+    for vocabulary in options.CREATE, options.TRUNCATE, options.NOTHING:
+        with clean_refusal():
+            overrides = options.from_text(options.query_pairs(query), vocabulary)
+            read_fields(vocabulary.example.removesuffix(" or no body").encode(), overrides, vocabulary)
+
+
+@briefly
+@given(SHORT_EDITS)
+def test_damaged_fields_headers_and_cache_ids(edits):
+    with clean_refusal():
+        read_fields(damaged(b'{"length": 1, "keep": [2, 3]}', edits), {}, options.TRUNCATE)
+    assert accept.choose(damaged(b"a/b;q=0.5, c/d; q=1", edits), "a/b", "c/d") in ("a/b", "c/d")
+    cache_id = damaged(b"here.0123", edits).decode(errors="replace")
+    try:
+        cache_ids.require_local("here", [cache_id])
+    except ServiceError as error:
+        assert error.code == "wrong_replica" and not cache_id.startswith("here.")
+
+
+@briefly
+@given(st.integers(0, 14), st.integers(0, 5), st.binary(max_size=12), st.sampled_from(["q", "mask_values"]))
+def test_a_forged_id_with_a_sound_check(dtype, axes, sizes, name):
+    raw = bytes(32) + bytes([dtype, axes]) + sizes
+    forged = (raw + zlib.crc32(raw).to_bytes(4, "little")).hex()
+    check_decoding(json.dumps(EXAMPLE | {name: None, "refs": {name: forged}}).encode())
+    check_decoding(json.dumps(EXAMPLE | {"refs": {name: forged}}).encode())
+    check_decoding(json.dumps({"refs": {"out": forged, "lse": forged}}).encode(), decode.merge)
+
+
+@settings(seeded, max_examples=300)
+@given(EDITS, st.integers(0, 1))
+def test_a_damaged_step_is_never_recalled_as_a_sound_one(edits, in_query):
+    sound = pack(STEP, caches='["x"]', positions="[0]", mask="b"), b"layer=1&scale=2"
+    steps, parts = Steps(ARENA), list(sound)
+    header = parts[0][8 : 8 + int.from_bytes(parts[0][:8], "little")]
+    if in_query:
+        parts[1] = damaged(parts[1], [(at % 16, *rest) for at, *rest in edits[:2]])
+    else:
+        text = damaged(header, edits[:2])
+        parts[0] = len(text).to_bytes(8, "little") + text + parts[0][8 + len(header) :]
+    for body, query in sound, parts:
+        block = Block(0, len(body))
+        ARENA.view(block)[:] = body
+        seen = steps.sight(block, query)
+        if (body, query) == sound:
+            steps.remember(seen, decode.decode_slowly(ARENA, block, query, Block(0, 0)))
+        elif seen and (recalled := steps.recall(seen)):
+            job = decode.decode_slowly(ARENA, block, query, Block(0, 0))
+            assert recalled._replace(problem=recalled.problem[1:]) == job._replace(problem=job.problem[1:])
+
+
+TOKENS = [b"NaN", b"-Infinity", b"Infinity", b"9" * 25, b"-" + b"9" * 19, b"0." + b"1" * 25, b"1e999", b"2"]
+TOKENS += [
+    b'"NaN,Infinity"',
+    b'"\\\\"',
+    b'"\\"NaN"',
+    b'"' + b"9" * 25 + b'"',
+    b"[]",
+    b"[1e" + b"0" * 25 + b"]",
+]
+
+
+@seeded
+@given(st.lists(st.sampled_from(TOKENS), max_size=6), SHORT_EDITS, st.sampled_from([1, 7, 1000]))
+def test_respelled_json_means_what_it_does_to_python(tokens, edits, run_bytes):
+    def finite(digits):
+        if math.isinf(float(digits)):
+            raise ValueError
+        return float(digits)
+
+    text = b'{"x":[%b]}' % damaged(b",".join(tokens), edits[:1])
+    wanted = came = None
+    with contextlib.suppress(ValueError):
+        wanted = json.loads(text.decode(), parse_constant=str, parse_int=finite, parse_float=finite)
+    with clean_refusal(), mock.patch.object(json_text, "_RUN_BYTES", run_bytes):
+        came = json.loads(json_text.parse(text)[1], parse_int=float)
+    assert came == wanted

@@ -1,12 +1,15 @@
 """Headers, routes, info and metrics."""
 
 import http.client
+import io
 import json
+import re
 import socket
 import tomllib
 from concurrent.futures import wait
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -71,6 +74,18 @@ def test_broken_http_gets_the_error_format(server, head):
     assert_error(exchange(server, head + b"\r\n\r\n"), 400, "unreadable_body", "not valid HTTP")
 
 
+def test_a_long_pipeline_is_answered_in_order(server):
+    body = json.dumps(EXAMPLE).encode().ljust(3000)
+    head = b"POST /v1/attention HTTP/1.1\r\nx-request-id: <%d>\r\ncontent-length: 3000\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        server.threads.submit(connection.sendall, b"".join(head % n + body for n in range(300)))
+        answers = b""
+        while b"<299>" not in answers:
+            answers += connection.recv(1 << 20)
+    assert re.findall(rb"<(\d+)>", answers) == [b"%d" % n for n in range(300)]
+    assert answers.count(b"200 OK") == 300
+
+
 def test_a_long_query_string_is_refused_by_name(server):
     request = b"POST /v1/attention?q_lens=[%b1] HTTP/1.1\r\n\r\n" % (b"1," * 40_000)
     assert_error(exchange(server, request), 413, "too_large", "query string", "in the body")
@@ -79,6 +94,20 @@ def test_a_long_query_string_is_refused_by_name(server):
 def test_a_file_that_curl_sent_as_text_gets_advice(server):
     body = pack(random_qkv(4)).translate(None, b"\0\r\n")  # what is left by `curl -d @file`
     assert_error(server.post(body), 400, "unreadable_body", "--data-binary")
+
+
+@pytest.mark.parametrize("path", ["/v1/attention", "/v1/caches/import"])
+def test_files_of_other_kinds_are_named(server, path):
+    saved, array = io.BytesIO(), io.BytesIO()
+    torch.save(random_qkv(4), saved)
+    np.save(array, np.ones(4))
+    for body, kind in [
+        ({"content": saved.getvalue()}, "torch.save"),
+        ({"content": array.getvalue()}, ".npy"),
+        ({"content": "version https://git-lfs.github.com/spec/v1\n"}, "LFS"),
+        ({"files": {"file": pack(random_qkv(4))}}, "form"),
+    ]:
+        assert_error(server.http.post(path, **body), 400, "unreadable_body", kind)
 
 
 def test_a_compressed_body_is_refused_by_name(server):

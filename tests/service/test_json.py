@@ -148,6 +148,11 @@ def test_any_integer_is_a_side(server, side):
     assert_answer(server.post(EXAMPLE | {"mask": mask}), out=EXAMPLE_OUT)
 
 
+def test_integers_past_64_bits_are_read_beside_bare_tokens_in_a_large_body(server):
+    body = two_keys(f'"bias_values": [-Infinity, -{10**20}], "mask": "t:{10**30},1"{" " * (2 << 20)}')
+    assert server.post(body).json() == server.post(two_keys('"mask_values": [0, 1]')).json()
+
+
 def test_null_means_absent(server):
     nulls = dict.fromkeys(["bias", "bias_values", "scale", "q_lens", "return_lse", "timeout_ms", "caches"])
     assert_answer(server.post(EXAMPLE | nulls), out=EXAMPLE_OUT)
