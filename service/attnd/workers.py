@@ -7,6 +7,7 @@ first could take a whole pool of long-lived connections.
 import asyncio
 import logging
 import socket
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -45,7 +46,7 @@ class Workers:
         self._metrics, self._engine, self._codecs = metrics, engine, codecs
         self._workers: list[Worker] = []
         self._seats: set[int] = set()  # that are taken
-        self._clearing: set[asyncio.Task[None]] = set()
+        self._chores: set[asyncio.Task[None]] = set()
         self._is_finishing = False
         engine.on_start, engine.on_status, engine.on_forgotten = self._link_all, self._tell_all, self._kill
 
@@ -58,9 +59,7 @@ class Workers:
                 log.warning("cannot accept a connection: %s", error)
                 await asyncio.sleep(0.1)
                 continue
-            with connection:
-                while not (self._is_finishing or self._hand_over(connection)):
-                    await asyncio.sleep(0.01)
+            await self._deal_one(connection)
 
     async def keep_one(self) -> NoReturn:
         """Runs until cancelled, or raises StartupError."""
@@ -81,6 +80,11 @@ class Workers:
 
     def count_serving(self) -> int:
         return sum(worker.has_started for worker in self._workers)
+
+    async def _deal_one(self, connection: socket.socket) -> None:
+        with connection:
+            while not (self._is_finishing or self._hand_over(connection)):
+                await asyncio.sleep(0.01)
 
     def _hand_over(self, connection: socket.socket) -> bool:
         beats, closed, slow = self._board.beats, self._board.closed, now() - SLOW_NANOSECONDS
@@ -110,16 +114,18 @@ class Workers:
                 else:
                     lender.receive(message)
         except EOFError:
-            pass
+            for kind, untaken in worker.child.take_back():
+                if kind == CONNECTION:
+                    self._spawn(self._deal_one(untaken))
+                else:
+                    untaken.close()
         finally:
             self._workers.remove(worker)
             watching.cancel()
             exit_status = await worker.child.stop()
         if not self._is_finishing:
             log.error("a worker died with status %d", exit_status)
-        clearing = asyncio.create_task(self._clear(seat, lender))
-        self._clearing.add(clearing)
-        clearing.add_done_callback(self._clearing.discard)
+        self._spawn(self._clear(seat, lender))
         return worker.has_started
 
     async def _watch(self, worker: Worker) -> None:
@@ -137,10 +143,15 @@ class Workers:
         self._board.clear_seat(seat)
         self._seats.remove(seat)
 
+    def _spawn(self, chore: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
     def _link(self, worker: Worker) -> None:
         if link := self._engine.link(worker.seat):
             with link:
-                if not worker.child.hand(ENGINE_LINK, link):  # it is hung, or dead already
+                if not worker.child.hand(ENGINE_LINK, link):  # it is hung
                     worker.child.process.kill()
 
     def _kill(self, seat: int) -> None:

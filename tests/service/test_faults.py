@@ -127,7 +127,7 @@ def test_the_engine_is_killed_under_load(faulty):
 @pytest.mark.gpu
 def test_a_full_device_refuses_only_what_does_not_fit(faulty):
     server, _ = faulty
-    (large, out), engine = echo(64), server.engine()
+    (large, out), engine = echo(20), server.engine()
     assert server.post(fault(FILLS_THE_DEVICE)).status_code == 200
     try:
         with server.paused():
@@ -174,4 +174,4 @@ def test_workers_that_cannot_start_end_the_server(tmp_path):
     (tmp_path / "broken_worker").touch()
     with faulty_server(tmp_path, ready=False) as server:
         assert server.process.wait(30) == 1
-        assert "a worker failed to start 3 times" in server.log()
+        assert "a worker failed to start 3 times" in server.log() and "ZeroDivisionError" in server.log()

@@ -1,6 +1,9 @@
 """Several HTTP workers make one server, and it outlives any of them."""
 
 import contextlib
+import time
+
+import psutil
 
 from tests.service.caches import Pool, Step, assert_intact
 from tests.service.faults import GOOD, Load, assert_good, echo, lose_a_busy_worker, wait_all_serve
@@ -98,7 +101,13 @@ def test_the_server_outlives_all_its_workers(fragile):
                 connections[0].sendall(request(Step([cache], [3]).body()))
                 connections[1].sendall(request(body))
             for worker in (killed := server.workers()):
+                worker.suspend()
+                wait_until(lambda worker=worker: worker.status() == psutil.STATUS_STOPPED)
+            untaken = server.threads.submit(server.http.get, "/health/live")
+            time.sleep(0.2)
+            for worker in killed:
                 worker.kill()
+            assert untaken.result().status_code == 200
             wait_until(lambda: len(set(server.workers()) - set(killed)) == 2)
             # The engine may yet write to their blocks.
             assert server.metric("attnd_queue_requests") == 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import socket
 from collections.abc import Coroutine
@@ -120,7 +121,11 @@ def main() -> None:
     parent = Parent()
 
     async def run() -> None:
-        await Worker(parent).run()
+        try:
+            await Worker(parent).run()
+        except Exception:  # here, since the supervisor kills a worker as soon as its loop has closed
+            logging.getLogger("attnd.api.worker").exception("the worker failed")
+            os._exit(1)
         os._exit(0)
 
     uvloop.run(run())

@@ -1,6 +1,7 @@
 """Child processes that share the arena, exchange small pickled messages and never outlive their parent."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import pickle
@@ -27,9 +28,10 @@ class Child:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         handoff: socket.socket,
+        their_handoff: socket.socket,
     ) -> None:
         self.process, self._reader, self._writer = process, reader, writer
-        self._handoff = handoff
+        self._handoff, self._their_handoff = handoff, their_handoff
         handoff.setblocking(False)
 
     @classmethod
@@ -37,7 +39,7 @@ class Child:
         """Runs `module`, which must call `Parent()` first."""
         ours, theirs = socket.socketpair()
         handoff, their_handoff = socket.socketpair()
-        with theirs, their_handoff:
+        with theirs:
             descriptors = theirs.fileno(), their_handoff.fileno(), arena.fd
             reader, writer = await asyncio.open_unix_connection(sock=ours)
             process = subprocess.Popen(
@@ -47,7 +49,7 @@ class Child:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 process_group=0,  # Ctrl-C is for the parent, which first finishes the admitted requests
             )
-        return cls(process, reader, writer, handoff)
+        return cls(process, reader, writer, handoff, their_handoff)
 
     def send(self, message: object) -> None:
         """If the child has died the message is lost, and `receive` says so."""
@@ -55,11 +57,20 @@ class Child:
             self._writer.write(frame(message))
 
     def hand(self, tag: int, given: socket.socket) -> bool:
-        """Gives the child a copy of a socket; unless it has died, or has left too many untaken."""
+        """Gives the child a copy of a socket; unless it has left too many untaken."""
         try:
             return socket.send_fds(self._handoff, [bytes([tag])], [given.fileno()]) == 1
         except OSError:
             return False
+
+    def take_back(self) -> list[tuple[int, socket.socket]]:
+        """The sockets that a dead child had been handed and had not taken, with their tags."""
+        self._their_handoff.setblocking(False)
+        untaken = []
+        with contextlib.suppress(OSError):
+            while True:
+                untaken.append(_take_socket(self._their_handoff))
+        return untaken
 
     async def receive(self) -> Any:
         """The next message. Raises EOFError once the child has died."""
@@ -74,6 +85,7 @@ class Child:
         self.process.kill()
         self._writer.close()
         self._handoff.close()
+        self._their_handoff.close()
         assert self.process.stdin is not None
         self.process.stdin.close()
         return await asyncio.to_thread(self.process.wait)
@@ -122,13 +134,20 @@ class Parent:
 
     def take_socket(self) -> tuple[int, socket.socket]:
         """One that `Child.hand` sent, with its tag. Call it when `handoff` is readable."""
-        tag, descriptors, _, _ = socket.recv_fds(self.handoff, 1, 1)
-        if not tag:
+        try:
+            return _take_socket(self.handoff)
+        except EOFError:
             os._exit(0)
-        if not descriptors:
-            raise OSError("this process has too many open files")
-        os.set_inheritable(descriptors[0], False)
-        return tag[0], socket.socket(fileno=descriptors[0])
+
+
+def _take_socket(handoff: socket.socket) -> tuple[int, socket.socket]:
+    tag, descriptors, _, _ = socket.recv_fds(handoff, 1, 1)
+    if not tag:
+        raise EOFError
+    if not descriptors:
+        raise OSError("this process has too many open files")
+    os.set_inheritable(descriptors[0], False)
+    return tag[0], socket.socket(fileno=descriptors[0])
 
 
 def _exit_with_parent() -> None:

@@ -89,4 +89,6 @@ if "attnd.engine.main" in sys.orig_argv:
         os._exit(3)
     inject(Path(os.environ["FAULTS"]))
 if "attnd.api.worker" in sys.orig_argv and Path(os.environ["FAULTS"], "broken_worker").exists():
-    os._exit(3)
+    from attnd.api import app
+
+    app.create_app = lambda service: 1 / 0
