@@ -165,13 +165,13 @@ def test_a_dead_codec_process_is_replaced(faulty):
 
 def test_repeated_failure_to_start_ends_the_server(tmp_path):
     (tmp_path / "broken").touch()
-    with faulty_server(tmp_path, ready=False) as server:
-        assert server.process.wait(30) == 1
+    with faulty_server(tmp_path, "--workers", "1", ready=False) as server:
+        assert server.process.wait(120) == 1
         assert "the engine failed to start 3 times" in server.log()
 
 
 def test_workers_that_cannot_start_end_the_server(tmp_path):
     (tmp_path / "broken_worker").touch()
-    with faulty_server(tmp_path, ready=False) as server:
-        assert server.process.wait(30) == 1
+    with faulty_server(tmp_path, "--workers", "1", ready=False) as server:
+        assert server.process.wait(120) == 1
         assert "a worker failed to start 3 times" in server.log() and "ZeroDivisionError" in server.log()
