@@ -11,6 +11,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from attnd.wire import cache_file
 from tests.service.harness import (
     SAFETENSORS,
     Server,
@@ -249,6 +250,11 @@ def test_a_file_that_does_not_fit_is_refused_before_its_data(other, kept, large)
     with begin_import(other, large[1], 4096) as connection:
         assert_error(read_answer(connection), 507, "cache_full")
     assert other.metric("attnd_cache_bytes") == before
+
+
+def test_a_header_that_asks_for_billions_of_pages_is_refused_at_once(other):
+    text, _ = cache_file.write_header(cache_file.Cache(1, 8, 8, "float16", 600.0, [2**30 - 1] * 1024))
+    assert_error(send(other, text, chunk=len(text)), 507, "cache_full")
 
 
 TINY = {"k.0": torch.tensor([[[1.0, 2.0]]]), "v.0": torch.tensor([[[3.0]]])}

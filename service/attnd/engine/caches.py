@@ -154,19 +154,23 @@ class Caches:
         return drafts
 
     def _draft(self, changes: Sequence[Change], what: str) -> Steps[list[Draft]]:
-        pool, renewed = self._pool, [self._pages_to_renew(change) for change in changes]
+        pool, shared = self._pool, [self._shared_pages(change) for change in changes]
         charges = [max(_table_bytes(c.stop) - _table_bytes(c.cache.length(c.layer)), 0) for c in changes]
-        wanted = [(c.cache.pages.units, len(places)) for c, places in zip(changes, renewed, strict=True)]
+        # New pages are only counted: an import's header may ask for billions.
+        wanted = [
+            (cache.pages.units, len(places) + max(pages_for(stop) - len(cache.table(layer)), 0))
+            for (cache, layer, _, stop), places in zip(changes, shared, strict=True)
+        ]
         fresh = yield from self._store.take(wanted, sum(charges), what)
 
         drafts, copies = [], []
-        for change, places, pages, charge in zip(changes, renewed, fresh, charges, strict=True):
+        for change, places, pages, charge in zip(changes, shared, fresh, charges, strict=True):
             old, units = change.cache.table(change.layer), change.cache.pages.units
             if not places and len(old) == pages_for(change.stop):
                 drafts.append(Draft(change, None))
                 continue
             table = np.resize(old, pages_for(change.stop))
-            table[places] = pages
+            table[places], table[len(old) :] = pages[: len(places)], pages[len(places) :]
             drafts.append(Draft(change, pool.hold(table, units, charge)))
             if places and places[0] * PAGE_TOKENS < change.start:
                 copies.append((pool.block(pages.item(0), units), pool.block(old.item(places[0]), units)))
@@ -197,8 +201,8 @@ class Caches:
     def discard(self, drafts: Sequence[Draft]) -> None:
         self._pool.release([draft.holding for draft in drafts if draft.holding])
 
-    def _pages_to_renew(self, change: Change) -> list[int]:
-        """The places in the table that will be written to, and have no page or a shared one."""
+    def _shared_pages(self, change: Change) -> list[int]:
+        """The places in the table that will be written to, and have a page that another cache has too."""
         if change.start == change.stop:
             return []
         table, first, stop = (
@@ -206,8 +210,7 @@ class Caches:
             change.start // PAGE_TOKENS,
             pages_for(change.stop),
         )
-        shared = [n for n in range(first, min(stop, len(table))) if self._pool.is_shared(table.item(n))]
-        return [*shared, *range(len(table), stop)]
+        return [n for n in range(first, min(stop, len(table))) if self._pool.is_shared(table.item(n))]
 
     def _limit_count(self) -> None:
         if len(self._all) >= MAX_CACHES:
