@@ -96,6 +96,11 @@ def test_a_step_learns_the_size_of_its_answer(pool):
     Step([cache], [1], layout="bhsd").run()
 
 
+def test_an_answer_of_one_number_with_its_axes_turned(pool):
+    cache = pool.create(5, **SMALL | {"v_head_dim": 1})
+    Step([cache], [1], layout="ds", group=1).run()
+
+
 def test_a_long_append_runs_on_the_prefill_kernel(pool):
     cache = pool.create(100, **SMALL)
     before = launches(pool.server)

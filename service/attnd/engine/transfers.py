@@ -103,7 +103,8 @@ class Transfers:
         """In pieces, since a GPU does one copy at a time each way, and refuses one that is partly pinned."""
         pairs = []
         for offset, tensor in copies:
-            content, end = tensor.view(-1).view(torch.uint8), offset + tensor.nbytes
+            # Not `view(-1)`, which leaves a lone element with whatever stride it had.
+            content, end = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), offset + tensor.nbytes
             cuts = sorted({*range(offset, end, self._piece_bytes), min(max(self._pinned, offset), end), end})
             for start, stop in pairwise(cuts):
                 pair = content[start - offset : stop - offset], self._arena[start:stop]
