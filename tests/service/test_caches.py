@@ -394,6 +394,15 @@ def test_a_repeat_with_one_other_bit_is_refused(pool, part):
     assert_intact(*caches)
 
 
+def test_a_long_repeat_is_compared_to_its_last_token(pool):
+    cache = pool.create(kv_heads=8, head_dim=128, v_head_dim=128)
+    step = Step([cache], [6000], rows=[0])
+    step.run(positions=[0])
+    step.check(step.send(positions=[0]))
+    step.v[0][-1, -1, -1] += 1
+    assert_error(step.send(positions=[0]), 409, "position_mismatch", lengths=[6000])
+
+
 def test_a_repeat_is_of_bytes_so_nan_equals_nan(pool):
     step = Step([pool.create()], [2])
     step.k[0][0, 0, :2] = torch.tensor([math.nan, 0.0])

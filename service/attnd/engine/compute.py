@@ -135,11 +135,13 @@ class Compute:
         """Whether the pages have the very bits of those appends already."""
         yield from self._store.await_stillness()
         with self._store.held_still():
-            for index, append in enumerate(to_appends(self.tensors(inputs, self._device)), 1):
-                if not append.is_in_place():
-                    return False
-                if not index % PIECE_APPENDS:
+            appends = to_appends(self.tensors(inputs, self._device))
+            tokens = self.pace.piece_bytes // appends[0].tokens.pages.token_bytes if appends else 0
+            for index, piece in enumerate(_pieces(appends, max(tokens, 1))):
+                if index:
                     yield PAUSE
+                if not all(append.is_in_place() for append in piece):
+                    return False
         return True
 
     def run(
