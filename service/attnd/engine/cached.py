@@ -84,7 +84,7 @@ class CachedAttention:
 
             try:
                 computed = yield from compute.run(
-                    order.ticket, problem, problem.work, key_bytes, inputs, outputs, to_pages
+                    order.ticket, problem, problem.work, key_bytes, inputs, outputs, to_pages, sum(counts)
                 )
                 yield from compute.keep(inputs, order.refs)
                 self._commit(order.ticket)

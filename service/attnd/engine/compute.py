@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 COMPILE_SECONDS = 600
 CPU_BLOCKS = 256  # about a tenth of a second
-PIECE_APPENDS = 1024
+PIECE_APPENDS, PIECE_TOKENS = 1024, 32768
 
 Tensors = dict[str, torch.Tensor]
 # Takes k and v out of a request's tensors. What it returns holds addresses in the pool.
@@ -153,6 +153,7 @@ class Compute:
         inputs: Inputs,
         outputs: Mapping[str, Slot],
         to_pages: ToPages | None = None,
+        new_tokens: int = 0,
     ) -> Steps[Computed]:
         device = self._dispatcher.device_for(problem)
         pace = PACES[device.type]
@@ -161,6 +162,7 @@ class Compute:
         is_long = seconds > pace.slice_seconds or (
             device.type == "cpu" and (size > 2 * pace.piece_bytes or _has_many_parts(problem))
         )
+        is_long = is_long or new_tokens > self._piece_tokens(problem)
         is_apart = is_long or device != self._device
         reads_pool = bool(inputs.resident or to_pages)
         if is_long:
@@ -195,8 +197,7 @@ class Compute:
         self, ticket: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool
     ) -> Steps[float]:
         """In no batch. With no `slices` it runs whole."""
-        tokens = int(self.pace.slice_seconds * self.pace.read_bytes / 4) // token_bytes(job.problem)
-        for piece in _pieces(appends, max(tokens, 1)):
+        for piece in _pieces(appends, self._piece_tokens(job.problem)):
             self._dispatcher.append(piece)
             yield PAUSE
         if on_host:
@@ -214,6 +215,11 @@ class Compute:
             if not more:
                 return seconds
             yield PAUSE
+
+    def _piece_tokens(self, problem: Problem) -> int:
+        """The most that are appended without a pause. Small pages take the host's time, not the device's."""
+        tokens = int(self.pace.slice_seconds * self.pace.read_bytes / 4) // token_bytes(problem)
+        return min(max(tokens, 1), PIECE_TOKENS)
 
     def _run_on_host(self, ticket: int, job: Job, slices: int) -> float:
         self._launching(ticket)

@@ -35,20 +35,16 @@ class Transfers:
         self._arena, self._piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
         self._address, self._pinned, self._stream = self._arena.data_ptr(), 0, 0
         self._lanes = {inward: _Lane(device, inward) for inward in (True, False)}
-        self._is_gpu = device.type == "cuda"
-        if self._is_gpu:
+        self.reach = WARM_BYTES  # how much of the arena's start a kernel can read and write where it lies
+        if device.type == "cuda":
             self._stream = torch.cuda.current_stream(device).cuda_stream
             if driver.pin(self._address, WARM_BYTES):
                 self._pinned = WARM_BYTES
             else:
-                log.warning(
-                    "cannot pin %d bytes of shared memory: copies and decode steps will be slower", WARM_BYTES
-                )
-
-    @property
-    def reach(self) -> int:
-        """How much of the arena's start a kernel can read and write where it lies."""
-        return self._pinned if self._is_gpu else WARM_BYTES
+                log.warning("cannot pin %d bytes of shared memory: copies will be slower", WARM_BYTES)
+            if not (self._pinned and driver.is_reachable(self._address)):
+                self.reach = 0
+                log.warning("the GPU cannot reach the shared memory in place: decode steps will be slower")
 
     def load(self, slots: Mapping[str, Slot], device: torch.device) -> Steps[dict[str, torch.Tensor]]:
         """One copy for all of a request's tensors; none on the CPU."""

@@ -14,6 +14,7 @@ _NO_TIMING = 2
 _SIGNATURES = {
     "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
     "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostGetDevicePointer_v2": (c_void_p, c_void_p, c_uint),
     "cuEventCreate": (c_void_p, c_uint),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventQuery": (c_void_p,),
@@ -40,6 +41,12 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
 def pin(address: int, size: int) -> bool:
     """Pins host memory for good. Returns whether the system allowed it."""
     return not _library().cuMemHostRegister_v2(address, size, 0)
+
+
+def is_reachable(pinned: int) -> bool:
+    """Whether a kernel can use that host address as it is. Some systems map pinned memory elsewhere."""
+    mapped = c_void_p()
+    return not _library().cuMemHostGetDevicePointer_v2(byref(mapped), pinned, 0) and mapped.value == pinned
 
 
 class Event:
