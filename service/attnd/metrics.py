@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from attnd import __version__, series
-from attnd.engine.board import CACHE_BYTES, READY, SEATS_IN_USE, Board
-from attnd.engine.messages import Status
+from attnd.engine.board import CACHE_BYTES, CACHE_CAPACITY, READY, SEATS_IN_USE
+from attnd.engine.queue import Queue
 
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
 
@@ -40,19 +41,29 @@ _KINDS = {
 }
 
 
-class Metrics:
-    """Belongs to one thread of the process at that seat."""
+class Counter(NamedTuple):
+    values: "memoryview[float]"
 
-    def __init__(self, board: Board, seat: int) -> None:
-        self._board, memory = board, board.series(seat)
+    def inc(self, amount: float = 1) -> None:
+        self.values[0] += amount
+
+
+class Metrics:
+    """Belongs to one thread of the process whose queue it is given."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._board, memory = queue.board, queue.board.series(queue.seat)
+        self._build: list[str] = []
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
         self._counter = cache(lambda *key: series.find(memory, tuple(map(str, key))))
         self._histogram = cache(
             lambda *key: series.Histogram(series.find(memory, key), _KINDS[key[0]].bounds)
         )
         self._stages = [self._histogram("stage_duration_seconds", stage) for stage in STAGES]
-        for name, kind in _KINDS.items():
-            if not kind.labels:
-                self._counter(name)
+        self.kernel_compiles = Counter(self._counter("kernel_compiles"))
+        self.engine_restarts = Counter(self._counter("engine_restarts"))
+        self.worker_restarts = Counter(self._counter("worker_restarts"))
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
         self._counter("requests", route, status)[0] += 1
@@ -68,21 +79,12 @@ class Metrics:
             self._histogram("batch_requests", backend).observe(requests)
             self._counter("flops", backend)[0] += flops
 
-    def count_compiles(self, count: int) -> None:
-        self._counter("kernel_compiles")[0] += count
-
-    def count_restart(self, process: str) -> None:
-        self._counter(f"{process}_restarts")[0] += 1
-
-
-class Report(NamedTuple):
-    """The whole server's metrics, for `generate_latest`."""
-
-    board: Board
-    status: Status | None
+    def describe_build(self, device: str, backend: str) -> None:
+        self._build = [__version__, device, backend]
 
     def collect(self) -> Iterator[Metric]:
-        board, status = self.board, self.status
+        """The whole server's."""
+        board = self._board
         sums = series.add_up(map(board.series, range(board.server[SEATS_IN_USE])))
         for name, (text, labels, bounds) in _KINDS.items():
             found = [(key[1:], values) for key, values in sums.items() if key[0] == name]
@@ -104,10 +106,10 @@ class Report(NamedTuple):
             ("queue_requests", "Requests admitted and not yet answered.", board.total(board.requests)),
             ("queue_bytes", "Bytes that the admitted requests hold.", board.total(board.bytes)),
             ("cache_bytes", "Bytes that caches and resident tensors hold.", board.server[CACHE_BYTES]),
-            ("cache_capacity_bytes", "The most that they may hold.", status.cache_bytes if status else 0),
+            ("cache_capacity_bytes", "The most that they may hold.", board.server[CACHE_CAPACITY]),
         ):
             yield GaugeMetricFamily(f"attnd_{name}", text, value)
         build = GaugeMetricFamily("attnd_build_info", "Always 1.", labels=["version", "device", "backend"])
-        if status:
-            build.add_metric([__version__, status.device, status.backend], 1)
+        if self._build:
+            build.add_metric(self._build, 1)
         yield build

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 import uvloop
 
-from attnd.codecs import CodecPool
-from attnd.engine.board import DRAINING, SUPERVISOR, Board
+from attnd.api.codec_pool import CodecPool
+from attnd.engine.board import DRAINING, Board
 from attnd.engine.heap import Heap, create_arena
 from attnd.engine.queue import Queue
 from attnd.engine.supervisor import Engine
@@ -48,8 +48,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     count = settings.workers or min(max(usable_cores() // 2, 1), 8)
     settings = replace(settings, replica=settings.replica or _default_replica(port), workers=count)
     queue = _create_queue(settings)
-    metrics, heap, codecs = Metrics(queue.board, SUPERVISOR), Heap(queue.arena), CodecPool(queue.arena)
-    engine = Engine(settings, queue, metrics)
+    metrics, heap, codecs = Metrics(queue), Heap(queue.arena), CodecPool(queue.arena)
+    engine = Engine(settings.device, queue, metrics, settings)
     workers = Workers(settings, queue, metrics, engine, codecs)
     address = f"[{host}]" if ":" in host else host
     log.info("listening on http://%s:%d as %s with --workers %d", address, port, settings.replica, count)

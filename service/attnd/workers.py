@@ -11,8 +11,8 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import NoReturn
 
+from attnd.api.codec_pool import CodecPool, Lender
 from attnd.api.messages import CONNECTION, ENGINE_LINK, Finish, Started, Welcome
-from attnd.codecs import CodecPool, Lender
 from attnd.engine.board import FIRST_WORKER, SEATS, now
 from attnd.engine.child import Child
 from attnd.engine.heap import Heap
@@ -71,7 +71,7 @@ class Workers:
             if failed_starts == MAX_FAILED_STARTS:
                 raise StartupError(f"a worker failed to start {failed_starts} times in a row: see the log")
             await asyncio.sleep(failed_starts / 2)
-            self._metrics.count_restart("worker")
+            self._metrics.worker_restarts.inc()
 
     def finish(self) -> None:
         """Lets each close its connections and exit."""

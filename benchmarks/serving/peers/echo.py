@@ -20,7 +20,7 @@ class Echo:
         size, arena = declared_size(dict(scope["headers"]), self._limit), self._queue.arena
         lease = self._queue.admit()
         try:
-            body = await receive_body(scope, receive, arena, lease, size, self._limit)
+            body = await receive_body(receive, arena, lease, size, self._limit, scope)
             answer = arena.view(body)[: int(scope["query_string"] or body.size)]
             headers = [(b"content-length", b"%d" % len(answer))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -36,7 +36,7 @@ def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
 
 
 async def receive_body(
-    scope: Scope, receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int
+    receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int, scope: Scope | None = None
 ) -> Block:
     block = lease.take(_ALIGNMENT + (min(limit, 64 << 10) if size is None else size))
     start = filled = 0
@@ -67,7 +67,7 @@ async def receive_body(
         if past_json and not safetensors.recognises(view):
             raise _too_much_json()
         is_worth_it = size and filled >= safetensors.PREFIX_BYTES and size - filled >= _DIRECT_BYTES
-        if is_worth_it and connection_of(scope).read_rest_into(scope, view[filled:size]):
+        if is_worth_it and scope and connection_of(scope).read_rest_into(scope, view[filled:size]):
             filled = cast(int, size)
     if not filled:
         raise unreadable("the body is empty, but must be JSON or safetensors that holds the tensors")

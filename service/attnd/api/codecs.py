@@ -31,9 +31,7 @@ class Codecs:
     async def ask(self, message: Borrow | Call) -> Any:
         answered = self._waiting[message.loan] = asyncio.get_running_loop().create_future()
         self._send(message)
-        if isinstance(outcome := pickle.loads(await answered), Exception):
-            raise outcome
-        return outcome
+        return unpack(await answered)
 
     def receive(self, outcome: Outcome) -> None:
         if not (answered := self._waiting.pop(outcome.loan)).done():
@@ -49,3 +47,9 @@ class Codec(NamedTuple):
     ) -> T:
         outcome: T = await self.codecs.ask(Call(self.loan, pickle.dumps((function, args, kwargs))))
         return outcome
+
+
+def unpack(pickled: bytes) -> Any:
+    if isinstance(outcome := pickle.loads(pickled), Exception):
+        raise outcome
+    return outcome

@@ -55,7 +55,7 @@ class ComputingEndpoint(ABC):
         size = declared_size(headers, limit)
         lease, connection = service.admit(scope), connection_of(scope)
         try:
-            body = await receive_body(scope, receive, self._arena, lease, size, limit)
+            body = await receive_body(receive, self._arena, lease, size, limit, scope)
             received = perf_counter()
             connection.listen()
 

@@ -32,5 +32,8 @@ class Connection:
 
 
 def connection_of(scope: Scope) -> Connection:
+    """Only `Protocol` reports a caller's leaving. Under another ASGI server its work runs to the end."""
+    if SCOPE_KEY not in scope:
+        scope[SCOPE_KEY] = Connection(lambda: None, lambda scope, room: False)
     connection: Connection = scope[SCOPE_KEY]
     return connection

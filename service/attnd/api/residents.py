@@ -11,7 +11,7 @@ async def upload(exchange: Exchange) -> None:
     service, lease, scope = exchange.service, exchange.lease, exchange.scope
     limit = service.settings.max_body_bytes
     size = declared_size(dict(scope["headers"]), limit)
-    body = await receive_body(exchange.scope, exchange.receive, service.queue.arena, lease, size, limit)
+    body = await receive_body(exchange.receive, service.queue.arena, lease, size, limit, exchange.scope)
     came: decode.Upload = await take_in(service, lease, body, scope["query_string"], decode.upload)
     await exchange.ask(KeepTensors({came.ids[name]: slot for name, slot in came.inputs.items()}))
     await exchange.answer(200, {"refs": came.ids})

@@ -15,7 +15,6 @@ from attnd.api.service import Service
 from attnd.engine.board import DRAINING
 from attnd.engine.queue import draining
 from attnd.errors import invalid, shown
-from attnd.metrics import Report
 from attnd.refusals import refused
 from attnd.wire import json_reader
 from attnd_kernels import InvalidRequest
@@ -71,7 +70,7 @@ def create_router(service: Service) -> APIRouter:
     async def metrics() -> Response:
         """Prometheus metrics."""
         return Response(
-            generate_latest(Report(service.queue.board, service.engine.status)),
+            generate_latest(service.metrics.registry),
             media_type=CONTENT_TYPE_LATEST,
         )
 

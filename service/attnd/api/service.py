@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import Scope
 
+from attnd.api.codec_pool import CodecPool
 from attnd.api.codecs import Codecs
 from attnd.api.connection import connection_of
 from attnd.api.spinner import Spinner
@@ -20,7 +21,7 @@ class Service:
     replica: str
     queue: Queue
     engine: EngineClient
-    codecs: Codecs
+    codecs: Codecs | CodecPool
     metrics: Metrics
     spinner: Spinner = field(default_factory=Spinner)
 

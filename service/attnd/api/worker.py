@@ -72,19 +72,20 @@ class Worker:
         match message:
             case Welcome(settings, seat, status):
                 queue = Queue(self._parent.arena, settings.max_queue_requests, settings.max_queue_bytes, seat)
-                engine, codecs = EngineClient(queue), Codecs(self._channel.send)
-                metrics = Metrics(queue.board, seat)
-                self._service = Service(settings, str(settings.replica), queue, engine, codecs, metrics)
+                engine, self._codecs = EngineClient(queue), Codecs(self._channel.send)
+                metrics = Metrics(queue)
+                self._service = Service(settings, str(settings.replica), queue, engine, self._codecs, metrics)
                 self._welcomed.set()
                 if status:
                     self._on_message(status)
             case Status():
                 self._service.engine.status = message
+                self._service.metrics.describe_build(message.device, message.backend)
                 self._service.spinner.seconds = spin_seconds_for(
                     self._service.settings.spin_seconds, message.device
                 )
             case Outcome():
-                self._service.codecs.receive(message)
+                self._codecs.receive(message)
             case Finish():
                 self._is_finishing = True
 

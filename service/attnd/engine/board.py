@@ -13,7 +13,7 @@ SUPERVISOR, ENGINE, FIRST_WORKER = 1, 2, 3  # seat 0 stands for nobody
 SERIES_BYTES = 320 << 10  # for each seat
 
 # What holds for the whole server.
-READY, DRAINING, SEATS_IN_USE, CACHE_BYTES, REFUSED_AT = range(5)
+READY, DRAINING, SEATS_IN_USE, CACHE_BYTES, CACHE_CAPACITY, REFUSED_AT = range(6)
 
 _ROWS = 5
 _ROW_BYTES = 8 * SEATS

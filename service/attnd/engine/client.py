@@ -62,11 +62,11 @@ class Submission(Generic[T]):
 
 
 class EngineClient:
-    """An order's slots must lie in its lease's blocks. One that is `eager` does not wait for readiness."""
+    """An order's slots must lie in its lease's blocks."""
 
-    def __init__(self, queue: Queue, eager: bool = False) -> None:
+    def __init__(self, queue: Queue) -> None:
         self.status: Status | None = None  # the latest, which may be from an engine that has died since
-        self._queue, self._eager = queue, eager
+        self._queue = queue
         self._link: Channel | None = None
         self._pending: dict[int, Submission[Any]] = {}
         self._unlinked = asyncio.Event()
@@ -81,8 +81,12 @@ class EngineClient:
             lambda: Channel(self._on_message, self._on_lost), sock=link
         )
 
+    @property
+    def ready(self) -> bool:
+        return bool(self._link and self._queue.board.server[READY])
+
     def require_ready(self) -> Status:
-        if not (self._link and self.status and (self._queue.board.server[READY] or self._eager)):
+        if not (self.status and self.ready):
             raise ServiceError("unavailable", "the engine is starting and ran nothing: try again shortly")
         return self.status
 
@@ -94,6 +98,7 @@ class EngineClient:
         outputs: dict[str, Slot],
         refs: Refs | None = None,
     ) -> Submission[Timing]:
+        self.require_ready()
         return self._send(lease, Order(self._ticket(), problem, inputs, outputs, problem.work, refs))
 
     def submit_cached(
@@ -106,6 +111,7 @@ class EngineClient:
         make_room: MakeRoom,
     ) -> Submission[Timing]:
         """`make_room` replaces `outputs` if they turn out to have other shapes, or raises ServiceError."""
+        self.require_ready()
         submission = self._send(lease, CacheOrder(self._ticket(), call, inputs, outputs, refs))
         submission.make_room = make_room
         return submission
@@ -121,15 +127,16 @@ class EngineClient:
     def submit_merge(
         self, lease: Lease, inputs: dict[str, Slot], outputs: dict[str, Slot], refs: Refs
     ) -> Submission[Timing]:
+        self.require_ready()
         return self._send(lease, MergeOrder(self._ticket(), inputs, outputs, refs))
 
     def ask(self, lease: Lease, command: Command) -> Submission[Any]:
         """The result is a `Description`, or None. A lease may ask many times."""
+        self.require_ready()
         return self._send(lease, CommandOrder(self._ticket(), command))
 
     def _ticket(self) -> int:
         """Not counted against the queue's bytes, so that a request can always undo what it began."""
-        self.require_ready()
         block = self._queue.allocator.allocate(TICKET_BYTES)
         if block is None:
             raise ServiceError("overloaded", "the queue's memory is full: try again shortly")

@@ -18,6 +18,7 @@ from attnd.engine.flat import Arrival
 from attnd.engine.messages import Forgotten, Status
 from attnd.engine.peers import Peer
 from attnd.engine.pool import Pool
+from attnd.engine.queue import Queue
 from attnd.engine.scheduler import Scheduler
 from attnd.metrics import Metrics
 from attnd.settings import spin_seconds_for
@@ -39,7 +40,7 @@ class Loop:
         self._leaving: list[Peer] = []  # gone, but some of their tasks may not have ended
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
-        metrics = Metrics(self._board, ENGINE)
+        metrics = Metrics(Queue(parent.arena, 0, 0, ENGINE))
         self._scheduler = Scheduler(
             self._dispatcher,
             parent.arena,

@@ -8,34 +8,38 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from attnd.engine import probe
-from attnd.engine.board import ENGINE, READY, SUPERVISOR
+from attnd.engine.board import CACHE_CAPACITY, ENGINE, READY, SUPERVISOR
 from attnd.engine.child import Child
-from attnd.engine.client import EngineClient
-from attnd.engine.messages import Forgotten, Refused, Status
+from attnd.engine.client import EngineClient, Submission, Timing
+from attnd.engine.messages import Forgotten, Order, Refused, Status
 from attnd.engine.queue import Lease, Queue
 from attnd.engine.vigil import MAX_FAILED_STARTS, Vigil
 from attnd.errors import StartupError
 from attnd.metrics import Metrics
 from attnd.settings import Settings
 
+__all__ = ["MAX_FAILED_STARTS", "Engine", "Submission", "Timing"]
+
 log = logging.getLogger(__name__)
 
 START_SECONDS = 900  # to compile the common kernels with few cores and no cache
 
 
-class Engine:
-    """`on_start` is called for each new engine, which needs its links; `on_status` for each report; and
+class Engine(EngineClient):
+    """It has a link of its own, through which it probes each new engine.
+
+    `on_start` is called for each new engine, which needs its links; `on_status` for each report; and
     `on_forgotten` with the seat of each link that has closed.
     """
 
-    def __init__(self, settings: Settings, queue: Queue, metrics: Metrics) -> None:
-        self.status: Status | None = None  # the latest, which may be from an engine that has died since
+    def __init__(self, device: str, queue: Queue, metrics: Metrics, settings: Settings | None = None) -> None:
+        super().__init__(queue)
         self.on_start: Callable[[], None] = lambda: None
         self.on_status: Callable[[Status], None] = lambda status: None
         self.on_forgotten: Callable[[int], None] = lambda seat: None
-        self._settings, self._queue, self._board, self._metrics = settings, queue, queue.board, metrics
+        self._device, self._settings = device, settings or Settings()
+        self._board, self._metrics = queue.board, metrics
         self._child: Child | None = None
-        self._client = EngineClient(queue, eager=True)
         self._links: dict[int, asyncio.Event] = {}  # by seat; set once the engine has forgotten it
         self._compiles = 0  # of the current process
         self._is_proven = False  # it has answered the probe
@@ -64,11 +68,11 @@ class Engine:
             if failed_starts == MAX_FAILED_STARTS:
                 raise StartupError(f"the engine failed to start {failed_starts} times in a row: see the log")
             await asyncio.sleep(failed_starts / 2)
-            self._metrics.count_restart("engine")
+            self._metrics.engine_restarts.inc()
 
     async def _run_one_process(self) -> None:
         # A restart must not turn `auto` from a lost GPU to the CPU.
-        device = self.status.device if self.status else self._settings.device
+        device = self.status.device if self.status else self._device
         self._board.open_seat(ENGINE)
         arguments = device, *map(json.dumps, (self._settings.cache_bytes, self._settings.spin_seconds))
         self._child = child = await Child.start("attnd.engine.main", self._queue.arena, *arguments)
@@ -78,7 +82,7 @@ class Engine:
         self.on_start()
         duties = [asyncio.create_task(self._watch(child))]
         try:
-            await self._client.connect(own_link)
+            await self.connect(own_link)
             while True:
                 match await child.receive():
                     case Status() as status:
@@ -117,7 +121,9 @@ class Engine:
                 lease = Lease(self._queue, bounded=False)  # stalled uploads must not fail a restart
                 try:
                     problem, inputs, outputs = probe.build(self._queue.arena, lease, dtype)
-                    await self._client.submit(lease, problem, inputs, outputs).result
+                    await self._send(
+                        lease, Order(self._ticket(), problem, inputs, outputs, problem.work)
+                    ).result
                     probe.verify(self._queue.arena, outputs)
                 finally:
                     lease.release()
@@ -129,8 +135,9 @@ class Engine:
             log.info("ready on %s (%s), back end %s", status.device, status.device_name, status.backend)
 
     def _note(self, status: Status) -> None:
-        self.status = self._client.status = status
+        self.status, self._board.server[CACHE_CAPACITY] = status, status.cache_bytes
+        self._metrics.describe_build(status.device, status.backend)
         if status.compiles > self._compiles:  # the compilers' threads report in any order
-            self._metrics.count_compiles(status.compiles - self._compiles)
+            self._metrics.kernel_compiles.inc(status.compiles - self._compiles)
             self._compiles = status.compiles
         self.on_status(status)

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import pickle
 from collections.abc import AsyncIterator, Callable
+from typing import Concatenate
 
+from attnd.api.codecs import P, T, unpack
 from attnd.api.messages import Borrow, Call, Outcome, Return
 from attnd.engine.arena import Arena
 from attnd.engine.child import Child
@@ -33,7 +35,13 @@ class Codec:
         if child is not None:
             await child.stop()
 
-    async def call(self, pickled: bytes) -> bytes:
+    async def call(
+        self, function: Callable[Concatenate[Arena, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        outcome: T = unpack(await self.call_pickled(pickle.dumps((function, args, kwargs))))
+        return outcome
+
+    async def call_pickled(self, pickled: bytes) -> bytes:
         try:
             child = await self.start()
             child.send(pickled)
@@ -95,5 +103,5 @@ class Lender:
         async with self._pool.acquire() as codec:
             self._send(Outcome(loan, pickle.dumps(None)))
             while isinstance(message := await self._loans[loan][0].get(), Call):
-                self._send(Outcome(loan, await codec.call(message.pickled)))
+                self._send(Outcome(loan, await codec.call_pickled(message.pickled)))
         del self._loans[loan]
