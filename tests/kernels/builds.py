@@ -33,3 +33,9 @@ def assembler_log(ptx):
         command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", source]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
+
+
+def cache_keys(backend_class):
+    """Of the kernels of its common variants."""
+    backend = backend_class(torch.device("cpu"))
+    return [backend.kernels(variant)[0].cache_key() for variant in backend.common_variants()]

@@ -135,3 +135,10 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
     assert max(kernel.shared_bytes, merge.shared_bytes) <= SHARED_BYTES[80]
     assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx
     assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"
+
+
+@pytest.mark.parametrize("backend_class", [HopperBackend, PortableBackend, DecodeBackend])
+def test_a_kernel_has_the_same_name_on_disk_in_every_process(compiler, backend_class):
+    keys = compiler(builds.cache_keys, backend_class)
+    assert keys == builds.cache_keys(backend_class)
+    assert len(set(keys)) == len(keys)

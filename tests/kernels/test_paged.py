@@ -126,7 +126,8 @@ def test_a_step_is_the_same_alone_and_among_others(target):
 def test_slices(target, monkeypatch):
     monkeypatch.setattr(cpu_backend, "BUDGET", 1 << 12)
     rows, lengths = (1, [330, 200, 9, 9, 9, 9]) if target is DECODE else (130, [130, 70])
-    lengths = lengths if target.device == "cpu" else [*lengths * 20, 9000]
+    if target.device == "cuda":  # enough tiles for several rounds
+        lengths = lengths * 60 + [9000] * (target is DECODE)
     request = step(Draw(7, target.device), lengths, rows, dtype=target.dtypes[-1]) | {"mask": "b"}
     assert_accurate(OverPages(target, slices=3), request)
 

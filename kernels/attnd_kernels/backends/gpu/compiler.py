@@ -38,10 +38,19 @@ class Kernel:
         signature = self._signature | dict.fromkeys(self._constants, "constexpr")
         absent = {name: None for name, kind in self._signature.items() if kind == "constexpr"}
         ast = source(self._function, signature, absent | self._constants)
-        # Triton's cache key misses constants that a kernel reads from a module, such as `table`'s.
-        key = hashlib.sha256((ast.hash() + _source_digest()).encode()).hexdigest()
-        ast.hash = lambda: key
+        ast.hash = self.cache_key
         return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
+
+    def cache_key(self) -> str:
+        """Its name in the cache on disk.
+
+        Triton's own misses the constants that a kernel reads from a module, such as `table`'s. It also
+        changes with the order in which kernels that share functions are first hashed, so that a restart would
+        compile them again.
+        """
+        function = self._function.fn
+        named = function.__module__, function.__name__, self._signature, self._constants, _source_digest()
+        return hashlib.sha256(repr(named).encode()).hexdigest()
 
     def load(self, device: torch.device) -> None:
         if INTERPRETED or self._binary:
