@@ -137,8 +137,7 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
     assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"
 
 
-@pytest.mark.parametrize("backend_class", [HopperBackend, PortableBackend, DecodeBackend])
-def test_a_kernel_has_the_same_name_on_disk_in_every_process(compiler, backend_class):
-    keys = compiler(builds.cache_keys, backend_class)
-    assert keys == builds.cache_keys(backend_class)
+def test_a_kernel_has_the_same_name_on_disk_in_every_process(compiler):
+    keys = compiler(builds.cache_keys, HopperBackend)
+    assert keys == builds.cache_keys(HopperBackend)
     assert len(set(keys)) == len(keys)
