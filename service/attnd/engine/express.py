@@ -133,7 +133,7 @@ class Express:
         steps = [step for lane in lanes for step in lane.waiting]
         flops = sum([lane.pairs * lane.kind.job.problem.pair_flops for lane in lanes])
         try:
-            seconds = self._runner.timed(partial(self._dispatcher.run, jobs)).kernel_seconds
+            seconds = self._runner.timed_when_idle(partial(self._dispatcher.run, jobs))
         except Exception as error:
             self._runner.exit_if_poisoned()
             log.warning("running %d steps again, one by one, after %r", len(steps), error)

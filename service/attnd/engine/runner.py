@@ -90,6 +90,15 @@ class Runner:
             copied.wait()
         return Ran(launched.seconds_since(start), copied.seconds_since(launched))
 
+    def timed_when_idle(self, launch: Callable[[], object]) -> float:
+        """As `timed`, with fewer calls to the driver: on an idle stream the host's clock says the same."""
+        began = time.perf_counter()
+        launch()
+        if self._events:
+            self._events[0].record(self._stream)
+            self._events[0].wait()
+        return time.perf_counter() - began
+
     def exit_if_poisoned(self) -> None:
         """After a CUDA fault every later call fails too, and only a new process recovers."""
         if self._events:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import NamedTuple, cast
 
 import torch
@@ -23,6 +24,7 @@ from attnd_kernels.views import like_scores
 
 _SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
 _ENTRY_BYTES = 4 * records.ENTRY_FIELDS
+KEPT_FLOATS = 1 << 20
 
 
 class DecodeVariant(NamedTuple):
@@ -54,6 +56,10 @@ class Launch(NamedTuple):
 
 class DecodeBackend(CompiledBackend[DecodeVariant]):
     name = "decode"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._kept: dict[tuple[int, int], torch.Tensor] = {}  # by stream and thread
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         if "k" in inputs:
@@ -130,7 +136,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         scratch, partial = None, 0
         if plan.scratch_rows:
             floats = plan.scratch_rows * (variant.width + 2)
-            scratch = torch.empty(floats, dtype=torch.float32, device=self._device)
+            scratch = self._new_scratch(floats) if lasting else self._scratch_for_one_launch(floats)
             partial = scratch.data_ptr()
         return Launch(
             variant,
@@ -151,6 +157,17 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             kernel.launch(count, stream, launch.work, launch.scratch, first)
         if launch.merge_count and count == left:
             merger.launch(launch.merge_count, stream, launch.merges, launch.scratch)
+
+    def _scratch_for_one_launch(self, floats: int) -> torch.Tensor:
+        """A small one is kept: the stream runs each merge before the next launch."""
+        if floats > KEPT_FLOATS:
+            return self._new_scratch(floats)
+        if (key := (self._stream(), get_ident())) not in self._kept:
+            self._kept[key] = self._new_scratch(KEPT_FLOATS)
+        return self._kept[key]
+
+    def _new_scratch(self, floats: int) -> torch.Tensor:
+        return torch.empty(floats, dtype=torch.float32, device=self._device)
 
     def _variant(self, problem: Problem, inputs: Tensors) -> DecodeVariant:
         width = next(width for width in WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))

@@ -63,24 +63,18 @@ class Kernel:
             with _driver_lock, torch.cuda.device(device):
                 torch.cuda.current_stream().query()  # gives a new thread its CUDA context
                 binary._init_handles()
-            self._binary = binary
+            # Triton's launcher, less its wrapper, which is for scratch memory and hooks that we do not use.
+            launcher, no_scratch, no_hooks = binary.run, (None, None), (None, None, None)
+            assert not (launcher.global_scratch_size or launcher.profile_scratch_size)
+            flags = launcher.launch_cooperative_grid, launcher.launch_pdl
+            self._before = binary.function, *flags, *no_scratch, binary.packed_metadata, *no_hooks
+            self._start, self._binary = launcher.launch, binary
 
     def launch(self, programs: int, stream: int, *arguments: Any) -> None:
         if INTERPRETED:
             self._function[(programs,)](*arguments, **self._constants)
             return
-        binary = self._binary
-        no_hooks = None, None, None
-        grid = programs, 1, 1
-        binary.run(
-            *grid,
-            stream,
-            binary.function,
-            binary.packed_metadata,
-            *no_hooks,
-            *arguments,
-            *self._constants.values(),
-        )
+        self._start(programs, 1, 1, stream, *self._before, *arguments, *self._constants.values())
 
 
 def current_stream(device: torch.device) -> int:

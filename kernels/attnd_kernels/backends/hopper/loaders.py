@@ -77,8 +77,11 @@ def _find_keys(work: Work, operand: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _load_key_tile(ring: Ring, n: gl.tensor, source: gl.tuple, keys: gl.tuple, key: gl.tensor) -> None:
     start, stride, length, pages = keys
-    page, row = wk.find_key(pages, key, key < length)
-    _load(ring, n, source, start + page + row * stride, stride, length - key, 0)
+    address = start + key * stride
+    if pages[1]:  # a branch, since a loader's instructions take turns with those of the computing warps
+        page, row = wk.find_key((pages[0], True), key, key < length)
+        address = start + page + row * stride
+    _load(ring, n, source, address, stride, length - key, 0)
 
 
 @gluon.jit
