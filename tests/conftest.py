@@ -14,7 +14,23 @@ if "PYTEST_XDIST_WORKER_COUNT" in os.environ:  # the workers share the cores
     torch.set_num_threads(max(torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), 1))
 
 
+# Files that take long go first, so that parallel runs end together.
+LONG = [
+    "compile",
+    "generation",
+    "soak",
+    "hangs",
+    "extremes",
+    "schemathesis",
+    "export",
+    "lifecycle",
+    "faults",
+    "cache_model",
+]
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG)
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

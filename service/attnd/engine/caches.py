@@ -118,6 +118,17 @@ class Caches:
             self._deadlines = [entry for entry in self._deadlines if entry[1] in self._all]
             heapq.heapify(self._deadlines)
 
+    def cut(self, cache: Cache, length: int) -> None:
+        """Every layer, to at most that length."""
+        if not length:
+            self._pool.release([layer.holding for layer in cache.layers.values()])
+            cache.layers.clear()
+        for layer in cache.layers.values():
+            if layer.length > length:
+                layer.length, layer.last_start = length, None
+                if pages_for(length) < len(layer.holding.table):
+                    self._pool.shorten(layer.holding, pages_for(length), _table_bytes(length))
+
     def set_ttl(self, cache: Cache, ttl_seconds: float) -> None:
         cache.ttl_seconds = ttl_seconds
         heapq.heappush(self._deadlines, (cache.used + ttl_seconds, cache.id))
@@ -169,8 +180,9 @@ class Caches:
             if not places and len(old) == pages_for(change.stop):
                 drafts.append(Draft(change, None))
                 continue
-            table = np.resize(old, pages_for(change.stop))
-            table[places], table[len(old) :] = pages[: len(places)], pages[len(places) :]
+            table = np.concatenate([old[: pages_for(change.stop)], pages[len(places) :]])
+            if places:
+                table[places] = pages[: len(places)]
             drafts.append(Draft(change, pool.hold(table, units, charge)))
             if places and places[0] * PAGE_TOKENS < change.start:
                 copies.append((pool.block(pages.item(0), units), pool.block(old.item(places[0]), units)))
@@ -184,11 +196,8 @@ class Caches:
             if holding:
                 if index in cache.layers:
                     replaced.append(cache.layers.pop(index).holding)
-                if not stop:
-                    replaced.append(holding)
-                    continue
                 cache.layers[index] = Layer(holding, stop)
-            if start < stop or stop != cache.length(index):
+            if start < stop:
                 layer = cache.layers[index]
                 layer.length, layer.last_start = stop, start if is_append else None
         if replaced:

@@ -39,6 +39,11 @@ class Child:
         """Runs `module`, which must call `Parent()` first."""
         ours, theirs = socket.socketpair()
         handoff, their_handoff = socket.socketpair()
+        variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        if module.startswith(
+            "attnd.api"
+        ):  # NumPy would start a thread for each core, and they multiply nothing
+            variables["OPENBLAS_NUM_THREADS"] = "1"
         with theirs:
             descriptors = theirs.fileno(), their_handoff.fileno(), arena.fd
             reader, writer = await asyncio.open_unix_connection(sock=ours)
@@ -46,7 +51,7 @@ class Child:
                 [sys.executable, "-P", "-m", module, *map(str, descriptors), *arguments],
                 pass_fds=descriptors,
                 stdin=subprocess.PIPE,  # never written: its end tells the child that the parent is gone
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | variables,
                 process_group=0,  # Ctrl-C is for the parent, which first finishes the admitted requests
             )
         return cls(process, reader, writer, handoff, their_handoff)

@@ -13,6 +13,9 @@ class Holes:
 
     def take(self, units: int, count: int) -> Ints | None:
         """The starts of `count` blocks, lowest first; or None if the holes are too small for them."""
+        if len(self.starts) and (stop := self.starts.item(0) + units * count) < self.stops.item(0):
+            start, self.starts[0] = self.starts.item(0), stop
+            return np.arange(start, stop, units)
         fitting = (self.stops - self.starts) // units
         ends = fitting.cumsum()
         if not len(ends) or ends[-1] < count:

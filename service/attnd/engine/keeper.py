@@ -77,6 +77,9 @@ class Keeper:
                 )
         moving = [token for place, token in enumerate(keep, length) if token != place]
         stop = length + len(keep)
+        if not moving:
+            self._caches.cut(cache, stop)
+            return
         changes = [
             Change(cache, index, stop - len(moving), stop)
             for index, layer in cache.layers.items()

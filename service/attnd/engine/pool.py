@@ -68,6 +68,12 @@ class Pool:
         if holdings:
             self._holes.give_back(np.concatenate(starts), np.concatenate(stops))
 
+    def shorten(self, holding: Holding, blocks: int, charge: int) -> None:
+        tail = Holding(holding.table[blocks:], holding.units, holding.charge - charge)
+        holding.table, holding.charge = holding.table[:blocks].copy(), charge
+        self._holdings.add(tail)
+        self.release([tail])
+
     def count(self, size: int) -> None:
         self.used += size
         self._post(self.used)
