@@ -76,6 +76,5 @@ def fork(rig: Rig) -> Iterator[Row]:
 
 
 def _cache_bytes(target: Target) -> float:
-    time.sleep(0.3)  # the engine's figure may reach the HTTP process after its answer
     families = text_string_to_metric_families(target.call(Request(path="/metrics", method="GET")).decode())
     return sum(s.value for family in families for s in family.samples if s.name == "attnd_cache_bytes")

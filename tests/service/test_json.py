@@ -19,6 +19,7 @@ from tests.service.harness import (
     expected,
     random_qkv,
     tensors_of,
+    wait_until,
 )
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
@@ -267,3 +268,14 @@ def test_health_answers_while_a_large_body_is_parsed(server):
     assert_answer(answer.result(), out=[[0] * 64])
     decode_seconds = float(answer.result().headers["server-timing"].split(", ")[1].partition("=")[2]) / 1000
     assert max(waits) < decode_seconds / 2
+
+
+def test_a_codec_gives_its_memory_back_once_it_is_idle(server):
+    def held():
+        return sum(codec.memory_info().rss - codec.memory_info().shared for codec in server.children("codec"))
+
+    zeros = [[[[0.5] * 64] * 2000] * 8]
+    body = json.dumps({"q": [[[[0.5] * 64]] * 8], "k": zeros, "v": zeros}).encode()
+    assert server.post(body).status_code == 200
+    warm = held()
+    wait_until(lambda: held() < warm - 2 * len(body))

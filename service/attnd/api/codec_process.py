@@ -3,8 +3,10 @@
 import importlib
 import os
 import pickle
+import select
 import traceback
 
+from attnd.api.warm_heap import IDLE_SECONDS, WarmHeap
 from attnd.engine.arena import Arena
 from attnd.engine.child import Parent
 from attnd.errors import ServiceError
@@ -15,9 +17,12 @@ def main() -> None:
     os.nice(5)  # when cores are short, health checks and small requests go first
     for module in ("attnd.api.decode", "attnd.api.encode"):
         importlib.import_module(module)  # now, not during the first call
+    heap = WarmHeap()
     while True:
         for pickled in parent.receive():
             parent.send(pickle.dumps(_outcome(parent.arena, pickled)))
+        if not select.select([parent.socket], [], [], IDLE_SECONDS)[0]:
+            heap.cool()
 
 
 def _outcome(arena: Arena, pickled: bytes) -> object:

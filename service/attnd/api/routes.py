@@ -55,7 +55,7 @@ def create_router(service: Service) -> APIRouter:
 
     @router.get("/health/live")
     async def live() -> Health:
-        """The HTTP process answers."""
+        """A worker answers."""
         return Health()
 
     @router.get("/health/ready", openapi_extra=openapi.errors("unavailable"))

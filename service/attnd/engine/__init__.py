@@ -1,1 +1,1 @@
-"""The engine process, and the HTTP process's side of it. Only `loop`, `runner` and `devices` import torch."""
+"""The engine process, and what the other processes share with it or use to reach it."""

@@ -1,4 +1,4 @@
-"""What the HTTP process and the engine say to each other. Tensors are named by their place in the arena.
+"""What an HTTP worker and the engine say to each other. Tensors are named by their place in the arena.
 
 The engine answers each order with exactly one `Finished`, `Done` or `Failed`.
 """
@@ -12,7 +12,7 @@ from attnd.errors import ServiceError
 from attnd_kernels.spec.problem import Problem, TensorInfo
 
 # A ticket is some flags in the arena, so that they can be read while the other side is busy or dead.
-ABANDONED = 0  # set by the HTTP process: nobody waits for the answer
+ABANDONED = 0  # set by the worker: nobody waits for the answer
 LAUNCHED = 1  # set by the engine just before the launch
 COMMITTING = 2  # set by the engine just before it changes a cache; see `tickets`
 REQUEST_ID = 3  # after the flags, and ended by a 0: for the engine's log

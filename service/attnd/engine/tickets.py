@@ -1,7 +1,7 @@
 """Settles, across processes and with no wait, whether a caller gives up or its change to a cache stands.
 
 Each side sets its own flag and then reads the other's, so at least one sees both. If the engine does, it
-undoes the change. If the HTTP process does, it waits for the engine's answer. An error is thus never the
+undoes the change. If the worker does, it waits for the engine's answer. An error is thus never the
 answer to a change that was made.
 """
 
