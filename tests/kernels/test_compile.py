@@ -59,6 +59,11 @@ def compiler():
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
+def every_other_slow(cases):
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*case, marks=[] if n % 2 else [pytest.mark.slow]) for n, case in enumerate(cases)]
+
+
 def tile_bytes(config):
     qk, v = sum(config.qk_widths), sum(config.v_widths)
     by_row = config.rows * (config.q_slots * qk + config.staged * v)
@@ -71,7 +76,7 @@ def matrix_instructions(ptx):
     return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", ptx))
 
 
-@pytest.mark.parametrize("name", HOPPER_VARIANTS)
+@pytest.mark.parametrize("name", every_other_slow(HOPPER_VARIANTS))
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)
@@ -102,7 +107,7 @@ def test_every_hopper_configuration_fits():
         assert tile_bytes(config) + BARRIER_BYTES <= SHARED_BYTES[90], request
 
 
-@pytest.mark.parametrize(("capability", "dtype", "width", "rich"), PORTABLE_VARIANTS)
+@pytest.mark.parametrize(("capability", "dtype", "width", "rich"), every_other_slow(PORTABLE_VARIANTS))
 def test_portable(compiler, capability, dtype, width, rich):
     variant = PortableVariant(dtype, width, rich)
     kernel, *others = compiler(builds.build, PortableBackend, variant, capability)
@@ -121,13 +126,15 @@ def test_portable(compiler, capability, dtype, width, rich):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "width", "rich", "rows"),
-    [
-        (90, "bfloat16", 128, False, 4),
-        (80, "float16", 64, True, 4),
-        (80, "bfloat16", 128, True, 4),
-        (80, "bfloat16", 256, True, 4),
-        (80, "float32", 128, False, 1),
-    ],
+    every_other_slow(
+        [
+            (80, "float16", 64, True, 4),
+            (90, "bfloat16", 128, False, 4),
+            (80, "bfloat16", 128, True, 4),
+            (80, "bfloat16", 256, True, 4),
+            (80, "float32", 128, False, 1),
+        ]
+    ),
 )
 def test_decode(compiler, capability, dtype, width, rich, rows):
     variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows))

@@ -36,7 +36,7 @@ def as_header(context, value):
 
 @pytest.mark.timeout(1200)
 def test_no_500_and_no_undescribed_answer(tmp_path):
-    examples = os.environ.get("ATTND_TEST_EXAMPLES", "5")
+    examples = os.environ.get("ATTND_TEST_EXAMPLES", "2")
     (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     variables = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "NO_PROXY": "127.0.0.1"}

@@ -139,6 +139,7 @@ def test_stalled_callers_are_cut_off_and_steady_ones_are_not(fragile):
 def test_a_stalled_upload_cannot_keep_the_whole_queue(fragile):
     server, _ = fragile
     with server.open_request(bytes(100_000), declared=500_000_000) as hog:
+        wait_until(lambda: server.metric("attnd_queue_bytes") >= 500_000_000)
         # It is not silent for long enough to count as stalled on a calm server.
         refused = 0
         while (response := server.post(GOOD)).status_code == 429:
