@@ -40,7 +40,7 @@ class Contexts:
         random.Random(0).shuffle(starts)
         tables = [np.array([starts.pop() for _ in range(pages_for(n))], np.int32) for n in lengths]
         infos = {name: _info(getattr(self, name)) for name in "qkv"}
-        tokens = NewTokens.of(pages, check(infos, layout="bshd"), self.k, self.v)
+        tokens = NewTokens(pages, check(infos, layout="bshd"), self.k, self.v)
         self.dispatcher.append([Append(tokens, n, tables[n], 0, lengths[n]) for n in range(batch)])
         self.paged = Paged(pages, tables)
 

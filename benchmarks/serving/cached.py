@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import orjson
-from prometheus_client.parser import text_string_to_metric_families
 
 from attnd.bench import caches, workloads
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.target import BenchError, Request
 from benchmarks.serving.rig import LLAMA, Rig, Row, echoed, faster, mb, ms, per_second
+from benchmarks.serving.servers import metrics
 
 TOKEN_BYTES = 2 * LLAMA.key * LLAMA.size * 2
 FORKS = 9
@@ -57,7 +57,7 @@ def fork(rig: Rig) -> Iterator[Row]:
         caches.filled(target, LLAMA, tokens, 1) as (cache,),
         contextlib.ExitStack() as forks,
     ):
-        before = _cache_bytes(target)
+        before = metrics(target)["attnd_cache_bytes"]
         if before < tokens * TOKEN_BYTES:
             raise BenchError(f"attnd_cache_bytes is {before:.0f}, which is less than the cache holds")
         for _ in range(FORKS):
@@ -66,15 +66,10 @@ def fork(rig: Rig) -> Iterator[Row]:
             times.append(time.perf_counter() - began)
             copy = replace(cache, id=orjson.loads(answer)["id"])
             forks.callback(copy.delete, target)
-        growth = (_cache_bytes(target) - before) / FORKS
+        growth = (metrics(target)["attnd_cache_bytes"] - before) / FORKS
         request = caches.steps(LLAMA, [copy])[0][0]
         if request.check and (wrong := request.check(target.call(request))):
             raise BenchError(f"a fork gave a wrong answer: {wrong}")
     case, figure = f"A fork of {tokens:,} tokens", f"{growth:,.0f} bytes more than {mb(before)}"
     met = growth < PAGE_TOKENS * TOKEN_BYTES
     yield Row(case, ms(statistics.median(times)), "", figure, "no page copied", met)
-
-
-def _cache_bytes(target: Target) -> float:
-    families = text_string_to_metric_families(target.call(Request(path="/metrics", method="GET")).decode())
-    return sum(s.value for family in families for s in family.samples if s.name == "attnd_cache_bytes")

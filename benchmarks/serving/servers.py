@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
@@ -102,6 +103,16 @@ class Server:
             return []
         root = psutil.Process(self._process.pid)
         return [root, *root.children(recursive=True)]
+
+
+def metrics(target: Target) -> Counter[str]:
+    """Each name's sum over its labels."""
+    sums: Counter[str] = Counter()
+    for line in target.call(Request(path="/metrics", method="GET")).decode().splitlines():
+        if not line.startswith("#"):
+            series, _, value = line.rpartition(" ")
+            sums[series.partition("{")[0]] += int(float(value))
+    return sums
 
 
 def wait_ready(servers: Sequence[Server], seconds: float) -> None:

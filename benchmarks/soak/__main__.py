@@ -12,7 +12,7 @@ import orjson
 import torch
 
 from attnd.bench.target import Request, Target
-from benchmarks.serving.servers import PORT, Server, wait_ready
+from benchmarks.serving.servers import PORT, Server, metrics, wait_ready
 from benchmarks.soak import gauges, stateful, stateless
 from benchmarks.soak.caller import Caller
 
@@ -89,7 +89,7 @@ def _left_behind(target: Target) -> list[str]:
     names = "cache_bytes", "queue_bytes", "queue_requests", "engine_restarts_total", "worker_restarts_total"
     deadline = time.monotonic() + SETTLE_SECONDS
     while True:
-        found = gauges.metrics(target)
+        found = metrics(target)
         faults = [f"attnd_{name} ends at {value}" for name in names if (value := found[f"attnd_{name}"])]
         if not faults or time.monotonic() > deadline:
             return faults

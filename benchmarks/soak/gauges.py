@@ -3,13 +3,13 @@
 import contextlib
 import math
 import subprocess
-from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 
 import psutil
 
-from attnd.bench.target import Request, Target
+from attnd.bench.target import Target
+from benchmarks.serving.servers import metrics
 
 Sample = dict[str, float]
 
@@ -32,16 +32,6 @@ def take_sample(target: Target, on_gpu: bool) -> Sample:
             sample["threads"] += process.num_threads()
     sample |= _gpu_memory({process.pid for process in processes}) if on_gpu else {}
     return sample | {f"{name}, MB": found[name] / MB for name in ("attnd_cache_bytes", "attnd_queue_bytes")}
-
-
-def metrics(target: Target) -> Counter[str]:
-    """Each name's sum over its labels."""
-    sums: Counter[str] = Counter()
-    for line in target.call(Request(path="/metrics", method="GET")).decode().splitlines():
-        if not line.startswith("#"):
-            series, _, value = line.rpartition(" ")
-            sums[series.partition("{")[0]] += int(float(value))
-    return sums
 
 
 def report_growth(samples: Sequence[Sample]) -> list[str]:

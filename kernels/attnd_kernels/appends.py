@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnd_kernels.backends.gpu.operands import Operand, vector_rows
+from attnd_kernels.backends.gpu.operands import vector_rows
 from attnd_kernels.pages import PARTS, Pages, PageTable, Part, as_bits
 from attnd_kernels.spec.problem import Problem
 
@@ -14,14 +14,11 @@ from attnd_kernels.spec.problem import Problem
 class NewTokens:
     """A request's k and v."""
 
-    def __init__(self, pages: Pages, k: Operand, v: Operand) -> None:
-        """Their rows are as long as those of the pages."""
-        self.pages, self.k, self.v = pages, k, v
-        self.addresses = k.tensor.data_ptr(), v.tensor.data_ptr()
-
-    @classmethod
-    def of(cls, pages: Pages, problem: Problem, k: torch.Tensor, v: torch.Tensor) -> "NewTokens":
-        return cls(pages, vector_rows(k, problem.layout), vector_rows(v, problem.v_layout))
+    def __init__(self, pages: Pages, problem: Problem, k: torch.Tensor, v: torch.Tensor) -> None:
+        self.pages = pages
+        # Their rows become as long as those of the pages.
+        self.k, self.v = vector_rows(k, problem.layout), vector_rows(v, problem.v_layout)
+        self.addresses = self.k.tensor.data_ptr(), self.v.tensor.data_ptr()
 
     def sequence(self, part: Part, index: int, count: int) -> torch.Tensor:
         """`[count, heads, head size]`."""

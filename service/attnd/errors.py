@@ -64,6 +64,10 @@ def too_large(message: str) -> ServiceError:
     return ServiceError("too_large", message)
 
 
+def too_much_work(flops: int, limit: int) -> ServiceError:
+    return too_large(f"the request takes {flops} flops, but --max-flops is {limit}: split it")
+
+
 def cache_not_found(ids: list[str]) -> ServiceError:
     cause = "it was deleted, stood idle past its ttl_seconds, or was lost in a restart"
     return ServiceError("cache_not_found", f"there is no cache {_first(ids)}: {cause}", ids=ids)

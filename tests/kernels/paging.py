@@ -28,7 +28,7 @@ def paged_job(target, request, masked_from=None):
     random.Random(0).shuffle(starts)
     tables = [np.array([starts.pop() for _ in range(pages_for(n))], np.int32) for n in lengths]
 
-    dispatcher, tokens = dispatcher_for(k.device), NewTokens.of(pages, problem, k, v)
+    dispatcher, tokens = dispatcher_for(k.device), NewTokens(pages, problem, k, v)
     firsts = np.cumsum([0, *lengths]).tolist() if problem.packed else range(problem.batch)
     appends = [Append(tokens, *one, 0, n) for *one, n in zip(firsts, tables, lengths, strict=False)]
     (Appender(k.device) if target.interpreted and sum(lengths) < 400 else dispatcher.append)(appends)

@@ -10,15 +10,18 @@ from tests.service.faults import faulty_server, gated  # noqa: E402
 from tests.service.harness import Server  # noqa: E402
 
 
+def assert_no_faults(running):
+    assert running.metric("attnd_engine_restarts_total") == 0
+    assert running.metric("attnd_requests_total", status="500") == 0
+
+
 @pytest.fixture(scope="session")
 def server():
     """On the GPU if there is one. Tests leave it idle and ready."""
     with Server() as running:
         yield running
-        assert running.metric("attnd_engine_restarts_total") == 0
-        assert running.metric("attnd_requests_total", status="500") == 0
-        running.wait_queued(0)
-        assert running.metric("attnd_queue_bytes") == 0
+        assert_no_faults(running)
+        running.wait_idle()
 
 
 @pytest.fixture(scope="session")
@@ -32,10 +35,8 @@ def cramped():
     limits = ["--cache-bytes", str(1 << 20), "--max-body-bytes", "4e6", "--max-flops", "2e9"]
     with Server("--replica", "cramped", *limits) as running:
         yield running
-        assert running.metric("attnd_engine_restarts_total") == 0
-        assert running.metric("attnd_requests_total", status="500") == 0
-        running.wait_queued(0)
-        assert running.metric("attnd_queue_bytes") == 0
+        assert_no_faults(running)
+        running.wait_idle()
 
 
 @pytest.fixture(scope="session")
@@ -44,8 +45,7 @@ def shared_fragile(tmp_path_factory):
     flags = ["--stall-seconds", "3", "--max-queue-requests", "16", "--max-queue-bytes", "4e8"]
     with faulty_server(folder, *flags, keep_alive=False) as running:
         yield running, folder
-        assert running.metric("attnd_engine_restarts_total") == 0
-        assert running.metric("attnd_requests_total", status="500") == 0
+        assert_no_faults(running)
         assert "Traceback" not in running.log()
 
 

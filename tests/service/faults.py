@@ -4,11 +4,9 @@ import contextlib
 import functools
 import http.client
 import json
-import os
 import threading
 import time
 from collections import Counter
-from pathlib import Path
 
 import torch
 
@@ -22,6 +20,7 @@ from tests.service.harness import (
     expected,
     pack,
     ports_of_callers,
+    python_path,
     random_qkv,
     read_answer,
     read_to_end,
@@ -66,8 +65,7 @@ def assert_echoed(response, v):
 
 
 def faulty_server(folder, *flags, **keywords):
-    paths = [str(Path(__file__).with_name("faulty_engine")), os.environ.get("PYTHONPATH")]
-    return Server(*flags, PYTHONPATH=os.pathsep.join(filter(None, paths)), FAULTS=str(folder), **keywords)
+    return Server(*flags, PYTHONPATH=python_path("faulty_engine"), FAULTS=str(folder), **keywords)
 
 
 @contextlib.contextmanager

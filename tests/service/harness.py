@@ -49,6 +49,12 @@ def environment(**extra):
     )
 
 
+def python_path(folder):
+    """A server's PYTHONPATH, with which it runs the `sitecustomize` in that folder beside the tests."""
+    paths = str(Path(__file__).with_name(folder)), os.environ.get("PYTHONPATH")
+    return os.pathsep.join(filter(None, paths))
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -1,11 +1,9 @@
 """The API key, the flags, and what the log holds."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -21,6 +19,7 @@ from tests.service.harness import (
     assert_error,
     environment,
     pack,
+    python_path,
     read_answer,
     wait_until,
 )
@@ -33,9 +32,8 @@ OPEN = {"/health/live", "/health/ready", "/metrics"}
 def guarded(tmp_path_factory):
     file = tmp_path_factory.mktemp("key") / "key.txt"
     file.write_text(f"{KEY}\r\n", encoding="utf-8-sig")
-    paths = [str(Path(__file__).with_name("altered_server")), os.environ.get("PYTHONPATH")]
     flags = ["--api-key-file", str(file), "--log-level", "debug", "--device", "cpu"]
-    with Server(*flags, PYTHONPATH=os.pathsep.join(filter(None, paths))) as server:
+    with Server(*flags, PYTHONPATH=python_path("altered_server")) as server:
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
 

@@ -1,13 +1,10 @@
 """Single steps, which a GPU's engine runs at once and in place. With no GPU, the interpreter stands in."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.service.caches import Pool, Step, assert_intact
-from tests.service.harness import Server, assert_error, tensors_of
+from tests.service.harness import Server, assert_error, python_path, tensors_of
 
 SMALL = {"kv_heads": 1, "head_dim": 16, "v_head_dim": 16}
 
@@ -17,8 +14,7 @@ def decoding(request):
     if torch.cuda.is_available():
         yield request.getfixturevalue("server")
         return
-    paths = [str(Path(__file__).with_name("interpreted_engine")), os.environ.get("PYTHONPATH")]
-    with Server(PYTHONPATH=os.pathsep.join(filter(None, paths))) as server:
+    with Server(PYTHONPATH=python_path("interpreted_engine")) as server:
         yield server
 
 

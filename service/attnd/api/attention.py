@@ -13,7 +13,7 @@ from attnd.engine.arena import Block
 from attnd.engine.client import Submission, Timing
 from attnd.engine.messages import CacheCall
 from attnd.engine.queue import Lease
-from attnd.errors import too_large
+from attnd.errors import too_much_work
 from attnd.wire import json_reader
 from attnd.wire.safetensors import MEDIA_TYPE as BINARY
 
@@ -50,7 +50,7 @@ class AttentionEndpoint(ComputingEndpoint):
         if isinstance(job.problem, Step):
             cache_ids.require_local(self._service.replica, job.problem.caches)
         elif job.work > (limit := self._max_work(job.problem.dtype)):
-            raise too_large(f"the request takes {job.work} flops, but --max-flops is {limit}: split it")
+            raise too_much_work(job.work, limit)
         return job
 
     def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]:

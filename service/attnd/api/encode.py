@@ -19,6 +19,19 @@ class Layout(NamedTuple):
     entries: dict[str, safetensors.Entry]  # in the order that JSON lists them
     size: int
 
+    @property
+    def padding(self) -> int:
+        """Before the file. With `out` aligned, a kernel can write it in place."""
+        return -(len(self.header) + self.entries["out"].start) % 16
+
+    def slots(self, offset: int) -> dict[str, Slot]:
+        """Where the outputs lie if the file starts there."""
+        data = offset + len(self.header)
+        return {
+            name: Slot(data + start, stop - start, shape, dtype)
+            for name, (shape, dtype, start, stop) in self.entries.items()
+        }
+
 
 def lay_out(outputs: dict[str, TensorInfo]) -> Layout:
     header, entries = safetensors.write_header(outputs)
@@ -62,17 +75,12 @@ class Answer:
                 f"the answer ({' and '.join(entries)}) would take {size} bytes, "
                 f"but --max-body-bytes is {self._limit}"
             )
-        # With `out` aligned, a kernel can write it in place.
-        padding = -(len(header) + entries["out"].start) % 16
+        padding = layout.padding
         self._block = self._lease.take(padding + size)
         self.file = Block(self._block.offset + padding, size)
         self.text = self._lease.take(bound) if self._form else None
-        data = self.file.offset + len(header)
-        self._arena.memory[self.file.offset : data] = header
-        self.outputs = {
-            name: Slot(data + start, stop - start, shape, dtype)
-            for name, (shape, dtype, start, stop) in entries.items()
-        }
+        self._arena.memory[self.file.offset : self.file.offset + len(header)] = header
+        self.outputs = layout.slots(self.file.offset)
 
 
 def write_json(arena: Arena, outputs: dict[str, Slot], form: Form, room: Block) -> int:

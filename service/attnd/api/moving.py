@@ -8,7 +8,7 @@ from attnd.api import cache_ids, caches, options
 from attnd.api.body import refuse_compressed
 from attnd.api.exchange import Exchange
 from attnd.engine.arena import Block, Slot
-from attnd.engine.commands import Create, Describe, Description, Fork, ReadTokens, SetTtl, WriteTokens
+from attnd.engine.commands import Create, Description, Fork, ReadTokens, SetTtl, WriteTokens
 from attnd.errors import ServiceError, too_large
 from attnd.wire import cache_file, safetensors
 from attnd.wire.cache_file import CHECKSUM, Header
@@ -23,12 +23,11 @@ _MAX_PIECE_BYTES, _MIN_PIECE_BYTES = 4 << 20, 64 << 10
 async def export_cache(exchange: Exchange) -> None:
     cache_id = exchange.cache_id()
     await exchange.fields(options.NOTHING)
-    ttl_seconds = (await exchange.ask(Describe(cache_id))).ttl_seconds  # the snapshot has its own
     snapshot_id = cache_ids.new_id(exchange.service.replica)
     snapshot: Description = await exchange.ask(Fork(cache_id, snapshot_id, STALL_SECONDS))
     try:
         text, header = cache_file.write_header(
-            cache_file.Cache(*snapshot.shape, ttl_seconds, snapshot.lengths)
+            cache_file.Cache(*snapshot.shape, snapshot.ttl_seconds, snapshot.lengths)
         )
         block = _take_block(exchange, header)
         headers = [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from attnd.api.decode import Decoded, Step
 from attnd.api.service import Service
 from attnd.api.steps import Sighting
-from attnd.engine.arena import Block, Slot
+from attnd.engine.arena import Block
 from attnd.engine.client import Submission, Timing
 from attnd.engine.flat import flatten
 from attnd.engine.messages import TICKET_BYTES, CacheCall, CacheOrder
@@ -40,18 +40,15 @@ class Shortcut:
 
     def remember(self, seen: Sighting, job: Decoded, max_work: int) -> None:
         """Call it once such a step has been answered in safetensors, and so is within the limits."""
-        step, (header, entries, size) = job.problem, job.answer
+        step, (header, _, size) = job.problem, job.answer
         if (
             not isinstance(step, Step)
             or job.timeout_ms
             or not seen.names.keys() == job.inputs.keys() == set("qkv")
         ):
             return
-        answer = TICKET_BYTES + -(len(header) + entries["out"].start) % 16
-        outputs = {
-            n: Slot(answer + len(header) + e.start, e.stop - e.start, e.shape, e.dtype)
-            for n, e in entries.items()
-        }
+        answer = TICKET_BYTES + job.answer.padding
+        outputs = job.answer.slots(answer)
         call = CacheCall(step.problem, step.caches, 0, None, max_work)
         if type(flat := flatten(CacheOrder(0, call, job.inputs, outputs, job.refs))) is tuple:
             pickled, *_, q, k, v, out, lse = flat

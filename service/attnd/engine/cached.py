@@ -11,7 +11,7 @@ from attnd.engine.caches import Cache, Caches, Change, Draft
 from attnd.engine.compute import Compute, Tensors, token_bytes
 from attnd.engine.messages import CacheCall, CacheOrder, NeedsRoom
 from attnd.engine.tasks import Computed, Steps, Task, dropped
-from attnd.errors import ServiceError, invalid, shown, too_large
+from attnd.errors import ServiceError, invalid, shown, too_much_work
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.pages import Paged, PageTable
@@ -59,9 +59,7 @@ class CachedAttention:
         shape = pages.shape if pages else CacheShape(new.kv_heads, new.head_dim, new.v_head_dim, new.dtype)
         problem = cached.over(shape, [change.stop for change in changes])
         if problem.work > call.max_work:
-            raise too_large(
-                f"the request takes {problem.work} flops, but --max-flops is {call.max_work}: split it"
-            )
+            raise too_much_work(problem.work, call.max_work)
         key_bytes = sum(map(keys_seen, problem.ranges.each())) * token_bytes(problem)
 
         with compute.holding(order.inputs, order.refs) as resident:
@@ -98,7 +96,7 @@ class CachedAttention:
         if not cached.appends or not drafts:
             return []
         k, v = (tensors[name].to(self._dispatcher.device) for name in "kv")
-        tokens, appends, token = NewTokens.of(drafts[0].change.cache.pages, cached.new, k, v), [], 0
+        tokens, appends, token = NewTokens(drafts[0].change.cache.pages, cached.new, k, v), [], 0
         for index, draft in enumerate(drafts):
             _, _, start, stop = draft.change
             if start < stop:

@@ -40,9 +40,8 @@ class Child:
         ours, theirs = socket.socketpair()
         handoff, their_handoff = socket.socketpair()
         variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        if module.startswith(
-            "attnd.api"
-        ):  # NumPy would start a thread for each core, and they multiply nothing
+        if module.startswith("attnd.api"):
+            # NumPy would start a thread for each core, and they multiply nothing.
             variables["OPENBLAS_NUM_THREADS"] = "1"
         with theirs:
             descriptors = theirs.fileno(), their_handoff.fileno(), arena.fd

@@ -40,7 +40,10 @@ class Delete(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """With `snapshot_seconds` the fork is for reading: it lives that long unread, and always fits."""
+    """With `snapshot_seconds` the fork is for reading: it lives that long unread, and always fits.
+
+    Its description has the `ttl_seconds` of its source even then.
+    """
 
     id: str
     new_id: str

@@ -78,7 +78,8 @@ class Compute:
     def merge(self, order: MergeOrder) -> Steps[Computed]:
         with self.holding(order.inputs, order.refs) as resident:
             inputs = yield from self.load(order.inputs, resident, self._device)
-            out, lse = (self.tensors(inputs, self._device)[name] for name in ("out", "lse"))
+            tensors = self.tensors(inputs, self._device)
+            out, lse = tensors["out"], tensors["lse"]
             parts, rows, size = len(out), math.prod(lse.shape[1:]), out.shape[-1]
             merged = {"out": out.new_empty((rows, size)), "lse": lse.new_empty(rows)}
 
@@ -90,10 +91,8 @@ class Compute:
                 )
                 merged["out"][piece], merged["lse"][piece] = merge(*stacked)
 
-            seconds, step = (
-                0.0,
-                max(self.pace.piece_bytes // (max(parts, 1) * max(size, 1) * out.itemsize), 1),
-            )
+            step = max(self.pace.piece_bytes // (max(parts, 1) * max(size, 1) * out.itemsize), 1)
+            seconds = 0.0
             for first in range(0, rows, step):
                 if first:
                     yield PAUSE

@@ -80,11 +80,7 @@ class Keeper:
         if not moving:
             self._caches.cut(cache, stop)
             return
-        changes = [
-            Change(cache, index, stop - len(moving), stop)
-            for index, layer in cache.layers.items()
-            if layer.length > stop
-        ]
+        changes = [Change(cache, layer, stop - len(moving), stop) for layer in cache.layers]
         drafts = yield from self._caches.draft(changes, "keep")
         try:
             yield from self._move(cache, drafts, moving)
@@ -96,7 +92,7 @@ class Keeper:
     def _move(self, cache: Cache, drafts: list[Draft], tokens: list[int]) -> Steps[None]:
         """In all layers at once. Tokens only move down, so none is overwritten before its turn."""
         pages = cache.pages
-        step = max(self._store.piece_bytes // (pages.token_bytes * max(len(drafts), 1)), 1)
+        step = max(self._store.piece_bytes // (pages.token_bytes * len(drafts)), 1)
         has_written = False
         try:
             for first in range(0, len(tokens), step):
