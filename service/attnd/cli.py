@@ -128,6 +128,16 @@ FLAGS = {
     "stall_seconds": Flag(_number(0.5, 86400), "cut off a caller that stalls in sending or reading (30)"),
     "hang_seconds": Flag(_number(1, 86400), "restart an engine or a worker that makes no progress (20)"),
     "spin_seconds": Flag(_number(0, 1), "stay awake after a request (0.002 with a GPU and 8 cores; else 0)"),
+    "drain_notice_seconds": Flag(
+        _number(0, 86400), "after SIGTERM, fail readiness but take requests for this long (0)"
+    ),
+    "drain_cache_seconds": Flag(
+        _number(0, 86400), "after SIGTERM, take requests for up to this long while caches are left (0)"
+    ),
+    "shared_memory": Flag(
+        _one_of("off", "system", "cuda", "all"),
+        "let /v2 callers register shared memory: off, system, cuda or all (off)",
+    ),
     "log_level": Flag(
         lambda text: _one_of(*LEVELS)(text.lower()),
         "debug, which logs every request; info, warning or error (info)",

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from attnd import __version__, series
-from attnd.engine.board import CACHE_BYTES, CACHE_CAPACITY, READY, SEATS_IN_USE
+from attnd.engine.board import CACHE_BYTES, CACHE_CAPACITY, CACHES, READY, SEATS_IN_USE
 from attnd.engine.queue import Queue
 
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
@@ -52,8 +52,9 @@ class Metrics:
     """Belongs to one thread of the process whose queue it is given."""
 
     def __init__(self, queue: Queue) -> None:
-        self._board, memory = queue.board, queue.board.series(queue.seat)
+        self._queue, self._board, memory = queue, queue.board, queue.board.series(queue.seat)
         self._build: list[str] = []
+        self._has_fallen_back = False
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._counter = cache(lambda *key: series.find(memory, tuple(map(str, key))))
@@ -79,8 +80,8 @@ class Metrics:
             self._histogram("batch_requests", backend).observe(requests)
             self._counter("flops", backend)[0] += flops
 
-    def describe_build(self, device: str, backend: str) -> None:
-        self._build = [__version__, device, backend]
+    def describe_build(self, device: str, backend: str, fallback: str | None = None) -> None:
+        self._build, self._has_fallen_back = [__version__, device, backend], fallback is not None
 
     def collect(self) -> Iterator[Metric]:
         """The whole server's."""
@@ -107,6 +108,11 @@ class Metrics:
             ("queue_bytes", "Bytes that the admitted requests hold.", board.total(board.bytes)),
             ("cache_bytes", "Bytes that caches and resident tensors hold.", board.server[CACHE_BYTES]),
             ("cache_capacity_bytes", "The most that they may hold.", board.server[CACHE_CAPACITY]),
+            ("caches", "Caches that exist.", board.server[CACHES]),
+            ("queue_capacity_requests", "The most requests that may be admitted.", self._queue.max_requests),
+            ("queue_capacity_bytes", "The most bytes that they may hold.", self._queue.max_bytes),
+            ("ready", "1 while /health/ready answers 200.", board.takes_new_work()),
+            ("backend_fallback", "1 if the fastest back end for the device is off.", self._has_fallen_back),
         ):
             yield GaugeMetricFamily(f"attnd_{name}", text, value)
         build = GaugeMetricFamily("attnd_build_info", "Always 1.", labels=["version", "device", "backend"])

@@ -9,13 +9,14 @@ import re
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
 import uvloop
 
 from attnd.api.codec_pool import CodecPool
-from attnd.engine.board import DRAINING, Board
+from attnd.engine.board import CACHES, DRAINING, RETIRING, Board
 from attnd.engine.heap import Heap, create_arena
 from attnd.engine.queue import Queue
 from attnd.engine.supervisor import Engine
@@ -56,8 +57,8 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
         log.warning("anyone who can reach %s can use this server: set --api-key or --api-key-file", address)
 
-    duties = [_tidy(heap), _drain(signals, queue.board, workers), engine.supervise(), workers.deal(listener)]
-    duties += [workers.keep_one() for _ in range(count)]
+    duties = [_tidy(heap), _drain(signals, settings, queue.board, workers), engine.supervise()]
+    duties += [workers.deal(listener), *(workers.keep_one() for _ in range(count))]
     tasks = [asyncio.create_task(duty) for duty in duties]
     try:
         await codecs.start()
@@ -71,11 +72,15 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         await codecs.stop()
 
 
-async def _drain(signals: asyncio.Queue[int], board: Board, workers: Workers) -> None:
+async def _drain(signals: asyncio.Queue[int], settings: Settings, board: Board, workers: Workers) -> None:
     """After a signal, waits for all that was admitted. Stalls and hangs have limits, so it needs none."""
     await signals.get()
-    board.server[DRAINING] = True
-    log.info("draining: %d requests are left, and a second signal ends them", board.total(board.requests))
+    began = time.monotonic()
+
+    def is_still_wanted() -> bool:
+        seconds = time.monotonic() - began
+        has_caches = board.server[CACHES] > 0 and seconds < settings.drain_cache_seconds
+        return has_caches or seconds < settings.drain_notice_seconds
 
     async def wait_while(is_left: Callable[[], int]) -> None:
         while is_left():
@@ -83,6 +88,14 @@ async def _drain(signals: asyncio.Queue[int], board: Board, workers: Workers) ->
                 raise StartupError("a second signal ended the server before its requests")
             await asyncio.sleep(0.01)
 
+    if is_still_wanted():
+        board.server[RETIRING] = True
+        log.info("retiring: %d caches are left, and a second signal ends them", board.server[CACHES])
+        await wait_while(is_still_wanted)
+    board.server[DRAINING] = True
+    if board.server[CACHES]:
+        log.warning("%d caches are left, and will be lost", board.server[CACHES])
+    log.info("draining: %d requests are left, and a second signal ends them", board.total(board.requests))
     await wait_while(lambda: board.total(board.requests))
     workers.finish()
     await wait_while(workers.count_serving)  # the last bytes of an answer outlast its place in the queue

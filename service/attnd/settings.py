@@ -26,6 +26,9 @@ class Settings:
     hang_seconds: float = 20
     spin_seconds: float | None = None  # by default, it depends on the device and the cores
     log_level: str = "info"
+    drain_notice_seconds: float = 0
+    drain_cache_seconds: float = 0
+    shared_memory: str = "off"
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from attnd import __version__
-from attnd.api import attention, caches, merge, moving, openapi, residents
+from attnd.api import attention, caches, merge, moving, openapi, pages, residents
 from attnd.api.exchange import endpoint
 from attnd.api.gateway import OPEN_PATHS, Gateway, error_response, internal_error, wrong_method
 from attnd.api.routes import create_router
@@ -18,12 +18,13 @@ def create_app(service: Service) -> Gateway:
         title="attnd",
         version=__version__,
         summary="Attention as a service.",
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         exception_handlers={ServiceError: _on_error, HTTPException: _on_no_route, Exception: _on_error},
     )
     app.include_router(create_router(service))
+    app.include_router(pages.create_router(service))
     document = openapi.describe(app, needs_key=service.settings.api_key is not None)
     app.openapi = lambda: document  # type: ignore[method-assign]
     return Gateway(service, app, {*document["paths"], *OPEN_PATHS}, _direct_routes(service))

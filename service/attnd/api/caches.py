@@ -16,6 +16,7 @@ DEFAULT_TTL_SECONDS = 600.0
 
 
 async def create(exchange: Exchange) -> None:
+    exchange.service.require_staying()
     asked = await exchange.fields(options.CREATE)
     shape, lengths = shape_of(asked), [0] * (asked.layers or 1)
     new_id = cache_ids.new_id(exchange.service.replica)

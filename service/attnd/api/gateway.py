@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from attnd import logs
+from attnd.api import pages
 from attnd.api.connection import connection_of
 from attnd.api.journal import Journal
 from attnd.api.linger import lingering
@@ -23,7 +24,7 @@ from attnd.errors import STATUS, ServiceError, invalid, shown, too_large
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/metrics", "/openapi.json", *pages.PATHS})
 CALLER_LEFT = 499  # only ever a metric's label, as in nginx
 MAX_QUERY_BYTES = 64 << 10
 

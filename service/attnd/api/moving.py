@@ -47,6 +47,7 @@ async def export_cache(exchange: Exchange) -> None:
 
 
 async def import_cache(exchange: Exchange) -> None:
+    exchange.service.require_staying()
     exchange.query(options.NOTHING)
     headers = dict(exchange.scope["headers"])
     refuse_compressed(headers)

@@ -12,8 +12,6 @@ from attnd.api import accept, openapi
 from attnd.api.options import from_text, query_pairs, unknown_name
 from attnd.api.schemas import ExplainAnswer, Health, Info, Limits
 from attnd.api.service import Service
-from attnd.engine.board import DRAINING
-from attnd.engine.queue import draining
 from attnd.errors import invalid, shown
 from attnd.refusals import refused
 from attnd.wire import json_reader
@@ -61,9 +59,7 @@ def create_router(service: Service) -> APIRouter:
     @router.get("/health/ready", openapi_extra=openapi.errors("unavailable"))
     async def ready() -> Health:
         """The engine is warm and making progress, and the server is not shutting down."""
-        if service.queue.board.server[DRAINING]:
-            raise draining()
-        service.engine.require_ready()
+        service.require_ready()
         return Health()
 
     @router.get("/metrics", response_class=Response, openapi_extra=openapi.METRICS)

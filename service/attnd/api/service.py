@@ -9,8 +9,10 @@ from attnd.api.codecs import Codecs
 from attnd.api.connection import connection_of
 from attnd.api.spinner import Spinner
 from attnd.api.stalls import Patience
+from attnd.engine.board import DRAINING, RETIRING
 from attnd.engine.client import EngineClient
-from attnd.engine.queue import Lease, Queue
+from attnd.engine.queue import Lease, Queue, draining
+from attnd.errors import ServiceError
 from attnd.metrics import Metrics
 from attnd.settings import Settings
 
@@ -31,6 +33,17 @@ class Service:
         if self.spinner.seconds and self.queue.requests == 1:  # with more, the cores have better things to do
             self.spinner.stay_awake()
         return lease
+
+    def require_ready(self) -> None:
+        """As a proxy should see it. A server that is retiring is not ready, and yet answers."""
+        if self.queue.board.server[DRAINING]:
+            raise draining()
+        self.require_staying()
+        self.engine.require_ready()
+
+    def require_staying(self) -> None:
+        if self.queue.board.server[RETIRING]:
+            raise ServiceError("unavailable", "the server is shutting down and makes no caches: try another")
 
     def patience(self) -> Patience:
         return Patience(self.settings.stall_seconds, self.queue.is_pressed())

@@ -80,7 +80,7 @@ class Worker:
                     self._on_message(status)
             case Status():
                 self._service.engine.status = message
-                self._service.metrics.describe_build(message.device, message.backend)
+                self._service.metrics.describe_build(message.device, message.backend, message.fallback)
                 self._service.spinner.seconds = spin_seconds_for(
                     self._service.settings.spin_seconds, message.device
                 )

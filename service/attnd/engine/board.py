@@ -14,6 +14,7 @@ SERIES_BYTES = 320 << 10  # for each seat
 
 # What holds for the whole server.
 READY, DRAINING, SEATS_IN_USE, CACHE_BYTES, CACHE_CAPACITY, REFUSED_AT = range(6)
+RETIRING, CACHES = 6, 7  # retiring comes before draining: it takes requests, but no new caches
 
 _ROWS = 5
 _ROW_BYTES = 8 * SEATS
@@ -44,6 +45,12 @@ class Board:
 
     def post_cache_bytes(self, used: int) -> None:
         self.server[CACHE_BYTES] = used
+
+    def post_caches(self, count: int) -> None:
+        self.server[CACHES] = count
+
+    def takes_new_work(self) -> bool:
+        return bool(self.server[READY] and not (self.server[RETIRING] or self.server[DRAINING]))
 
 
 now = time.monotonic_ns  # the same clock in every process

@@ -70,10 +70,12 @@ class Draft(NamedTuple):
 
 
 class Caches:
-    """`is_busy` says whether an order for a cache waits or runs: it does not expire then."""
+    """A cache does not expire while it `is_busy` with an order. `post` is told how many there are."""
 
-    def __init__(self, store: Store, is_busy: Callable[[str], bool]) -> None:
-        self._store, self._pool, self._is_busy = store, store.pool, is_busy
+    def __init__(
+        self, store: Store, is_busy: Callable[[str], bool], post: Callable[[int], None] = lambda count: None
+    ) -> None:
+        self._store, self._pool, self._is_busy, self._post = store, store.pool, is_busy, post
         self._all: dict[str, Cache] = {}
         self.get = self._all.get
         self._deadlines: list[tuple[float, str]] = []  # a heap; none is later than its cache's true one
@@ -113,6 +115,7 @@ class Caches:
 
     def delete(self, cache: Cache) -> None:
         del self._all[cache.id]
+        self._post(len(self._all))
         self._pool.release([layer.holding for layer in cache.layers.values()])
         if len(self._deadlines) > 2 * len(self._all) + 1024:  # most are of deleted caches
             self._deadlines = [entry for entry in self._deadlines if entry[1] in self._all]
@@ -229,6 +232,7 @@ class Caches:
 
     def _add(self, cache: Cache) -> Cache:
         self._all[cache.id] = cache
+        self._post(len(self._all))
         self.set_ttl(cache, cache.ttl_seconds)
         return cache
 

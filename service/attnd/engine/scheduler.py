@@ -9,6 +9,7 @@ from typing import Any
 
 from attnd.engine import tickets
 from attnd.engine.arena import Arena
+from attnd.engine.board import Board
 from attnd.engine.cached import CachedAttention
 from attnd.engine.caches import Caches
 from attnd.engine.compute import Compute
@@ -60,7 +61,7 @@ class Scheduler:
         self._metrics = metrics
         self._runner = runner = Runner(dispatcher, arena, pace.round_seconds)
         store = Store(pool, runner.is_idle, pace.piece_bytes)
-        self.caches = Caches(store, self._lines.is_busy)
+        self.caches = Caches(store, self._lines.is_busy, Board(arena).post_caches)
         self._compute = Compute(dispatcher, arena, runner, store, compiled)
         self._cached = CachedAttention(dispatcher, arena, self._compute, self.caches)
         self._keeper = Keeper(arena, store, self.caches, self._compute.transfers)

@@ -102,6 +102,7 @@ class Engine(EngineClient):
                 duty.cancel()
             exit_status = await child.stop()
             self._board.post_cache_bytes(0)
+            self._board.post_caches(0)
             while self._links:
                 self._links.popitem()[1].set()
         log.error("the engine died with status %d", exit_status)
@@ -136,7 +137,7 @@ class Engine(EngineClient):
 
     def _note(self, status: Status) -> None:
         self.status, self._board.server[CACHE_CAPACITY] = status, status.cache_bytes
-        self._metrics.describe_build(status.device, status.backend)
+        self._metrics.describe_build(status.device, status.backend, status.fallback)
         if status.compiles > self._compiles:  # the compilers' threads report in any order
             self._metrics.kernel_compiles.inc(status.compiles - self._compiles)
             self._compiles = status.compiles
