@@ -1,3 +1,42 @@
 """attnd: attention as a service."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attnd.client import *  # noqa: F403
+
 __version__ = "0.1.0"
+
+__all__ = [  # noqa: F405
+    "AsyncCache",
+    "AsyncClient",
+    "AttndError",
+    "BadAnswer",
+    "Cache",
+    "CacheFull",
+    "CacheNotFound",
+    "Client",
+    "ConnectionFailed",
+    "EngineFault",
+    "InvalidRequest",
+    "NotFound",
+    "Overloaded",
+    "PositionMismatch",
+    "RefNotFound",
+    "Resident",
+    "TimedOut",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "UnreadableBody",
+    "WrongReplica",
+]
+
+if not TYPE_CHECKING:  # or a misspelt name would pass a type check
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, since every process of the server imports this package.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("attnd.client"), name)

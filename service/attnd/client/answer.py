@@ -1,0 +1,72 @@
+"""An HTTP answer, as it comes in and once it is whole."""
+
+import email.utils
+import time
+from typing import Any
+
+import orjson
+
+from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer
+
+
+class Answer:
+    def __init__(self) -> None:
+        self.status = 0  # until the headers have come
+        self.headers: dict[bytes, bytes] = {}
+        self.pieces: list[bytes] = []  # of the body, as the parser finds them
+        self.body = memoryview(b"")  # writable, once it is whole
+        self.has_begun = self.has_head = self.is_whole = self.keeps_alive = False
+
+    def header(self, name: bytes) -> str | None:
+        return self.headers[name].decode("latin-1") if name in self.headers else None
+
+    def json(self) -> dict[str, Any]:
+        if (fields := self._object()) is None:
+            raise self.foreign("a JSON object")
+        return fields
+
+    def foreign(self, wanted: str) -> AttndError:
+        message = f"the answer is {self._excerpt()}, but must be {wanted}: is this the URL of attnd?"
+        return self._stamp(BadAnswer(message))
+
+    def error(self) -> AttndError:
+        """What an answer with an error's status says."""
+        fields = self._object() or {}
+        code, message = fields.get("code"), fields.get("error")
+        if isinstance(code, str) and isinstance(message, str):
+            error = BY_CODE.get(code, AttndError)(message)  # type: ignore[call-overload]
+            error.code, error.ids, error.lengths = code, fields.get("ids"), fields.get("lengths")
+        else:
+            came = f"{self.status} with {self._excerpt()}"
+            if location := self.header(b"location"):
+                came = f"{self.status}, a redirect to {location}"
+            error = BY_STATUS.get(self.status, BadAnswer)(f"a proxy or another server answered {came}")
+        error.retry_after = _seconds(self.header(b"retry-after"))
+        return self._stamp(error)
+
+    def _stamp(self, error: AttndError) -> AttndError:
+        error.status = self.status
+        error.request_id, error.replica = self.header(b"x-request-id"), self.header(b"x-attnd-replica")
+        return error
+
+    def _object(self) -> dict[str, Any] | None:
+        try:
+            fields = orjson.loads(self.body)
+        except orjson.JSONDecodeError:
+            return None
+        return fields if isinstance(fields, dict) else None
+
+    def _excerpt(self) -> str:
+        return repr(" ".join(bytes(self.body[:160]).decode(errors="replace").split()))
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    """The header holds a number of seconds or a date."""
+    if retry_after is None:
+        return None
+    if retry_after.replace(".", "", 1).isdecimal():
+        return float(retry_after)
+    try:
+        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    except ValueError:
+        return None

@@ -1,0 +1,200 @@
+"""The calls on a client, for both twins."""
+
+import contextlib
+import io
+import math
+import os
+import ssl
+from collections.abc import Mapping
+from functools import partial
+from typing import IO, Any, Generic, NotRequired, TypedDict, TypeVar, Unpack
+from urllib.parse import quote, urlencode
+
+from attnd.client import caches, computing, sdpa
+from attnd.client.caches import JSON, C
+from attnd.client.errors import AttndError, InvalidRequest, RefNotFound, Unavailable
+from attnd.client.options import Spec, as_text, dtype_name
+from attnd.client.streams import Path, Source
+from attnd.client.tensors import Resident, Tensor, deliver, device_of
+from attnd.client.transport import Request, Transport
+from attnd.client.waits import Steps
+
+T = TypeVar("T")
+
+MAX_TIMEOUT_SECONDS = 2e6  # `poll` takes 31 bits of milliseconds
+
+
+class NewCache(TypedDict):
+    """The fields of `POST /v1/caches`."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: Any  # a name, or NumPy's or torch's
+    layers: NotRequired[int | None]
+    v_head_dim: NotRequired[int | None]
+    ttl_seconds: NotRequired[float | None]
+
+
+class Core(Generic[C]):
+    _cache_type: type[C]
+
+    def __init__(
+        self,
+        url: str = "http://localhost:8000",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 300.0,
+        retries: int = 4,
+        headers: Mapping[str, str] | None = None,
+        ssl_context: ssl.SSLContext | None = None,
+    ) -> None:
+        """`timeout` is the seconds that the server may be silent. Nothing is sent until the first call."""
+        if not isinstance(url, str):
+            raise InvalidRequest(f"url is a {type(url).__name__}, but must be text")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise InvalidRequest(f"timeout is {timeout!r}, but must be seconds above 0, or None")
+        if type(retries) is not int or retries < 0:
+            raise InvalidRequest(f"retries is {retries!r}, but must be an integer from 0 up")
+        self.url, headers = url, dict(headers or {})
+        if api_key is not None:
+            headers["authorization"] = f"Bearer {api_key.strip()}"
+        if (timeout or math.inf) > MAX_TIMEOUT_SECONDS:
+            timeout = None
+        self._settings: dict[str, Any] = {
+            "timeout": timeout,
+            "retries": retries,
+            "headers": headers,
+            "ssl_context": ssl_context,
+        }
+        self._transport = Transport(url, headers, timeout, retries, ssl_context)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the settings, and makes its own connections."""
+        return partial(type(self), self.url, **self._settings), ()
+
+
+def attention(self: Core[Any], q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any) -> Steps[Any]:
+    """`POST /v1/attention`, whose tensors and options it takes by name.
+
+    Returns `out`; or a tuple of `out`, then `lse` and `probs` as asked for. They are torch tensors on `q`'s
+    device if `q` is one, and else NumPy arrays. `caches` lists caches, whose `positions` are filled in.
+    """
+    return computing.attention(self._transport, q, k, v, options)
+
+
+def scaled_dot_product_attention(
+    self: Core[Any],
+    query: T,
+    key: T,
+    value: T,
+    attn_mask: Tensor = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Steps[T]:
+    """As `torch.nn.functional.scaled_dot_product_attention`, so `is_causal` is aligned top-left."""
+    if dropout_p:
+        raise InvalidRequest(f"dropout_p is {dropout_p}, but must be 0: attnd computes inference only")
+    q, k, v, options, shape = sdpa.translate(query, key, value, attn_mask, is_causal, enable_gqa)
+    out = yield from computing.attention(self._transport, q, k, v, options | {"scale": scale})
+    return deliver(out.reshape(shape), device_of(query))  # type: ignore[no-any-return]
+
+
+def merge(
+    self: Core[Any], out: Tensor, lse: Tensor, *, timeout_ms: float | None = None
+) -> Steps[tuple[Any, Any]]:
+    """Joins attention over disjoint sets of keys. `out` and `lse` each list the parts, or stack them."""
+    return computing.merge(self._transport, out, lse, timeout_ms)
+
+
+def explain(
+    self: Core[Any], mask: Spec | None = None, bias: Spec | None = None, *, sq: int, sk: int
+) -> Steps[dict[str, Any]]:
+    """What a mask and a bias mean: their canonical forms, and the visible `area` with its `picture`."""
+    return (yield from self._transport.call(Request("GET", _explaining(mask, bias, sq, sk)))).json()
+
+
+def draw(self: Core[Any], mask: Spec | None = None, *, sq: int, sk: int) -> Steps[str]:
+    """A mask as SVG."""
+    request = Request("GET", _explaining(mask, None, sq, sk), headers="accept: image/svg+xml\r\n")
+    return str((yield from self._transport.call(request)).body, "utf-8")
+
+
+def info(self: Core[Any], *, replica: str | None = None) -> Steps[dict[str, Any]]:
+    """The server's version, device, back end and limits; and the name of the `replica` that answered."""
+    answer = yield from self._transport.call(Request("GET", "/v1/info", replica=replica))
+    return answer.json() | {"replica": answer.header(b"x-attnd-replica")}
+
+
+def is_ready(self: Core[Any]) -> Steps[bool]:
+    """Asks once. A server that cannot be reached is not ready."""
+    try:
+        yield from self._transport.call(Request("GET", "/health/ready"), retries=0)
+    except (Unavailable, ConnectionError, TimeoutError):
+        return False
+    return True
+
+
+def upload(self: Core[Any], tensor: Tensor, *, replica: str | None = None) -> Steps[Resident]:
+    """Leaves a tensor on the server. The result stands in for it in `attention` and `merge`."""
+    return computing.upload(self._transport, tensor, replica)
+
+
+def drop(self: Core[Any], resident: Resident | str, *, replica: str | None = None) -> Steps[None]:
+    """Frees a resident tensor on one replica. That it is gone already is no error."""
+    name = resident.id if isinstance(resident, Resident) else resident
+    with contextlib.suppress(RefNotFound):
+        yield from self._transport.call(Request("DELETE", f"/v1/tensors/{quote(name, '')}", replica=replica))
+
+
+def create_cache(self: Core[C], *, replica: str | None = None, **fields: Unpack[NewCache]) -> Steps[C]:
+    """An empty cache of `layers` (default 1), `kv_heads`, `head_dim` and `dtype`."""
+    named = {**fields, "dtype": dtype_name(fields["dtype"]) if fields.get("dtype") is not None else None}
+    return _cache(self, Request("POST", "/v1/caches", [as_text("a cache", named).encode()], replica, JSON))
+
+
+def create_caches(self: Core[C], count: int, replica: str | None, fields: NewCache) -> Steps[list[C]]:
+    if type(count) is not int or count < 0:
+        raise InvalidRequest(f"count is {count!r}, but must be an integer from 0 up")
+    made: list[C] = []
+    try:
+        for _ in range(count):
+            made.append(
+                (yield from create_cache(self, replica=made[0].replica if made else replica, **fields))
+            )
+    except AttndError as error:
+        yield from caches.delete_all(made, error)
+        raise
+    return made
+
+
+def cache(self: Core[C], cache_id: str) -> Steps[C]:
+    """The cache with this id, which another client may have made."""
+    if not isinstance(cache_id, str) or "." not in cache_id:
+        raise InvalidRequest(f"cache_id is {cache_id!r}, but must be a replica's name, a dot and a secret")
+    return _cache(self, Request("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
+
+
+def import_cache(self: Core[C], source: Path | IO[bytes] | bytes, *, replica: str | None = None) -> Steps[C]:
+    """A new cache from an export, which is streamed from a path, a binary file or bytes."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            source = stack.enter_context(open(source, "rb"))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            source = io.BytesIO(source)
+        request = Request("POST", "/v1/caches/import", Source(source), replica, computing.BINARY)
+        return (yield from _cache(self, request))
+
+
+def _cache(client: Core[C], request: Request) -> Steps[C]:
+    return client._cache_type(client, (yield from client._transport.call(request)).json())
+
+
+def _explaining(mask: Spec | None, bias: Spec | None, sq: int, sk: int) -> str:
+    given = {"mask": mask, "bias": bias, "sq": sq, "sk": sk}
+    return "/v1/explain?" + urlencode({name: as_text(name, value) for name, value in given.items()})

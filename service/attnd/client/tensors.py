@@ -1,0 +1,143 @@
+"""NumPy arrays and torch tensors to safetensors and back. A contiguous one on the CPU is never copied."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from attnd.client.answer import Answer
+from attnd.client.connection import Part
+from attnd.client.errors import InvalidRequest
+from attnd.errors import ServiceError
+from attnd.wire import safetensors
+from attnd.wire.tensors import DTYPES, Array, Shape, converted
+
+Tensor = Any  # a NumPy array, a torch tensor or nested lists. Naming torch's type would import it.
+Device = Any  # a torch device, or None for NumPy
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` takes microseconds
+_BFLOAT16 = DTYPES["bfloat16"]
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """Stands in for a tensor that the server keeps. It holds a copy, to send again if the server has not."""
+
+    id: str
+    shape: Shape
+    dtype: str
+    array: Array = field(repr=False)
+    device: Device = field(repr=False)  # whence it came
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def device_of(value: Tensor) -> Device:
+    return value.device if isinstance(value, Resident) or is_torch(value) else None
+
+
+def dtype_of(array: Array) -> str:
+    return _NAMES[array.dtype]
+
+
+def as_array(name: str, value: Tensor, lists: str | None = "float32") -> Array:
+    """On the host, with any strides. `lists` is the dtype of nested lists, or None for NumPy's choice."""
+    if type(value) is not np.ndarray:
+        value = _from_torch(name, value) if is_torch(value) else _from_other(name, value, lists)
+    if value.dtype not in _NAMES:
+        if value.dtype.newbyteorder() not in _NAMES:
+            raise _wrong_dtype(name, value.dtype)
+        value = value.astype(value.dtype.newbyteorder())
+    return value  # type: ignore[no-any-return]
+
+
+def unbroadcast(value: Tensor) -> Tensor:
+    """With size 1 on the axes that only repeat."""
+    strides = value.stride() if is_torch(value) else value.strides
+    if 0 not in strides:
+        return value
+    return value[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def encode(arrays: Mapping[str, Array], metadata: dict[str, str]) -> list[Part]:
+    described = {name: (array.shape, _NAMES[array.dtype]) for name, array in arrays.items()}
+    header, entries = safetensors.write_header(described, metadata)
+    parts: list[Part] = [header]
+    for name in entries:
+        array = arrays[name]
+        if array.size:
+            # As integers, since NumPy would copy bfloat16 a number at a time.
+            array = np.ascontiguousarray(array.view(np.uint16) if array.dtype == _BFLOAT16 else array)
+            parts.append(array.data.cast("B"))
+    return parts
+
+
+def decode(answer: Answer, *names: str) -> list[Array]:
+    """Views of the answer's body."""
+    try:
+        entries, _ = safetensors.read_header(answer.body)
+        found = [entries[name] for name in names]
+    except (ServiceError, KeyError):
+        raise answer.foreign(f"a safetensors file with {' and '.join(names)}") from None
+    data = safetensors.data_offset(answer.body)
+    return [np.ndarray(shape, DTYPES[dtype], answer.body, data + start) for shape, dtype, start, _ in found]
+
+
+def deliver(array: Array, device: Device) -> Tensor:
+    if device is None:
+        return array
+    torch = sys.modules["torch"]
+    if array.dtype == _BFLOAT16:
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def _from_torch(name: str, tensor: Tensor) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise InvalidRequest(f"{name} requires a gradient, which attnd does not compute: use torch.no_grad()")
+    if tensor.is_nested:
+        raise InvalidRequest(f'{name} is a nested tensor, but must be dense: use layout "thd" with q_lens')
+    if tensor.layout != torch.strided:
+        raise InvalidRequest(f"{name} is {tensor.layout}, but must be dense: use to_dense()")
+    if not tensor.is_cpu:
+        if tensor.is_meta:
+            raise InvalidRequest(f"{name} is on the meta device, but must hold data")
+        tensor = tensor.contiguous().cpu()
+    if tensor.requires_grad or tensor.is_neg():
+        tensor = tensor.detach().resolve_neg()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)  # type: ignore[no-any-return]
+    try:
+        return tensor.numpy()  # type: ignore[no-any-return]
+    except TypeError:
+        raise _wrong_dtype(name, tensor.dtype) from None
+
+
+def _from_other(name: str, value: Tensor, lists: str | None) -> Array:
+    is_list = isinstance(value, list | tuple | float | int)
+    if isinstance(value, np.ma.MaskedArray) or not (is_list or hasattr(value, "__array__")):
+        raise InvalidRequest(
+            f"{name} is a {type(value).__name__}, but must be a NumPy array, a torch tensor or nested lists"
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InvalidRequest(f"{name} is ragged, but its lists must have one length at each depth") from None
+    if not (is_list and lists and array.dtype.kind in "iuf"):
+        return array
+    try:
+        return converted(name, array, lists)
+    except ServiceError as error:
+        raise InvalidRequest(error.message) from None
+
+
+def _wrong_dtype(name: str, dtype: object) -> InvalidRequest:
+    return InvalidRequest(f"{name} has dtype {dtype}, but must have one of {', '.join(DTYPES)}")

@@ -1,0 +1,164 @@
+"""`Client` and `AsyncClient`, and their caches. Each method drives a call of `core` or of `caches`."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
+
+from attnd.client import caches, core
+from attnd.client.options import AsyncAttend, Attend
+from attnd.client.waits import Steps, run, run_async
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAX_CALLS = 256  # of one client at once on an event loop. A process often has only 1,024 files.
+
+
+def _blocking(call: Callable[P, Steps[R]]) -> Callable[P, R]:
+    @functools.wraps(call)
+    def method(*arguments: P.args, **keywords: P.kwargs) -> R:
+        return run(call(*arguments, **keywords))
+
+    return method
+
+
+def _awaited(call: Callable[P, Steps[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+    @functools.wraps(call)
+    async def method(*arguments: P.args, **keywords: P.kwargs) -> R:
+        owner: Any = arguments[0]
+        async with (owner.client if isinstance(owner, AsyncCache) else owner)._turns():
+            return await run_async(call(*arguments, **keywords))
+
+    return method
+
+
+class Cache(caches.CacheCore):
+    """One sequence's keys and values on the server. As a context manager, it is deleted at the end."""
+
+    attention = cast(Attend, _blocking(caches.attention))
+    append = _blocking(caches.append)
+    fork = _blocking(caches.fork)
+    truncate = _blocking(caches.truncate)
+    export = _blocking(caches.export)
+    refresh = _blocking(caches.refresh)
+    delete = _blocking(caches.delete)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        run(caches.delete_all([self], raised))
+
+
+class AsyncCache(caches.CacheCore):
+    """As `Cache`, for an `AsyncClient`."""
+
+    attention = cast(AsyncAttend, _awaited(caches.attention))
+    append = _awaited(caches.append)
+    fork = _awaited(caches.fork)
+    truncate = _awaited(caches.truncate)
+    export = _awaited(caches.export)
+    refresh = _awaited(caches.refresh)
+    delete = _awaited(caches.delete)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        await run_async(caches.delete_all([self], raised))
+
+
+class Caches(list[Cache]):
+    """As a context manager, it deletes those that it holds at the end."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        run(caches.delete_all(self, raised))
+
+
+class AsyncCaches(list[AsyncCache]):
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        await run_async(caches.delete_all(self, raised))
+
+
+class Client(core.Core[Cache]):
+    """Calls one attnd server, or a proxy before several. Threads and forked processes may share it."""
+
+    _cache_type = Cache
+
+    attention = cast(Attend, _blocking(core.attention))
+    scaled_dot_product_attention = _blocking(core.scaled_dot_product_attention)
+    merge = _blocking(core.merge)
+    explain = _blocking(core.explain)
+    draw = _blocking(core.draw)
+    info = _blocking(core.info)
+    is_ready = _blocking(core.is_ready)
+    upload = _blocking(core.upload)
+    drop = _blocking(core.drop)
+    create_cache = _blocking(core.create_cache)
+    cache = _blocking(core.cache)
+    import_cache = _blocking(core.import_cache)
+
+    def create_caches(
+        self, count: int, *, replica: str | None = None, **fields: Unpack[core.NewCache]
+    ) -> Caches:
+        """All or none, and on one replica, so that one call can use them together."""
+        return Caches(run(core.create_caches(self, count, replica, fields)))
+
+    def close(self) -> None:
+        """Closes the idle connections. A later call opens a new one."""
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(core.Core[AsyncCache]):
+    """As `Client`, for asyncio. It is tied to no one event loop."""
+
+    _cache_type = AsyncCache
+
+    attention = cast(AsyncAttend, _awaited(core.attention))
+    scaled_dot_product_attention = _awaited(core.scaled_dot_product_attention)
+    merge = _awaited(core.merge)
+    explain = _awaited(core.explain)
+    draw = _awaited(core.draw)
+    info = _awaited(core.info)
+    is_ready = _awaited(core.is_ready)
+    upload = _awaited(core.upload)
+    drop = _awaited(core.drop)
+    create_cache = _awaited(core.create_cache)
+    cache = _awaited(core.cache)
+    import_cache = _awaited(core.import_cache)
+
+    async def create_caches(
+        self, count: int, *, replica: str | None = None, **fields: Unpack[core.NewCache]
+    ) -> AsyncCaches:
+        """All or none, and on one replica, so that one call can use them together."""
+        return AsyncCaches(await _awaited(core.create_caches)(self, count, replica, fields))
+
+    async def close(self) -> None:
+        """Closes the idle connections. A later call opens a new one."""
+        self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _turns(self) -> asyncio.Semaphore:
+        local = vars(self).get("_local") or vars(self).setdefault("_local", threading.local())
+        if getattr(local, "loop", None) is not (loop := asyncio.get_running_loop()):
+            local.loop, local.turns = loop, asyncio.Semaphore(MAX_CALLS)
+        return cast(asyncio.Semaphore, local.turns)

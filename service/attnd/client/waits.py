@@ -1,0 +1,99 @@
+"""Every call is a generator that yields what it waits for. One driver blocks, and the other awaits."""
+
+import asyncio
+import select
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeVar
+
+R = TypeVar("R")
+
+READ, WRITE = select.POLLIN, select.POLLOUT
+
+
+class Ready(NamedTuple):
+    """Gives the events that happened, or 0 once the seconds have passed."""
+
+    fd: int
+    events: int
+    seconds: float | None
+
+
+class Sleep(NamedTuple):
+    seconds: float
+
+
+class Blocking(NamedTuple):
+    """Gives the function's result. It would hold up an event loop."""
+
+    function: Callable[[], Any]
+
+
+Steps = Generator[Ready | Sleep | Blocking, Any, R]
+
+
+def run(steps: Steps[R]) -> R:
+    try:
+        wait = next(steps)
+        while True:
+            result: Any = None
+            try:
+                if isinstance(wait, Ready):
+                    poll = select.poll()
+                    poll.register(wait.fd, wait.events)
+                    happened = poll.poll(wait.seconds and wait.seconds * 1000)
+                    result = happened[0][1] if happened else 0
+                elif isinstance(wait, Sleep):
+                    time.sleep(wait.seconds)
+                else:
+                    result = wait.function()
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = steps.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+async def run_async(steps: Steps[R]) -> R:
+    try:
+        wait = next(steps)
+        while True:
+            result: Any = None
+            try:
+                if isinstance(wait, Ready):
+                    result = await _ready(*wait)
+                elif isinstance(wait, Sleep):
+                    await asyncio.sleep(wait.seconds)
+                else:
+                    result = await asyncio.to_thread(wait.function)
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = steps.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+async def _ready(fd: int, events: int, seconds: float | None) -> int:
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[int] = loop.create_future()
+
+    def wake(event: int) -> None:
+        if not future.done():
+            future.set_result(event)
+
+    timer = loop.call_later(seconds, wake, 0) if seconds else None
+    try:
+        if events & READ:
+            loop.add_reader(fd, wake, READ)
+        if events & WRITE:
+            loop.add_writer(fd, wake, WRITE)
+        return await future
+    finally:
+        if timer:
+            timer.cancel()
+        if events & READ:
+            loop.remove_reader(fd)
+        if events & WRITE:
+            loop.remove_writer(fd)
