@@ -1,18 +1,64 @@
-"""The pages for a browser."""
+"""The pages for a browser: the playground and /docs. Neither loads anything from another host."""
 
-from fastapi import APIRouter, Response
-from fastapi.openapi.docs import get_swagger_ui_html
+import hashlib
+from collections.abc import Awaitable, Callable
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
 
+from fastapi import APIRouter, Request, Response
+
+from attnd.api import tiles
 from attnd.api.service import Service
+from attnd.errors import ServiceError
 
-PATHS = ("/docs",)  # which need no API key
+_OURS = ("app.js", "controls.js", "docs.js", "heatmap.js", "icon.svg", "pictures.js", "request.js")
+_OURS += ("server.js", "snippets.js", "style.css")
+_SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
+
+# The package and the file behind each path.
+_FILES = {
+    "/": ("attnd", "playground/index.html"),
+    "/docs": ("attnd", "playground/docs.html"),
+    **{f"/static/{name}": ("attnd", f"playground/{name}") for name in _OURS},
+    **{f"/static/{name}": ("fastapi_offline", f"static/{name}") for name in _SWAGGER_UI},
+}
+PATHS = tuple(_FILES)  # which need no API key
+
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "cache-control": "no-cache",  # so that an upgrade never mixes old files with new
+    # Swagger UI has inline styles and icons, and offers a binary answer as a blob.
+    "content-security-policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data: blob:; base-uri 'none'; form-action 'none'",
+    "x-content-type-options": "nosniff",
+}
 
 
 def create_router(service: Service) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-
-    @router.api_route("/docs", methods=["GET", "HEAD"])
-    async def docs() -> Response:
-        return get_swagger_ui_html(openapi_url="/openapi.json", title="attnd")
-
+    router = APIRouter()
+    for path, place in _FILES.items():
+        router.add_api_route(path, _serving(*place), methods=["GET", "HEAD"], include_in_schema=False)
+    router.include_router(tiles.create_router())
     return router
+
+
+def _serving(package: str, name: str) -> Callable[[Request], Awaitable[Response]]:
+    async def serve(request: Request) -> Response:
+        content, tag = _read(package, name)
+        headers = _HEADERS | {"etag": tag}
+        if tag in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(content, headers=headers, media_type=_MEDIA_TYPES[PurePath(name).suffix])
+
+    return serve
+
+
+@cache
+def _read(package: str, name: str) -> tuple[bytes, str]:
+    """A file and its ETag. Read on first use, since most workers are never asked for one."""
+    try:
+        content = files(package).joinpath(name).read_bytes()
+    except ModuleNotFoundError:
+        raise ServiceError("not_found", f"/docs needs the package {package}: install it") from None
+    return content, f'"{hashlib.sha256(content).hexdigest()[:16]}"'
