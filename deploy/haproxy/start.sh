@@ -1,0 +1,41 @@
+#!/bin/sh
+# Runs HAProxy in front of attnd's replicas. Arguments go to HAProxy: -c only checks the configuration.
+#
+#   PROXY_SLOTS=4 start.sh                                     attnd-0 to attnd-3, whenever DNS has them
+#   PROXY_SERVERS="a=10.0.0.1:8000 b=gpu7.lan:8000" start.sh   each under its --replica name
+set -euf
+
+fail() {
+    echo "attnd: $*" >&2
+    exit 2
+}
+
+matches() {
+    printf '%s\n' "$1" | grep -Eqx "$2"
+}
+
+slots=${PROXY_SLOTS:-0} servers=${PROXY_SERVERS:-} suffix=${PROXY_SUFFIX:-:8000}
+matches "$slots" '0|[1-9][0-9]{0,3}' || fail "PROXY_SLOTS is '$slots', but must be a number up to 9999"
+matches "$suffix" '[A-Za-z0-9.-]*:[0-9]+' ||
+    fail "PROXY_SUFFIX is '$suffix', but must be a domain and a port, such as .example.org:8000 or :8000"
+for server in $servers; do
+    matches "$server" '[A-Za-z0-9_-]+=[][A-Za-z0-9.:_-]+:[0-9]+' ||
+        fail "PROXY_SERVERS holds '$server', but must list NAME=HOST:PORT, with spaces between"
+done
+[ "$slots" -gt 0 ] || [ -n "$servers" ] || fail "there is no replica: set PROXY_SLOTS or PROXY_SERVERS"
+
+PROXY_FOLDER=$(cd "$(dirname "$0")" && pwd)
+export PROXY_FOLDER
+config=$(mktemp)
+{
+    cat "$PROXY_FOLDER/haproxy.cfg"
+    for number in $(seq 0 $((slots - 1))); do
+        echo "    server attnd-$number attnd-$number$suffix"
+    done
+    for server in $servers; do
+        echo "    server ${server%%=*} ${server#*=}"
+    done
+} >"$config"
+
+PATH=$PATH:/usr/sbin
+exec haproxy -W -db -f "$config" "$@"

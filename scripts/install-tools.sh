@@ -1,0 +1,70 @@
+#!/bin/sh
+# Installs the programs that the tests use beside Python's packages. A test whose program is missing is skipped.
+#
+#   install-tools.sh           what CI runs
+#   install-tools.sh --slow    also a Kubernetes API server, for a slow test
+set -eu
+cd "$(dirname "$0")/.."
+tools=.venv/tools
+PATH=$PATH:/usr/sbin:$PWD/$tools/bin
+
+# Each is program:package.
+debian="haproxy:haproxy prometheus:prometheus promtool:prometheus openssl:openssl"
+debian="$debian chromium:chromium node:nodejs curl:curl"
+conda="kustomize:kustomize docker-compose:docker-compose"
+case ${1:-} in
+    "") ;;
+    --slow) conda="$conda kube-apiserver:kubernetes-server etcd:etcd" ;;
+    *) echo "attnd: the argument is '$1', but the only one is --slow" >&2 && exit 2 ;;
+esac
+
+has() {
+    command -v "$1" >/dev/null
+}
+
+missing() {
+    for pair in $1; do
+        has "${pair%:*}" || echo "${pair#*:}"
+    done | sort -u | xargs
+}
+
+from_debian() (
+    # Debian starts a service on installing it, unless this policy forbids that.
+    policy=/usr/sbin/policy-rc.d
+    if [ ! -e $policy ]; then
+        trap 'rm -f $policy' EXIT
+        trap 'exit 130' INT TERM
+        printf '#!/bin/sh\nexit 101\n' >$policy && chmod +x $policy
+    fi
+    export DEBIAN_FRONTEND=noninteractive
+    apt-get update -qq || true # one source that is down need not stop the others
+    apt-get install -qq --yes --no-install-recommends -o DPkg::Lock::Timeout=120 -o Dpkg::Use-Pty=0 \
+        -o Dpkg::Options::=--force-unsafe-io "$@" >/dev/null
+    for package in "$@"; do
+        case $package in
+            haproxy | prometheus) ! has systemctl || systemctl disable --quiet "$package" 2>/dev/null ;; # nor at boot
+        esac
+    done
+)
+
+from_conda() {
+    [ -d $tools/conda-meta ] && action=install || action=create
+    micromamba $action --quiet --yes --prefix "$PWD/$tools" --override-channels --channel conda-forge "$@"
+}
+
+# shellcheck disable=SC2086 # the lists are meant to be split
+{
+    packages=$(missing "$debian")
+    if [ -n "$packages" ] && has apt-get && [ "$(id -u)" = 0 ]; then
+        from_debian $packages
+    elif [ -n "$packages" ]; then
+        echo "attnd: left out, for want of root or apt-get: $packages. On Debian: sudo apt-get install $packages"
+    fi
+
+    packages=$(missing "$conda")
+    if [ -n "$packages" ] && has micromamba; then
+        from_conda $packages
+    elif [ -n "$packages" ]; then
+        echo "attnd: left out, for want of micromamba: $packages. Any copy on PATH will do"
+    fi
+}
