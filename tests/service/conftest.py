@@ -18,7 +18,7 @@ def assert_no_faults(running):
 @pytest.fixture(scope="session")
 def server():
     """On the GPU if there is one. Tests leave it idle and ready."""
-    with Server() as running:
+    with Server("--shared-memory", "all") as running:
         yield running
         assert_no_faults(running)
         running.wait_idle()

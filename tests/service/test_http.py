@@ -204,7 +204,9 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),
         *("attnd_queue_requests", "attnd_queue_bytes", "attnd_build_info"),
-        *("attnd_cache_bytes", "attnd_cache_capacity_bytes"),
+        *("attnd_cache_bytes", "attnd_cache_capacity_bytes", "attnd_caches"),
+        *("attnd_queue_capacity_requests", "attnd_queue_capacity_bytes"),
+        *("attnd_ready", "attnd_backend_fallback"),
     }
     assert not any("12345" in sample.labels.get("route", "") for sample in samples)
     for route in "unmatched", "/v1/caches/{id}", "/v1/caches/{id}/export":

@@ -124,7 +124,15 @@ def test_caches_tensors_and_merges(server, document):
         call("delete", "/v1/caches/{id}", 204, id=response.json()["id"])
     call("get", "/v1/caches/{id}", 421, id="elsewhere.1")
     described = {(path, method) for path, operations in document["paths"].items() for method in operations}
-    assert all(method == "get" and "{" not in path for path, method in described - called)
+    left = [(path, method) for path, method in described - called if path.startswith("/v1/")]
+    assert all(method == "get" and "{" not in path for path, method in left)
+
+
+def test_the_open_inference_example_runs_and_is_answered_as_described(server, document):
+    (example,) = document["components"]["schemas"]["InferRequest"]["examples"]
+    answer = server.http.post("/v2/models/attention/infer", json=example).json()
+    for name, content in ("InferRequest", example), ("InferAnswer", answer):
+        jsonschema.validate(content, document | {"$ref": f"#/components/schemas/{name}"})
 
 
 def test_the_schemas_are_valid_and_the_example_runs(server, document):

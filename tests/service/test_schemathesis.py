@@ -22,6 +22,7 @@ CHECKS = [
     "unsupported_method",
     "use_after_free",
 ]
+TWINS = "/versions/|/cudasharedmemory/(?!region/.*/register)"  # routes that share their code with others
 # A tiny timeout_ms earns a 504.
 CONFIG = 'checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "504"]'
 HOOKS = """
@@ -44,6 +45,7 @@ def test_no_500_and_no_undescribed_answer(tmp_path):
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.http.base_url}/openapi.json"]
         command += ["--checks", ",".join(CHECKS), "--max-examples", examples, "--seed", "1"]
         command += ["--generation-database", "none", "--suppress-health-check", "all", "--no-color"]
+        command += ["--exclude-path-regex", TWINS] if examples == "2" else []
         result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
         print(result.stdout[-8000:], result.stderr[-2000:])
         assert result.returncode == 0

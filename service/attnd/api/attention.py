@@ -46,21 +46,26 @@ class AttentionEndpoint(ComputingEndpoint):
             job = await take_in(self._service, lease, body, query, decode.attention)
             if seen:
                 self._steps.remember(seen, job)
+        self._check_limits(job)
+        return job
+
+    def _check_limits(self, job: Decoded) -> None:
         assert job.problem is not None
         if isinstance(job.problem, Step):
             cache_ids.require_local(self._service.replica, job.problem.caches)
         elif job.work > (limit := self._max_work(job.problem.dtype)):
             raise too_much_work(job.work, limit)
-        return job
 
-    def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]:
+    def _submit(self, lease: Lease, job: Decoded, answer: encode.Outputs) -> Submission[Timing]:
         engine, problem = self._service.engine, job.problem
         assert problem is not None
         if not isinstance(problem, Step):
-            return engine.submit(lease, problem, job.inputs, answer.outputs, job.refs or None)
+            return engine.submit(lease, problem, job.inputs, answer.outputs, job.refs or None, job.shared)
         max_work = self._max_work(problem.dtype)
         call = CacheCall(problem.problem, problem.caches, problem.layer, problem.positions, max_work)
-        return engine.submit_cached(lease, call, job.inputs, answer.outputs, job.refs, answer.make_room)
+        return engine.submit_cached(
+            lease, call, job.inputs, answer.outputs, job.refs, answer.make_room, job.shared
+        )
 
     def _max_work(self, dtype: str) -> int:
         device = "cpu" if dtype == "float64" else self._service.engine.require_ready().device

@@ -27,6 +27,10 @@ def refuse_compressed(headers: Mapping[bytes, bytes]) -> None:
 def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
     """The body's size, unless it is chunked. Refuses what the headers already show to be wrong."""
     refuse_compressed(headers)
+    return content_length(headers, limit)
+
+
+def content_length(headers: Mapping[bytes, bytes], limit: int) -> int | None:
     if b"content-length" not in headers:
         return None
     size = int(headers[b"content-length"])
@@ -36,18 +40,25 @@ def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
 
 
 async def receive_body(
-    receive: Receive, arena: Arena, lease: Lease, size: int | None, limit: int, scope: Scope | None = None
+    receive: Receive,
+    arena: Arena,
+    lease: Lease,
+    size: int | None,
+    limit: int,
+    scope: Scope | None = None,
+    data_start: int | None = None,
 ) -> Block:
+    """`data_start` is where the binary tensors begin, in a body that does not say so itself."""
     block = lease.take(_ALIGNMENT + (min(limit, 64 << 10) if size is None else size))
-    start = filled = 0
+    # With its data aligned, the CPU back end computes on the body where it lies.
+    start, filled, may_be_json = -(data_start or 0) % _ALIGNMENT, 0, data_start is None
     more = True
     while more:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
         chunk, more = message.get("body", b""), message.get("more_body", False)
-        if not filled and safetensors.recognises(chunk):
-            # With its data aligned, the CPU back end computes on the body where it lies.
+        if not filled and may_be_json and safetensors.recognises(chunk):
             start = -(safetensors.PREFIX_BYTES + chunk[0]) % _ALIGNMENT
         end = filled + len(chunk)
         if end > limit:
@@ -56,7 +67,7 @@ async def receive_body(
             is_json = filled >= safetensors.PREFIX_BYTES and not safetensors.recognises(
                 arena.view(block)[start:]
             )
-            most = min(limit, json_reader.MAX_BYTES) if is_json else limit
+            most = min(limit, json_reader.MAX_BYTES) if is_json and may_be_json else limit
             if end > most:
                 raise _too_much_json()
             block = await _grow(arena, lease, block, start + filled, start + min(1 << end.bit_length(), most))
@@ -64,7 +75,7 @@ async def receive_body(
         view[filled:end] = chunk
         filled = end
         past_json = (size or filled) > json_reader.MAX_BYTES and filled >= safetensors.PREFIX_BYTES
-        if past_json and not safetensors.recognises(view):
+        if past_json and may_be_json and not safetensors.recognises(view):
             raise _too_much_json()
         is_worth_it = size and filled >= safetensors.PREFIX_BYTES and size - filled >= _DIRECT_BYTES
         if is_worth_it and scope and connection_of(scope).read_rest_into(scope, view[filled:size]):
@@ -76,7 +87,7 @@ async def receive_body(
     return Block(block.offset + start, filled)
 
 
-async def send_body(send: Send, body: memoryview) -> None:
+async def send_body(send: Send, body: memoryview, more: bool = False) -> None:
     """The last pieces are copies: the socket may keep them after the block has gone to another request."""
     tail = max(len(body) - 2 * _TAIL_BYTES, 0)
     for start in range(0, tail, _PIECE_BYTES):
@@ -90,7 +101,13 @@ async def send_body(send: Send, body: memoryview) -> None:
         await asyncio.sleep(0)  # `send` yields only to a slow reader
     if tail:
         await send({"type": "http.response.body", "body": bytes(body[tail:-_TAIL_BYTES]), "more_body": True})
-    await send({"type": "http.response.body", "body": bytes(body[-_TAIL_BYTES:] if tail else body)})
+    await send(
+        {
+            "type": "http.response.body",
+            "body": bytes(body[-_TAIL_BYTES:] if tail else body),
+            "more_body": more,
+        }
+    )
 
 
 async def _grow(arena: Arena, lease: Lease, block: Block, filled: int, size: int) -> Block:

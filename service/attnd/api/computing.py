@@ -2,6 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,14 +15,14 @@ from attnd.api.body import declared_size, receive_body, send_body
 from attnd.api.connection import Connection, connection_of
 from attnd.api.decode import Decoded, Step
 from attnd.api.service import Service
-from attnd.engine.arena import Block
+from attnd.engine.arena import Arena, Block
 from attnd.engine.client import Submission, Timing
 from attnd.engine.queue import Lease
 from attnd.errors import ServiceError
 from attnd.metrics import STAGES
 from attnd.wire import json_reader, safetensors
 
-_SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()  # milliseconds
+SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()  # milliseconds
 
 
 # An answer and its media type; when its request had been decoded; the engine's times; and when they ended.
@@ -46,7 +48,7 @@ class ComputingEndpoint(ABC):
         """Decodes it, for `_run`."""
 
     @abstractmethod
-    def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]: ...
+    def _submit(self, lease: Lease, job: Decoded, answer: encode.Outputs) -> Submission[Timing]: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = perf_counter()
@@ -67,7 +69,7 @@ class ComputingEndpoint(ABC):
             answer_headers = [
                 (b"content-type", media_type.encode()),
                 (b"content-length", b"%d" % content.size),
-                (b"server-timing", _SERVER_TIMING % tuple([1000 * seconds for seconds in stages])),
+                (b"server-timing", SERVER_TIMING % tuple([1000 * seconds for seconds in stages])),
             ]
             service.metrics.count_stages(stages)
             await send({"type": "http.response.start", "status": 200, "headers": answer_headers})
@@ -85,7 +87,10 @@ class ComputingEndpoint(ABC):
 
         timing = await self._compute(lease, job, answer, began, connection)
         computed = perf_counter()
-        content = await self._encode(lease, job, answer, answer.text) if answer.text else answer.file
+        content = answer.file
+        if answer.text:
+            write = partial(encode.write_json, outputs=answer.outputs, form=job.form, room=answer.text)
+            content = await self._encode(lease, job, write, answer.text)
         return content, media_type, decoded, timing, computed
 
     def _answer_type(self, body: Block, accepted: bytes) -> str:
@@ -94,7 +99,7 @@ class ComputingEndpoint(ABC):
         return accept.choose(accepted, json_reader.MEDIA_TYPE, safetensors.MEDIA_TYPE)
 
     async def _compute(
-        self, lease: Lease, job: Decoded, answer: encode.Answer, began: float, connection: Connection
+        self, lease: Lease, job: Decoded, answer: encode.Outputs, began: float, connection: Connection
     ) -> Timing:
         if connection.lost:
             raise ClientDisconnect
@@ -113,17 +118,18 @@ class ComputingEndpoint(ABC):
         finally:
             timer.cancel()
 
-    async def _encode(self, lease: Lease, job: Decoded, answer: encode.Answer, room: Block) -> Block:
+    async def _encode(self, lease: Lease, job: Decoded, write: Callable[[Arena], int], room: Block) -> Block:
+        """`write` fills the start of `room`, in any process, and returns the size."""
         if room.size <= encode.QUICK_JSON_BYTES:
-            return lease.shrink(room, encode.write_json(self._arena, answer.outputs, job.form, room))
+            return lease.shrink(room, write(self._arena))
         try:
             async with self._service.codecs.acquire() as codec:
-                size = await codec.call(encode.write_json, answer.outputs, job.form, room)
+                size = await codec.call(write)
         except (ServiceError, OSError):
             if not isinstance(job.problem, Step):
                 raise
             # The caches have changed, and an error would say that they have not.
-            size = await asyncio.to_thread(encode.write_json, self._arena, answer.outputs, job.form, room)
+            size = await asyncio.to_thread(write, self._arena)
         return lease.shrink(room, size)
 
 

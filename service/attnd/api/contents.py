@@ -44,7 +44,11 @@ class Source(NamedTuple):
 def room_needed(arena: Arena, body: Block) -> int:
     if safetensors.recognises(arena.view(body)):
         return 0
-    return 4 * body.size + _ALIGNMENT * json_text.MAX_MEMBERS  # at worst, the bytes "0," become a float64
+    return room_for_json(body.size)
+
+
+def room_for_json(size: int) -> int:
+    return 4 * size + _ALIGNMENT * json_text.MAX_MEMBERS  # at worst, the bytes "0," become a float64
 
 
 class Contents(Generic[M]):
@@ -56,8 +60,7 @@ class Contents(Generic[M]):
         self._slots: dict[str, Slot] = {}  # from safetensors
         self.forms: dict[str, Form] = {}
         overrides = options.from_text(options.query_pairs(source.query), vocabulary) if source.query else {}
-        binary = safetensors.recognises(source.arena.view(source.body))
-        self.given = (self._read_safetensors() if binary else self._read_json()) | overrides
+        self.given = self._read(overrides)
         self.checked = options.validate(self.given, vocabulary)
         self.refs = self._read_refs()
 
@@ -119,6 +122,11 @@ class Contents(Generic[M]):
                 )
         return slots
 
+    def _read(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """Finds the tensors, and returns the options."""
+        is_binary = safetensors.recognises(self._source.arena.view(self._source.body))
+        return (self._read_safetensors() if is_binary else self._read_json()) | overrides
+
     def _read_json(self) -> dict[str, Any]:
         source, vocabulary = self._source, self._vocabulary
         if source.quick and source.body.size > QUICK_TEXT_BYTES:
@@ -149,28 +157,26 @@ class Contents(Generic[M]):
             if self._vocabulary.is_tensor(name):
                 self._slots[name] = slot
             else:
-                given[name] = self._lengths(name, slot, given)
+                given[name] = self._lengths(name, arena.array(slot), given)
         return given
 
-    def _lengths(self, name: str, slot: Slot, metadata: dict[str, Any]) -> Any:
+    def _lengths(self, name: str, values: Array, others: Container[str], home: str = "metadata") -> Any:
+        """An option that came as a tensor. The `others` came in their `home`."""
         options.check_name(name, self._vocabulary)
         if name not in _LENGTHS:
             raise invalid(
-                f"{name} came as a tensor, but is an option: put it in the metadata or the query string"
+                f"{name} came as a tensor, but is an option: put it in the {home} or the query string"
             )
-        if name in metadata:
-            raise invalid(f"{name} came both as a tensor and in the metadata, but may come once")
-        if slot.dtype not in INTEGERS or len(slot.shape) != 1:
-            raise invalid(
-                f"{name} is {slot.dtype} in shape {list(slot.shape)}, but must be integers on one axis"
-            )
-        if slot.shape[0] > MAX_SEQUENCE_HEADS:
-            raise too_large(
-                f"{name} lists {slot.shape[0]} lengths, but may list at most {MAX_SEQUENCE_HEADS}"
-            )
-        if self._source.quick and slot.shape[0] > QUICK_SEQUENCES:
+        if name in others:
+            raise invalid(f"{name} came both as a tensor and in the {home}, but may come once")
+        if values.dtype.name not in INTEGERS or values.ndim != 1:
+            found = f"{values.dtype.name} in shape {list(values.shape)}"
+            raise invalid(f"{name} is {found}, but must be integers on one axis")
+        if len(values) > MAX_SEQUENCE_HEADS:
+            raise too_large(f"{name} lists {len(values)} lengths, but may list at most {MAX_SEQUENCE_HEADS}")
+        if self._source.quick and len(values) > QUICK_SEQUENCES:
             raise Slow
-        return self._source.arena.array(slot).tolist()
+        return values.tolist()
 
     def _read_refs(self) -> dict[str, str]:
         refs = {name: ref for name, ref in (self.given.get("refs") or {}).items() if ref is not None}

@@ -9,7 +9,7 @@ from attnd.api.contents import MASK, QUICK_SEQUENCES, Contents, Slow, Source, ro
 from attnd.api.schemas import MAX_ID_LENGTH, Options
 from attnd.engine.arena import Arena, Block, Slot
 from attnd.engine.commands import MAX_CACHES
-from attnd.engine.messages import Refs
+from attnd.engine.messages import Refs, Shared
 from attnd.errors import invalid, shown, too_large
 from attnd.refusals import refused
 from attnd.wire.json_reader import Form
@@ -42,6 +42,7 @@ class Decoded(NamedTuple):
     refs: Refs
     answer: encode.Layout
     scratch_bytes: int  # about what the engine needs besides the tensors that came
+    shared: Shared | None = None
 
 
 class Upload(NamedTuple):
@@ -50,9 +51,12 @@ class Upload(NamedTuple):
 
 
 def attention(source: Source) -> Decoded:
-    contents = Contents(source, options.ATTENTION)
+    return attention_of(Contents(source, options.ATTENTION), source.quick)
+
+
+def attention_of(contents: Contents[Options], quick: bool) -> Decoded:
     tensors, given, checked = contents.tensors, contents.given, contents.checked
-    if source.quick and "q" in tensors and max(tensors["q"].shape, default=0) > QUICK_SEQUENCES:
+    if quick and "q" in tensors and max(tensors["q"].shape, default=0) > QUICK_SEQUENCES:
         raise Slow  # any axis may be the batch
     contents.require_dtype("q")
     _check_cache_options(checked)

@@ -1,6 +1,6 @@
 """Room for a job's outputs, and the answer made of them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from attnd.engine.arena import Arena, Block, Slot
 from attnd.engine.queue import Lease
@@ -37,6 +37,14 @@ def lay_out(outputs: dict[str, TensorInfo]) -> Layout:
     header, entries = safetensors.write_header(outputs)
     size = len(header) + max(entry.stop for entry in entries.values())
     return Layout(header, {name: entries[name] for name in outputs}, size)
+
+
+class Outputs(Protocol):
+    """Where the engine is to put a job's outputs."""
+
+    outputs: dict[str, Slot]
+
+    def make_room(self, outputs: dict[str, TensorInfo]) -> dict[str, Slot]: ...
 
 
 class Answer:

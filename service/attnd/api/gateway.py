@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from attnd import logs
-from attnd.api import pages
+from attnd.api import oip, pages
 from attnd.api.connection import connection_of
 from attnd.api.journal import Journal
 from attnd.api.linger import lingering
@@ -24,12 +24,14 @@ from attnd.errors import STATUS, ServiceError, invalid, shown, too_large
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = frozenset({"/health/live", "/health/ready", "/metrics", "/openapi.json", *pages.PATHS})
+OPEN_PATHS = frozenset(
+    {"/health/live", "/health/ready", "/metrics", "/openapi.json", *oip.HEALTH_PATHS, *pages.PATHS}
+)
 CALLER_LEFT = 499  # only ever a metric's label, as in nginx
 MAX_QUERY_BYTES = 64 << 10
 
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
-_WITH_ID = re.compile(r"(/v1/(?:caches|tensors))/([^/]+)(/[a-z]+|)")
+_WITH_ID = re.compile(r"(/v1/caches|/v1/tensors|/v2/[a-z]+/region)/([^/]+)(/[a-z]+|)")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 

@@ -10,10 +10,17 @@ from attnd.engine.queue import Lease
 from attnd.errors import ServiceError
 
 
-async def take_in(service: Service, lease: Lease, body: Block, query: bytes, decoder: decode.Decoder) -> Any:
-    """What `decoder` returns, which has `inputs`."""
+async def take_in(
+    service: Service,
+    lease: Lease,
+    body: Block,
+    query: bytes,
+    decoder: decode.Decoder,
+    room_bytes: int | None = None,
+) -> Any:
+    """What `decoder` returns, which has `inputs`. It needs `room_bytes` at most, if not `room_needed`."""
     try:
-        return await _decode(service, lease, body, query, decoder)
+        return await _decode(service, lease, body, query, decoder, room_bytes)
     except ServiceError as error:
         ids = error.fields.get("ids")
         if error.code == "ref_not_found" and isinstance(ids, list):
@@ -21,16 +28,18 @@ async def take_in(service: Service, lease: Lease, body: Block, query: bytes, dec
         raise
 
 
-async def _decode(service: Service, lease: Lease, body: Block, query: bytes, decoder: decode.Decoder) -> Any:
+async def _decode(
+    service: Service, lease: Lease, body: Block, query: bytes, decoder: decode.Decoder, room_bytes: int | None
+) -> Any:
     arena = service.queue.arena
     try:
         return decode.decode_quickly(arena, body, query, lease.take, decoder)
     except decode.Slow:
         pass
     async with service.codecs.acquire() as codec:
-        room = lease.take(decode.room_needed(arena, body))
+        room = lease.take(room_bytes or decode.room_needed(arena, body))
         job = await codec.call(decode.decode_slowly, body, query, room, decoder)
     if room.size:
-        end = max((slot.offset + slot.size for slot in job.inputs.values()), default=room.offset)
-        lease.shrink(room, end - room.offset)
+        ends = (slot.offset + slot.size - room.offset for slot in job.inputs.values())
+        lease.shrink(room, max((end for end in ends if 0 <= end <= room.size), default=0))
     return job

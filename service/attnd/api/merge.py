@@ -15,5 +15,5 @@ class MergeEndpoint(ComputingEndpoint):
         job = await take_in(self._service, request.lease, request.body, request.query, decode.merge)
         return await self._run(request, job)
 
-    def _submit(self, lease: Lease, job: Decoded, answer: encode.Answer) -> Submission[Timing]:
+    def _submit(self, lease: Lease, job: Decoded, answer: encode.Outputs) -> Submission[Timing]:
         return self._service.engine.submit_merge(lease, job.inputs, answer.outputs, job.refs)

@@ -1,5 +1,6 @@
 """The parts of /openapi.json that FastAPI cannot infer, since no route hands it a body to parse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,10 +16,12 @@ from attnd.wire import json_reader, safetensors
 Json = dict[str, Any]
 
 SVG = "image/svg+xml"
+OIP_TAG = "Open Inference Protocol"
 
 _MEANINGS: dict[Code, str] = {
     "unreadable_body": "The body is not sound JSON or safetensors.",
     "unauthorized": "The API key is missing or wrong.",
+    "not_found": "A region of shared memory is not registered.",
     "cache_not_found": "A cache was deleted, expired or lost. See ids.",
     "ref_not_found": "A tensor is not resident. See ids.",
     "position_mismatch": "positions is not the caches' lengths, nor is this their last append. See lengths.",
@@ -56,7 +59,7 @@ _GONE = {"204": {"description": "It is gone."}}
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
-def _json(model: type) -> Json:
+def as_json(model: type) -> Json:
     return {json_reader.MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
 
 
@@ -64,7 +67,7 @@ def errors(*codes: Code) -> Json:
     responses = {}
     for status in sorted({STATUS[code] for code in codes}):
         meanings = (f"{code}: {_MEANINGS[code]}" for code in codes if STATUS[code] == status)
-        responses[str(status)] = {"description": " ".join(meanings), "content": _json(schemas.ErrorAnswer)}
+        responses[str(status)] = {"description": " ".join(meanings), "content": as_json(schemas.ErrorAnswer)}
     return {"responses": responses}
 
 
@@ -95,24 +98,26 @@ EXPLAIN["parameters"] = [
 METRICS = {"responses": {"200": {"content": {"text/plain": {"schema": {"type": "string"}}}}}}
 
 
-def describe(app: FastAPI, needs_key: bool) -> Json:
+def describe(
+    app: FastAPI, needs_key: bool, more_paths: Json | None = None, more_models: Sequence[type[BaseModel]] = ()
+) -> Json:
     document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     _, models = models_json_schema(
-        [(model, "validation") for model in _MODELS],
+        [(model, "validation") for model in (*_MODELS, *more_models)],
         ref_template="#/components/schemas/{model}",
     )
     document["components"]["schemas"] |= models["$defs"]
-    document["paths"] = _direct_paths() | document["paths"]
+    document["paths"] = _direct_paths() | document["paths"] | (more_paths or {})
     if needs_key:
         document["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
-        for operation in operations.values():
+        for entry in operations.values():
             if "{id}" in path:
-                operation["parameters"].insert(0, _ID)
-            operation["responses"] |= errors("wrong_replica")["responses"]
+                entry["parameters"].insert(0, _ID)
+            entry["responses"] |= errors("wrong_replica")["responses"]
             if needs_key and path not in OPEN_PATHS:
-                operation["security"] = [{"apiKey": []}]
-                operation["responses"] |= errors("unauthorized")["responses"]
+                entry["security"] = [{"apiKey": []}]
+                entry["responses"] |= errors("unauthorized")["responses"]
     return document
 
 
@@ -121,65 +126,65 @@ def _direct_paths() -> Json:
         "The body is JSON, or a safetensors file with the same tensor names and options in its metadata; "
         "it is recognised by its content. Options in the query string win."
     )
-    cache = _json(schemas.CacheAnswer)
+    cache = as_json(schemas.CacheAnswer)
     return {
         attention.PATH: {
-            "post": _operation(
+            "post": operation(
                 "Attention",
                 "Computes softmax(scale * q @ k^T + bias) @ v over the keys that the mask shows. With "
                 f"caches, k and v are appended first, and q attends to each whole cache. {either}",
                 {"200": _computed(schemas.AttentionAnswer)},
                 ("cache_not_found", "ref_not_found", "position_mismatch", "timed_out", "cache_full"),
-                _json(schemas.AttentionRequest) | _FILE,
+                as_json(schemas.AttentionRequest) | _FILE,
                 schemas.Options,
             )
         },
         merge.PATH: {
-            "post": _operation(
+            "post": operation(
                 "Merge",
                 f"Joins attention computed over disjoint sets of keys. {either}",
                 {"200": _computed(schemas.MergeAnswer)},
                 ("ref_not_found", "timed_out"),
-                _json(schemas.MergeRequest) | _FILE,
+                as_json(schemas.MergeRequest) | _FILE,
                 schemas.MergeOptions,
             )
         },
         "/v1/tensors": {
-            "post": _operation(
+            "post": operation(
                 "Upload tensors",
                 f"Keeps tensors on the device, for the option refs. {either}",
-                {"200": {"description": "All are resident.", "content": _json(schemas.UploadAnswer)}},
+                {"200": {"description": "All are resident.", "content": as_json(schemas.UploadAnswer)}},
                 ("cache_full",),
-                _json(schemas.UploadRequest) | _FILE,
+                as_json(schemas.UploadRequest) | _FILE,
                 schemas.UploadOptions,
             )
         },
         "/v1/tensors/{id}": {
-            "delete": _operation("Delete tensor", "Drops a resident tensor.", _GONE, ("ref_not_found",))
+            "delete": operation("Delete tensor", "Drops a resident tensor.", _GONE, ("ref_not_found",))
         },
         "/v1/caches": {
-            "post": _operation(
+            "post": operation(
                 "Create cache",
                 "Makes an empty cache for one sequence's keys and values in every layer.",
                 {"201": {"description": "The new cache.", "content": cache}},
                 ("cache_full",),
-                _json(schemas.CacheRequest),
+                as_json(schemas.CacheRequest),
                 schemas.CacheRequest,
             )
         },
         "/v1/caches/{id}": {
-            "get": _operation(
+            "get": operation(
                 "Describe cache",
                 "Like every use of a cache, this restarts its idle time.",
                 {"200": {"description": "The cache.", "content": cache}},
                 ("cache_not_found",),
             ),
-            "delete": _operation(
+            "delete": operation(
                 "Delete cache", "Frees the pages that no fork shares.", _GONE, ("cache_not_found",)
             ),
         },
         "/v1/caches/{id}/fork": {
-            "post": _operation(
+            "post": operation(
                 "Fork cache",
                 "Makes a cache that shares this one's pages until either writes.",
                 {"201": {"description": "The new cache.", "content": cache}},
@@ -187,17 +192,17 @@ def _direct_paths() -> Json:
             )
         },
         "/v1/caches/{id}/truncate": {
-            "post": _operation(
+            "post": operation(
                 "Truncate cache",
                 "Cuts every layer to at most length tokens; then those at keep follow.",
                 {"200": {"description": "The cache as it now is.", "content": cache}},
                 ("cache_not_found", "cache_full"),
-                _json(schemas.TruncateRequest),
+                as_json(schemas.TruncateRequest),
                 schemas.TruncateRequest,
             )
         },
         "/v1/caches/{id}/export": {
-            "get": _operation(
+            "get": operation(
                 "Export cache",
                 "Streams a snapshot. A failure midway closes the connection short of Content-Length.",
                 {"200": {"description": "A safetensors file of the format attnd-cache.", "content": _FILE}},
@@ -205,7 +210,7 @@ def _direct_paths() -> Json:
             )
         },
         "/v1/caches/import": {
-            "post": _operation(
+            "post": operation(
                 "Import cache",
                 "Makes a cache of any replica's or device's export. Only --cache-bytes limits it.",
                 {"201": {"description": "The new cache.", "content": cache}},
@@ -216,7 +221,7 @@ def _direct_paths() -> Json:
     }
 
 
-def _operation(
+def operation(
     summary: str,
     description: str,
     answers: Json,
@@ -225,19 +230,19 @@ def _operation(
     options: type[BaseModel] = schemas.NoOptions,
 ) -> Json:
     """`codes` are the errors beyond those of every route that reaches the engine."""
-    operation = {
+    entry = {
         "summary": summary,
         "operationId": summary.lower().replace(" ", "_"),
         "description": description,
         "parameters": _options(options, *options.model_fields),
         "responses": answers | errors(*_COMMON_ERRORS, *codes)["responses"],
     }
-    return operation | ({"requestBody": {"required": True, "content": body}} if body else {})
+    return entry | ({"requestBody": {"required": True, "content": body}} if body else {})
 
 
 def _computed(model: type) -> Json:
     return {
         "description": "In the request's encoding, unless Accept names the other.",
         "headers": {"Server-Timing": {"description": "Milliseconds by stage.", "schema": {"type": "string"}}},
-        "content": _json(model) | _FILE,
+        "content": as_json(model) | _FILE,
     }

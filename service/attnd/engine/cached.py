@@ -62,9 +62,13 @@ class CachedAttention:
             raise too_much_work(problem.work, call.max_work)
         key_bytes = sum(map(keys_seen, problem.ranges.each())) * token_bytes(problem)
 
-        with compute.holding(order.inputs, order.refs) as resident:
+        with (
+            compute.holding(order.inputs, order.refs) as resident,
+            compute.regions.borrow(order.shared) as loan,
+        ):
             outputs = yield from self._room(task, order, problem)
-            inputs = yield from compute.load(order.inputs, resident, self._dispatcher.device_for(problem))
+            device = self._dispatcher.device_for(problem)
+            inputs = yield from compute.load(order.inputs, resident, device, loan)
             if is_repeat:
                 drafts = [Draft(change, None) for change in changes]
                 if not (yield from compute.holds(inputs, lambda sent: self._appends(cached, sent, drafts))):
@@ -108,7 +112,8 @@ class CachedAttention:
 
     @staticmethod
     def _room(task: Task, order: CacheOrder, problem: Problem) -> Steps[dict[str, Slot]]:
-        if all(order.outputs[name].shape == info.shape for name, info in problem.outputs.items()):
+        slots = order.outputs | order.shared.outputs if order.shared else order.outputs
+        if all(slots[name].shape == info.shape for name, info in problem.outputs.items()):
             return order.outputs
         task.room = Future()
         task.peer.send(NeedsRoom(order.ticket, problem.outputs))

@@ -24,6 +24,7 @@ from attnd.engine.messages import (
     Order,
     Refs,
     Room,
+    Shared,
     Status,
 )
 from attnd.engine.queue import Lease, Queue
@@ -97,9 +98,10 @@ class EngineClient:
         inputs: dict[str, Slot],
         outputs: dict[str, Slot],
         refs: Refs | None = None,
+        shared: Shared | None = None,
     ) -> Submission[Timing]:
         self.require_ready()
-        return self._send(lease, Order(self._ticket(), problem, inputs, outputs, problem.work, refs))
+        return self._send(lease, Order(self._ticket(), problem, inputs, outputs, problem.work, refs, shared))
 
     def submit_cached(
         self,
@@ -109,10 +111,11 @@ class EngineClient:
         outputs: dict[str, Slot],
         refs: Refs,
         make_room: MakeRoom,
+        shared: Shared | None = None,
     ) -> Submission[Timing]:
         """`make_room` replaces `outputs` if they turn out to have other shapes, or raises ServiceError."""
         self.require_ready()
-        submission = self._send(lease, CacheOrder(self._ticket(), call, inputs, outputs, refs))
+        submission = self._send(lease, CacheOrder(self._ticket(), call, inputs, outputs, refs, shared))
         submission.make_room = make_room
         return submission
 
@@ -131,7 +134,7 @@ class EngineClient:
         return self._send(lease, MergeOrder(self._ticket(), inputs, outputs, refs))
 
     def ask(self, lease: Lease, command: Command) -> Submission[Any]:
-        """The result is a `Description`, or None. A lease may ask many times."""
+        """The result is an `Outcome`. A lease may ask many times."""
         self.require_ready()
         return self._send(lease, CommandOrder(self._ticket(), command))
 

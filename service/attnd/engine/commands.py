@@ -1,4 +1,4 @@
-"""What the engine can be asked about its caches and resident tensors, other than attention.
+"""What the engine can be asked about its caches, resident tensors and regions, other than attention.
 
 Commands and orders that name one cache apply in the order in which they reach the engine. A command that
 fails has changed nothing.
@@ -11,6 +11,10 @@ from attnd_kernels.spec.cached import CacheShape
 
 MAX_LAYERS = 1024
 MAX_CACHES = MAX_TENSORS = 65536
+MAX_REGIONS = 1024
+CUDA_HANDLE_BYTES = 64
+
+RegionKind = Literal["system", "cuda"]
 
 
 class Description(NamedTuple):
@@ -97,5 +101,44 @@ class DropTensor(NamedTuple):
     tensor_id: str
 
 
+class SystemRegion(NamedTuple):
+    """Part of a POSIX shared-memory object."""
+
+    name: str
+    key: str
+    offset: int
+    byte_size: int
+
+
+class CudaRegion(NamedTuple):
+    """The start of another process's allocation on the GPU."""
+
+    name: str
+    handle: bytes
+    device_id: int
+    byte_size: int
+
+
+Region = SystemRegion | CudaRegion
+
+
+class Register(NamedTuple):
+    region: Region
+
+
+class Unregister(NamedTuple):
+    """Ends once no order uses them. With no name, it is all of that kind."""
+
+    kind: RegionKind
+    name: str | None
+
+
+class ListRegions(NamedTuple):
+    kind: RegionKind
+    name: str | None
+
+
+RegionCommand = Register | Unregister | ListRegions
 CacheCommand = Describe | Delete | Fork | SetTtl | Truncate | ReadTokens | WriteTokens
-Command = Create | CacheCommand | KeepTensors | FindTensors | DropTensor
+Command = Create | CacheCommand | KeepTensors | FindTensors | DropTensor | RegionCommand
+Outcome = Description | list[Region] | None

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from attnd.engine import pulse
+from attnd.engine import pulse, tickets
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.devices import bind_thread
 from attnd.engine.messages import ABANDONED, LAUNCHED, MergeOrder, Order, Refs
 from attnd.engine.pace import PACES
+from attnd.engine.regions import Loan, Regions
 from attnd.engine.residents import Resident
 from attnd.engine.runner import Runner
 from attnd.engine.store import Store
@@ -47,6 +48,7 @@ class Inputs(NamedTuple):
     sent: Tensors
     resident: dict[str, Resident]
     seconds: float  # that the first took to reach the device
+    loan: Loan | None = None  # of the caller's memory, to which some outputs may go
 
 
 class Compute:
@@ -59,6 +61,7 @@ class Compute:
         self._device, self._compiled = dispatcher.device, compiled
         self.pace = PACES[self._device.type]
         self.transfers = Transfers(arena, self._device, self.pace.piece_bytes)
+        self.regions = Regions(self._device, self.transfers)
         # Beside the loop: what only the CPU can run, and kernels that are not compiled yet.
         self._host = ThreadPoolExecutor(1, "host", bind_thread, (self._device,))
         self._compilers = ThreadPoolExecutor(4, "compile", bind_thread, (self._device,))
@@ -66,8 +69,8 @@ class Compute:
 
     def attend(self, order: Order) -> Steps[Computed]:
         problem = order.problem
-        with self.holding(order.inputs, order.refs) as resident:
-            inputs = yield from self.load(order.inputs, resident, self._dispatcher.device_for(problem))
+        with self.holding(order.inputs, order.refs) as resident, self.regions.borrow(order.shared) as loan:
+            inputs = yield from self.load(order.inputs, resident, self._dispatcher.device_for(problem), loan)
             key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
             computed = yield from self.run(
                 order.ticket, problem, order.work, key_bytes, inputs, order.outputs
@@ -116,11 +119,17 @@ class Compute:
             self._store.residents.finish(residents)
 
     def load(
-        self, slots: Mapping[str, Slot], resident: dict[str, Resident], device: torch.device
+        self,
+        slots: Mapping[str, Slot],
+        resident: dict[str, Resident],
+        device: torch.device,
+        loan: Loan | None = None,
     ) -> Steps[Inputs]:
         began = perf_counter()
         sent = yield from self.transfers.load(slots, device)
-        return Inputs(sent, resident, perf_counter() - began)
+        if loan:
+            sent |= yield from loan.load(device)
+        return Inputs(sent, resident, perf_counter() - began, loan)
 
     def keep(self, inputs: Inputs, refs: Refs | None) -> Steps[None]:
         """The tensors that came beside their refs, each if it fits."""
@@ -158,6 +167,7 @@ class Compute:
         pace = PACES[device.type]
         seconds = pace.seconds(work, key_bytes, problem.dtype)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
+        size += sum(slot.size for slot in inputs.loan.shared.outputs.values()) if inputs.loan else 0
         is_long = seconds > pace.slice_seconds or (
             device.type == "cpu" and (size > 2 * pace.piece_bytes or _has_many_parts(problem))
         )
@@ -177,19 +187,24 @@ class Compute:
                 break
             yield self._compile(job)
 
+        is_stored, copy_seconds = False, 0.0
         if is_apart:
             with self._store.held_still() if reads_pool else contextlib.nullcontext():
                 slices = max(math.ceil(seconds / pace.slice_seconds), 1) if is_long else 0
                 seconds = yield from self._run_apart(ticket, job, appends, slices, device != self._device)
         else:
-            is_quick = self.transfers.can_start_storing(outputs) and device.type == "cuda"
-            then = partial(self.transfers.start_storing, outputs, job.outputs) if is_quick else None
+            is_stored = self.transfers.can_start_storing(outputs) and device.type == "cuda"
+            then = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
             seconds += min(size, pace.piece_bytes) / pace.copy_bytes
             seconds, copy_seconds = yield Launch(job, appends, seconds, then)
-            if is_quick:
-                return Computed(inputs.seconds + copy_seconds, seconds, job.backend, problem.flops)
-        began = perf_counter()
-        yield from self.transfers.store(outputs, job.outputs)
+        began = perf_counter() - copy_seconds
+        if not is_stored:
+            yield from self.transfers.store(outputs, job.outputs)
+        if inputs.loan:
+            # Once a caller has had an error, its memory may hold something else.
+            if not tickets.commit(self._memory, ticket):
+                raise dropped()
+            yield from inputs.loan.store(job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
 
     def _run_apart(

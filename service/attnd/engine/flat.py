@@ -36,8 +36,8 @@ Arrival = tuple[int, Any, Peer]  # when a message was sent, the message, and who
 
 
 def flatten(order: CacheOrder) -> object:
-    ticket, (problem, caches, layer, positions, max_work), inputs, outputs, refs = order
-    if refs or len(caches) != 1 or len(problem) > _STEP_BYTES:
+    ticket, (problem, caches, layer, positions, max_work), inputs, outputs, refs, shared = order
+    if refs or shared or len(caches) != 1 or len(problem) > _STEP_BYTES:
         return order
     slots = inputs | outputs
     if not slots.keys() <= _NAMES:

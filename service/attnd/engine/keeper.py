@@ -5,8 +5,9 @@ import numpy as np
 from attnd.engine import commands, tickets
 from attnd.engine.arena import Arena
 from attnd.engine.caches import Cache, Caches, Change, Draft
-from attnd.engine.commands import Description
+from attnd.engine.commands import Description, Outcome
 from attnd.engine.messages import CommandOrder
+from attnd.engine.regions import Regions
 from attnd.engine.store import Store
 from attnd.engine.tasks import PAUSE, Steps, dropped
 from attnd.engine.transfers import Transfers
@@ -17,11 +18,14 @@ from attnd_kernels.spec.ranges import Ints
 
 
 class Keeper:
-    def __init__(self, arena: Arena, store: Store, caches: Caches, transfers: Transfers) -> None:
+    def __init__(
+        self, arena: Arena, store: Store, caches: Caches, transfers: Transfers, regions: Regions | None = None
+    ) -> None:
         self._memory, self._store, self._caches, self._transfers = arena.memory, store, caches, transfers
         self._device = store.pool.memory.device
+        self._regions = regions or Regions(self._device, transfers)
 
-    def obey(self, order: CommandOrder) -> Steps[Description | None]:
+    def obey(self, order: CommandOrder) -> Steps[Outcome]:
         command, residents = order.command, self._store.residents
         if not tickets.commit(self._memory, order.ticket) and not isinstance(command, commands.Delete):
             raise dropped()
@@ -36,6 +40,12 @@ class Keeper:
                 residents.finish(residents.use(ids))
             case commands.DropTensor(tensor_id):
                 residents.drop(tensor_id)
+            case commands.Register(region):
+                self._regions.register(region)
+            case commands.Unregister(kind, name):
+                yield from self._regions.unregister(kind, name)
+            case commands.ListRegions(kind, name):
+                return self._regions.describe(kind, name)
             case _:
                 return (yield from self._on_cache(command, *self._caches.find([command.id])))
         return None

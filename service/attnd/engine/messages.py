@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from attnd.engine.arena import Slot
-from attnd.engine.commands import Command, Description
+from attnd.engine.commands import Command, Outcome
 from attnd.errors import ServiceError
 from attnd_kernels.spec.problem import Problem, TensorInfo
 
@@ -22,6 +22,23 @@ TICKET_BYTES = 256
 Refs = Mapping[str, str]
 
 
+class RegionSlot(NamedTuple):
+    """A row-major tensor in memory that a caller has registered."""
+
+    region: str
+    offset: int
+    size: int  # bytes; an output may fill fewer
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Shared(NamedTuple):
+    """The tensors of an order that are not in the arena."""
+
+    inputs: dict[str, RegionSlot]
+    outputs: dict[str, RegionSlot]
+
+
 class Order(NamedTuple):
     """Attention over the keys that came with it."""
 
@@ -31,6 +48,7 @@ class Order(NamedTuple):
     outputs: dict[str, Slot]
     work: int
     refs: Refs | None = None
+    shared: Shared | None = None
 
 
 class CacheCall(NamedTuple):
@@ -49,6 +67,7 @@ class CacheOrder(NamedTuple):
     inputs: dict[str, Slot]
     outputs: dict[str, Slot]
     refs: Refs
+    shared: Shared | None = None
 
 
 class MergeOrder(NamedTuple):
@@ -89,7 +108,7 @@ class Done(NamedTuple):
     """The answer to a command."""
 
     ticket: int
-    description: Description | None
+    description: Outcome
 
 
 class Failed(NamedTuple):

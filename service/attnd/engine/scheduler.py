@@ -64,7 +64,7 @@ class Scheduler:
         self.caches = Caches(store, self._lines.is_busy, Board(arena).post_caches)
         self._compute = Compute(dispatcher, arena, runner, store, compiled)
         self._cached = CachedAttention(dispatcher, arena, self._compute, self.caches)
-        self._keeper = Keeper(arena, store, self.caches, self._compute.transfers)
+        self._keeper = Keeper(arena, store, self.caches, self._compute.transfers, self._compute.regions)
         self._express = None
         if dispatcher.decodes:
             from attnd.engine.express import Express  # which imports Triton

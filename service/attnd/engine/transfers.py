@@ -6,9 +6,9 @@ the next request. A large one has a thread and a stream for its direction, and r
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from attnd_kernels.backends.gpu import driver
 
 log = logging.getLogger(__name__)
 
+Piece = Callable[[], object]  # copies at most `piece_bytes`
+
 
 class Copy(NamedTuple):
     offset: int  # in the arena
@@ -32,7 +34,7 @@ class Transfers:
     """A copy of more than `piece_bytes` is large."""
 
     def __init__(self, arena: Arena, device: torch.device, piece_bytes: int) -> None:
-        self._arena, self._piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
+        self._arena, self.piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
         self._address, self._pinned, self._stream = self._arena.data_ptr(), 0, 0
         self._lanes = {inward: _Lane(device, inward) for inward in (True, False)}
         self.reach = WARM_BYTES  # how much of the arena's start a kernel can read and write where it lies
@@ -93,23 +95,27 @@ class Transfers:
                 driver.copy(self._address + slot.offset, source.data_ptr(), slot.size, self._stream)
 
     def _is_quick(self, offset: int, size: int) -> bool:
-        return size <= self._piece_bytes and offset + size <= self._pinned
+        return size <= self.piece_bytes and offset + size <= self._pinned
 
     def _copy(self, copies: list[Copy], inward: bool) -> Steps[None]:
         """In pieces, since a GPU does one copy at a time each way, and refuses one that is partly pinned."""
-        pairs = []
+        pieces: list[Piece] = []
         for offset, tensor in copies:
             # Not `view(-1)`, which leaves a lone element with whatever stride it had.
             content, end = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), offset + tensor.nbytes
-            cuts = sorted({*range(offset, end, self._piece_bytes), min(max(self._pinned, offset), end), end})
+            cuts = sorted({*range(offset, end, self.piece_bytes), min(max(self._pinned, offset), end), end})
             for start, stop in pairwise(cuts):
-                pair = content[start - offset : stop - offset], self._arena[start:stop]
-                pairs.append(pair if inward else pair[::-1])
-        if sum(copy.tensor.nbytes for copy in copies) > self._piece_bytes:
-            yield self._lanes[inward].copy(pairs)
+                ours, theirs = content[start - offset : stop - offset], self._arena[start:stop]
+                pieces.append(partial(ours.copy_, theirs) if inward else partial(theirs.copy_, ours))
+        yield from self.move(pieces, sum(copy.tensor.nbytes for copy in copies), inward)
+
+    def move(self, pieces: list[Piece], size: int, inward: bool) -> Steps[None]:
+        """Runs the pieces of a copy of that many bytes: beside the loop, if it is large."""
+        if size > self.piece_bytes:
+            yield self._lanes[inward].copy(pieces)
         else:
-            for target, source in pairs:
-                target.copy_(source)
+            for piece in pieces:
+                piece()
 
 
 @lru_cache(4096)
@@ -124,17 +130,15 @@ class _Lane:
         self._thread = ThreadPoolExecutor(1, "copy-in" if inward else "copy-out", bind_thread, (device,))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def copy(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Future[None]:
-        """Targets and sources. It starts once all that has been launched so far has run."""
+    def copy(self, pieces: list[Piece]) -> Future[None]:
+        """It starts once all that has been launched so far has run."""
         launched = torch.cuda.current_stream().record_event() if self._stream else None
-        return self._thread.submit(self._copy, pairs, launched)
+        return self._thread.submit(self._copy, pieces, launched)
 
-    def _copy(
-        self, pairs: list[tuple[torch.Tensor, torch.Tensor]], launched: torch.cuda.Event | None
-    ) -> None:
+    def _copy(self, pieces: list[Piece], launched: torch.cuda.Event | None) -> None:
         with torch.cuda.stream(self._stream):
             if launched:
                 launched.synchronize()
-            for target, source in pairs:
+            for piece in pieces:
                 with pulse.watched():
-                    target.copy_(source)
+                    piece()

@@ -42,7 +42,7 @@ def read(
     if not isinstance(root, simdjson.Object):
         raise unreadable(f"the body is JSON but no object: send {example}")
 
-    reader = _Reader()
+    reader = ListReader()
     document = Document()
     for name, node in json_text.members(root, "the body").items():
         if node is None:
@@ -53,14 +53,12 @@ def read(
         else:
             check_option(name)
             document.options[name] = json_text.plain(node, name)
-            reader.lists += _lists_in(document.options[name])
-    # One count over the text shows that no list hides among the numbers. Only a surplus needs a closer look.
-    if np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) != reader.lists:
-        reader.find_hidden_lists()
+            reader.lists += lists_in(document.options[name])
+    reader.require_flat(text)
     return document
 
 
-class _Reader:
+class ListReader:
     def __init__(self) -> None:
         self.lists = 0  # that are accounted for
         self._read: list[tuple[str, Any, Shape]] = []
@@ -73,10 +71,24 @@ class _Reader:
         alone: Any = simdjson.Parser().parse(orjson.dumps([node]))
         return (json_lists.floats if as_floats else json_lists.integers)(name, alone).reshape(()), "nested"
 
-    def find_hidden_lists(self) -> None:
-        for name, node, shape in self._read:
-            if node.mini.count(b"[") != json_lists.list_count(shape):
-                raise json_lists.ragged(name)
+    def require_flat(self, text: bytes) -> None:
+        """One count over the text shows that no list hides among the numbers. A surplus needs a search."""
+        if np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) != self.lists:
+            for name, node, shape in self._read:
+                if node.mini.count(b"[") != json_lists.list_count(shape):
+                    raise json_lists.ragged(name)
+
+    def values(self, name: str, data: simdjson.Array, shape: Shape, dtype: str, may_nest: bool) -> Array:
+        """Of a tensor whose shape and dtype are stated."""
+        values = self._listed(f"{name}.data", data, dtype in FLOATS)
+        if values.shape != (math.prod(shape),) and not (may_nest and values.shape == shape):
+            raise invalid(
+                f"{name}.data has shape {list(values.shape)}, but must be a flat list of "
+                f"{math.prod(shape)} numbers for shape {list(shape)}"
+            )
+        if dtype not in FLOATS and values.dtype.kind == "f":
+            raise invalid(f"{name}.data holds floats or numbers past 2^63, but its dtype is {dtype}")
+        return converted(name, values, dtype).reshape(shape)
 
     def _listed(self, name: str, node: simdjson.Array, as_floats: bool) -> Array:
         shape = json_lists.shape_of(name, node)
@@ -104,15 +116,7 @@ class _Reader:
         if not isinstance(data, simdjson.Array):
             found = shown(json_text.plain(data, name, 2))
             raise invalid(f"{name}.data is {found}, but must be a flat list or a base64 string")
-        values = self._listed(f"{name}.data", data, dtype in FLOATS)
-        if values.shape != (math.prod(shape),):
-            raise invalid(
-                f"{name}.data has shape {list(values.shape)}, but must be a flat list of "
-                f"{math.prod(shape)} numbers for shape {axes}"
-            )
-        if dtype not in FLOATS and values.dtype.kind == "f":
-            raise invalid(f"{name}.data holds floats or numbers past 2^63, but its dtype is {dtype}")
-        return converted(name, values, dtype).reshape(shape), "flat"
+        return self.values(name, data, shape, dtype, may_nest=False), "flat"
 
 
 def _from_base64(name: str, text: str, shape: Shape, dtype: str) -> Array:
@@ -135,7 +139,7 @@ def _starts_with_flag(node: Any) -> bool:
     return isinstance(node, bool)
 
 
-def _lists_in(value: Any) -> int:
+def lists_in(value: Any) -> int:
     if isinstance(value, dict):
-        return sum(map(_lists_in, value.values()))
+        return sum(map(lists_in, value.values()))
     return int(isinstance(value, list))

@@ -29,9 +29,9 @@ def size_bound(shape: Shape, dtype: str, form: Form) -> int:
 
 def _tensor(tensor: Array, form: Form) -> bytes:
     if form == "nested":
-        return _numbers(tensor)
+        return numbers(tensor)
     flat = tensor.reshape(-1)
-    data = _numbers(flat) if form == "flat" else b'"%b"' % base64.b64encode(flat.view(np.uint8).data)
+    data = numbers(flat) if form == "flat" else b'"%b"' % base64.b64encode(flat.view(np.uint8).data)
     return b'{"dtype":"%b","shape":%b,"data":%b}' % (
         tensor.dtype.name.encode(),
         orjson.dumps(tensor.shape),
@@ -39,9 +39,9 @@ def _tensor(tensor: Array, form: Form) -> bytes:
     )
 
 
-def _numbers(tensor: Array) -> bytes:
+def numbers(tensor: Array) -> bytes:
     if not tensor.ndim:  # which orjson refuses
-        return _numbers(tensor.reshape(1))[1:-1]
+        return numbers(tensor.reshape(1))[1:-1]
     if tensor.itemsize < 4:
         tensor = tensor.astype(np.float32)
     text = orjson.dumps(tensor, option=orjson.OPT_SERIALIZE_NUMPY)
