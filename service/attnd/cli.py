@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from attnd import __version__
 from attnd.bench.options import OPEN_LOOP_CALLERS, PRESETS, Options
 from attnd.bench.target import BenchError
+from attnd.commands.invocation import Invocation
 from attnd.errors import StartupError
 from attnd.logs import LEVELS
 from attnd.settings import Settings
@@ -165,9 +166,88 @@ BENCH_FLAGS = {
     "plot": Flag(_new_file(".png", ".svg", ".pdf"), "draw the latencies in this .png, .svg or .pdf file"),
 }
 
+_LENGTH, _TILE_SIDE = _integer(0, (1 << 30) - 1), _integer(1, 1 << 20)
 
-def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings | Options:
-    """For `serve` or for `bench`. Flags win over the environment. Exits with status 2 on a bad one."""
+
+def _tile(text: str) -> tuple[int, int]:
+    rows, *keys = re.split("[x,]", text.lower(), maxsplit=1)
+    return _TILE_SIDE(rows), _TILE_SIDE(keys[0] if keys else rows)
+
+
+# A request's options stay text here. They are read as the server reads its query string.
+_OPTION_FLAGS = {
+    "mask": Flag(str, "such as b, t:127,0 or an object's JSON text (none)"),
+    "bias": Flag(str, "such as alibi or e:1 (as the tensors imply)"),
+    "layout": Flag(str, "an order of sd, hsd, bsd or bhsd; or thd (sd for 2 axes, bhsd for 4)"),
+    "v_layout": Flag(str, "another order of those letters, for v alone"),
+    "q_lens": Flag(str, "each sequence's rows, such as 3,5"),
+    "kv_lens": Flag(str, "each sequence's keys"),
+    "scale": Flag(str, "of the scores (1/sqrt(head size))"),
+    "softcap": Flag(str, "of the scores (none)"),
+    "dtype": Flag(str, "of q, k and v where they are JSON's nested lists (float32)"),
+}
+_SERVER_OPTION_FLAGS = {
+    "timeout_ms": Flag(str, "with --url: give up after this long"),
+    "refs": Flag(str, "with --url: resident tensors' ids by name, as JSON text"),
+    "caches": Flag(str, "with --url: a cache's id for each sequence, with commas between"),
+    "layer": Flag(str, "with --caches: the layer (0)"),
+    "positions": Flag(str, "with --caches: each one's length before this request"),
+    "mask_span": Flag(str, "with --caches: new, if mask_values covers only the appended keys"),
+}
+EXPLAIN_FLAGS = {
+    "sq": Flag(_LENGTH, "rows (as --sk; 16 with neither)"),
+    "sk": Flag(_LENGTH, "keys (as --sq)"),
+    "bias": Flag(str, "also check this bias, and show its canonical form"),
+    "tile": Flag(_tile, "draw the tiles that the kernels skip, of this size: 64, or 64x32 for rows x keys"),
+    "format": Flag(_one_of("text", "json", "svg"), "text, json or svg (by the name of --output; else text)"),
+}
+RUN_FLAGS = {
+    **_OPTION_FLAGS,
+    "device": FLAGS["device"],
+    "backend": Flag(_one_of("hopper", "portable", "cpu"), "insist on hopper, portable or cpu (the fastest)"),
+    "url": Flag(_url, "compute on this server, and not in this process"),
+    "api_key": BENCH_FLAGS["api_key"],
+    **_SERVER_OPTION_FLAGS,
+}
+CHECK_FLAGS = {
+    **_OPTION_FLAGS,
+    "lse_layout": Flag(str, "the order of lse's axes, such as bhs (q's layout without d)"),
+    "tile": Flag(_tile, "your kernel's tile, to report by: 64, or 128x64 for rows x keys (64)"),
+    "device": FLAGS["device"]._replace(help="for the reference: auto, cpu, cuda or cuda:N (auto)"),
+    "format": Flag(_one_of("text", "json"), "text or json (text)"),
+}
+
+
+def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """The commands in `attnd.commands`."""
+    explain = add_command(
+        "explain", EXPLAIN_FLAGS, "draw a mask", "Draws a mask and counts what it shows, with no server."
+    )
+    explain.add_argument("mask", metavar="MASK", help="such as b, b:128,0 or an object's JSON text")
+    explain.add_argument("-o", "--output", type=_new_file(), help="write to this file")
+
+    options = "Options come from the files' metadata; a later file wins, and a flag wins over all."
+    run = add_command("run", RUN_FLAGS, "compute a file", f"Computes the attention in a file. {options}")
+    run.add_argument("-o", "--output", type=_new_file(), required=True, help="the safetensors file to write")
+    for name in "lse", "probs":
+        run.add_argument(f"--return-{name}", action=argparse.BooleanOptionalAction, help=f"also write {name}")
+    run.add_argument("--outputs-only", action="store_true", help="leave the input tensors out of the output")
+
+    check = add_command(
+        "check",
+        CHECK_FLAGS,
+        "compare a file's out with the float64 reference",
+        f"Compares out, and any lse and probs, with the float64 reference. {options} "
+        "Exits with 0 within the promised accuracy, 1 outside it, and 2 on bad input.",
+    )
+    for command in run, check:
+        command.add_argument("files", nargs="+", metavar="FILE", help="safetensors or JSON; - is stdin")
+
+
+def parse_settings(
+    arguments: Sequence[str], environment: Mapping[str, str]
+) -> Settings | Options | Invocation:
+    """What a command line asks for. Flags win over the environment. Exits with status 2 on a bad one."""
     parser = argparse.ArgumentParser(prog="attnd", description="Attention as a service.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"attnd {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
@@ -193,12 +273,14 @@ def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> 
         "Puts a server under load, measures its latency and checks a sample of its answers.",
     )
     bench.add_argument("url", type=_url, metavar="URL", help="the server, such as http://127.0.0.1:8000")
+    _add_tools(add_command)
     values = vars(parser.parse_args(arguments))
-    serving = values.pop("command") == "serve"
+    command = values.pop("command")
+    serving = command == "serve"
 
     keys = {"api_key", "api_key_file"}
     given = set(values) | (keys if keys & set(values) else set())
-    for name in FLAGS if serving else ["api_key"]:
+    for name in FLAGS if serving else ["api_key"] if "url" in values else []:
         variable = f"ATTND_{name.upper()}"
         text = environment.get(variable)
         # Kubernetes sets ATTND_PORT=tcp://... for a Service named attnd.
@@ -207,11 +289,13 @@ def parse_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> 
         try:
             values[name] = FLAGS[name].convert(text.strip())
         except argparse.ArgumentTypeError as error:
-            (serve if serving else bench).error(f"{variable}: {error}")
+            commands.choices[command].error(f"{variable}: {error}")
     if keys <= set(values):
         serve.error("the API key is given twice: use --api-key or --api-key-file, as a flag or a variable")
     if "api_key_file" in values:
         values["api_key"] = values.pop("api_key_file")
+    if command not in ("serve", "bench"):
+        return Invocation(command, values)
     return Settings(**values) if serving else Options(**values)
 
 
@@ -219,7 +303,9 @@ def main() -> None:
     asked = parse_settings(sys.argv[1:], os.environ)
     try:
         # Imported only now, so that --help is instant.
-        if isinstance(asked, Settings):
+        if isinstance(asked, Invocation):
+            sys.exit(asked.execute())
+        elif isinstance(asked, Settings):
             from attnd.server import serve
 
             serve(asked)

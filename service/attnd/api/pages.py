@@ -12,8 +12,8 @@ from attnd.api import tiles
 from attnd.api.service import Service
 from attnd.errors import ServiceError
 
-_OURS = ("app.js", "controls.js", "docs.js", "heatmap.js", "icon.svg", "pictures.js", "request.js")
-_OURS += ("server.js", "snippets.js", "style.css")
+_SCRIPTS = ("app", "controls", "docs", "heatmap", "pictures", "request", "server", "snippets")
+_OURS = ("icon.svg", "style.css", *(f"{name}.js" for name in _SCRIPTS))
 _SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
 
 # The package and the file behind each path.

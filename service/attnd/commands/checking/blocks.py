@@ -1,0 +1,103 @@
+"""Runs the reference on a block of rows at a time, since it holds all the scores that it is given."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnd.commands.checking.case import Case, Place
+from attnd_kernels import reference
+from attnd_kernels.spec.ranges import KeyRanges
+
+# Numbers in a block's largest tensor. On a CPU, small blocks stay in its caches.
+BLOCK_NUMBERS = {"cpu": 1 << 20, "cuda": 1 << 25}
+MOST_ROWS = 256  # so that a block is spared most of the keys that a window hides
+
+
+class Block(NamedTuple):
+    sequence: int
+    heads: slice
+    rows: slice
+
+    @classmethod
+    def at(cls, place: Place) -> "Block":
+        return cls(place.sequence, slice(place.head, place.head + 1), slice(place.row, place.row + 1))
+
+
+class Results(NamedTuple):
+    """In float64, by head and row."""
+
+    out: Tensor
+    lse: Tensor
+    probs: Tensor
+
+
+def blocks(case: Case) -> Iterator[Block]:
+    problem, most = case.problem, BLOCK_NUMBERS[case.device.type]
+    dim = max(problem.head_dim, problem.v_head_dim)
+    for sequence, (sq, sk) in enumerate(zip(case.ranges.sq.tolist(), case.ranges.sk.tolist(), strict=True)):
+        # With fewer rows than this, the time would go to converting k and v.
+        rows = max(min(most // max(sk, 1), MOST_ROWS), dim // 2, 1)
+        heads = max(most // ((min(rows, sq) + dim) * max(sk, dim)), 1)
+        for head in range(0, problem.heads, heads):
+            for row in range(0, sq, rows):
+                yield Block(
+                    sequence, slice(head, min(head + heads, problem.heads)), slice(row, min(row + rows, sq))
+                )
+
+
+class Inputs:
+    """A block as a request of its own. Its masks and biases are spelled out, since its rows have moved."""
+
+    def __init__(self, case: Case, block: Block) -> None:
+        sequence, heads, rows = block
+        device, tensors = case.device, case.tensors
+        ranges = KeyRanges(*(field[sequence] for field in case.ranges))
+        row = np.arange(rows.start, rows.stop)[:, None]
+        start, stop = ranges.start(row), ranges.stop(row)
+        last = int(stop.max())
+        self.keys = keys = slice(0 if ranges.sinks else min(int(start.min()), last), last)
+
+        key = torch.arange(keys.start, keys.stop, device=device)
+        starts, stops, position = (torch.from_numpy(n).to(device) for n in (start, stop, row + ranges.shift))
+        visible = (key < stops) & ((key >= starts) | (key < int(ranges.sinks)))
+        if "mask_values" in tensors:
+            visible = visible & (tensors["mask_values"][(*block, keys)].to(device) == case.mask_values_mean)
+
+        k, v = (case.keys_of(name, sequence)[:, keys][case.key_heads[heads]].to(device) for name in "kv")
+        q = case.rows_of("q", sequence)[heads, rows].to(device)
+        sinks = tensors["sink_logits"][heads].to(device) if "sink_logits" in tensors else None
+        self.v = v
+        self._arguments: dict[str, Any] = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "mask_values": visible,
+            "sink_logits": sinks,
+        }
+        self._arguments |= {"layout": "hsd", "mask": "n", "scale": case.scale, "softcap": case.softcap}
+        self._arguments["bias_values"] = self._bias(case, block, key, position)
+
+    def attend(self, plain: bool = False) -> Results:
+        return Results(
+            *reference.attention(**self._arguments, return_lse=True, return_probs=True, plain=plain)
+        )
+
+    def _bias(self, case: Case, block: Block, key: Tensor, position: Tensor) -> Tensor | None:
+        if case.problem.bias == "none" or not case.bias_factor:
+            return None
+        if case.problem.bias == "alibi":
+            slopes = case.tensors["alibi_slopes"][block.sequence, block.heads].to(case.device, torch.float64)
+            bias = -slopes[:, None, None] * (key - position).abs()
+        elif relative := case.problem.relative:
+            table = case.tensors["bias_values"].to(case.device)
+            bias = table.T[block.heads][:, reference.t5_buckets(key - position, len(table), *relative)]
+        else:
+            bias = case.tensors["bias_values"][(*block, self.keys)].to(case.device)
+        return (
+            bias
+            if case.bias_factor == 1
+            else torch.where(bias.isinf(), bias, bias.double() * case.bias_factor)
+        )

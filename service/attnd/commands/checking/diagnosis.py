@@ -1,0 +1,112 @@
+"""Finds the slips under which a file's results would be right."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from attnd.commands.checking.blocks import Block, Inputs
+from attnd.commands.checking.case import Case, Place
+from attnd.commands.checking.comparison import Comparison, Verdict
+from attnd.commands.checking.slips import Slip, slips
+
+MOST_TRIALS = 4  # slips that get a whole pass of the reference
+
+_LSE_FORMS = {1.0: "", math.log(2): "lse is in base 2, not e", -1.0: "lse has the wrong sign"}
+
+
+class Cause(NamedTuple):
+    kind: str
+    text: str
+
+
+def explanation(comparison: Comparison, tile_keys: int) -> list[Cause]:
+    """What would together bring every result within the accuracy; or nothing."""
+    if causes := _conventions(comparison, lenient=True):
+        return causes
+    # A slip is tried on the worst row first, which takes no time.
+    verdicts = _most_forgiving(comparison)
+    name = next((name for name, verdict in verdicts.items() if not verdict.ok), None)
+    if name is None:
+        return []
+    verdict = verdicts[name]
+    place = comparison.worst(verdict.errors)
+    promising: list[tuple[float, int, Slip]] = []
+    for slip in slips(comparison.case, tile_keys):
+        row = Comparison(slip.case, only=place)
+        error = _most_forgiving(row)[name].largest
+        if error <= verdict.allowed or error < verdict.largest / 2:
+            promising.append((max(error, verdict.allowed), len(promising), slip))
+    for *_, slip in sorted(promising)[:MOST_TRIALS]:
+        trial = Comparison(slip.case)
+        if torch.equal(trial.spoiled, comparison.spoiled) and (causes := _conventions(trial)) is not None:
+            return [Cause(slip.kind, slip.text), *causes]
+    return []
+
+
+def _conventions(comparison: Comparison, lenient: bool = False) -> list[Cause] | None:
+    """The other ways of writing the same answer that make it right; None if none do.
+
+    Unless `lenient`, an empty row may only be NaN. Or a slip that empties rows would explain anything.
+    """
+    empty, nan = comparison["empty"].bool(), comparison["nan"].bool()
+    excused = {"padding": comparison["padding"].bool(), "empty": empty}
+    for factor, form in _LSE_FORMS.items():
+        causes, right = [Cause("lse_form", form)] if form else [], True
+        for name, verdict in comparison.verdicts(factor).items():
+            wrong = verdict.errors > verdict.allowed
+            if name == "out" and not lenient:
+                right &= not (wrong & empty & ~nan).any()
+            for kind, rows in excused.items():
+                if (wrong & rows).any():
+                    causes.append(Cause(f"{kind}_rows", _about_rows(comparison, name, kind, wrong & rows)))
+                verdict = verdict.without(rows)
+            right &= verdict.ok
+        if right:
+            return causes
+    return None
+
+
+def _about_rows(comparison: Comparison, name: str, kind: str, rows: torch.Tensor) -> str:
+    which = "rows that see no key" if kind == "empty" else "padding rows past q_lens"
+    if name == "lse":
+        came, wanted = (comparison[figure][rows] for figure in ("lse", "exact lse"))
+        return f"lse is {_one_of(came, 'other numbers')} on {which}, not {_one_of(wanted, 'the sink logit')}"
+    if name == "out" and comparison["nan"][rows].all():
+        return f"out is NaN on {which}, not 0"
+    return f"{name} is not 0 on {which}"
+
+
+def _one_of(numbers: torch.Tensor, otherwise: str) -> str:
+    if numbers.isnan().all():
+        return "NaN"
+    return f"{float(numbers[0]):.6g}" if (numbers == numbers[0]).all() else otherwise
+
+
+def _most_forgiving(comparison: Comparison) -> dict[str, Verdict]:
+    """The verdicts under whichever conventions suit each best."""
+    rows = dict.fromkeys(("out", "lse", "probs"), (comparison["padding"] + comparison["empty"]).bool())
+    each = [comparison.verdicts(factor) for factor in _LSE_FORMS]
+    return {
+        name: min((verdicts[name].without(rows[name]) for verdicts in each), key=lambda v: v.largest)
+        for name in each[0]
+    }
+
+
+def missing_tile(case: Case, place: Place, allowed: float, tile_keys: int) -> tuple[int, int] | None:
+    """The first and the last key of the one tile without which this row of `out` would be right."""
+    inputs = Inputs(case, Block.at(place))
+    exact = inputs.attend()
+    tile = torch.arange(inputs.keys.start, inputs.keys.stop, device=case.device) // tile_keys
+    if not len(tile):
+        return None
+    weights, v, tiles = exact.probs[0, 0], inputs.v[0].double(), int(tile[-1]) + 1
+    shares = weights.new_zeros(tiles).index_add_(0, tile, weights)
+    parts = v.new_zeros(tiles, v.shape[1]).index_add_(0, tile, weights[:, None] * v)
+    came = case.rows_of("out", place.sequence)[place.head, place.row].to(v)
+    errors = ((exact.out[0, 0] - parts) / (1 - shares[:, None]) - came).abs().amax(1).nan_to_num(math.inf)
+    best = int(errors.argmin())
+    # A row that was nearly right anyway would match by chance.
+    if errors[best] > min(allowed, float((exact.out[0, 0] - came).abs().max()) / 4):
+        return None
+    return best * tile_keys, min((best + 1) * tile_keys, int(case.ranges.sk[place.sequence])) - 1

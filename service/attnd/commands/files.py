@@ -1,0 +1,173 @@
+"""Reads a request from files, as the server reads one from a body; and writes one."""
+
+import json
+import mmap
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from attnd.api import options as named
+from attnd.api.contents import MASK, as_bool
+from attnd.errors import ServiceError, invalid, too_large, unreadable
+from attnd.wire import foreign, json_reader, safetensors
+from attnd.wire.tensors import DTYPES, INTEGERS, Array, converted, rounded
+from attnd_kernels.spec.check import TENSOR_NAMES, check
+from attnd_kernels.spec.problem import Problem, TensorInfo
+
+OUTPUT_NAMES = ("out", "lse", "probs")
+SERVER_OPTIONS = ("refs", "caches", "layer", "positions", "mask_span", "timeout_ms")
+_TENSORS = (*TENSOR_NAMES, *OUTPUT_NAMES)
+_LENGTHS = ("q_lens", "kv_lens")
+_REWORDINGS = {"the body": "the file", ": send all of it": ": it is cut short", "; send a safetensors.*": ""}
+
+
+@dataclass(slots=True)
+class Request:
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]  # that came with them
+    options: dict[str, Any]
+    cleared: set[str]  # the options that were set to null, which undoes an earlier file's
+
+    def problem(self, **changes: Any) -> Problem:
+        """Raises InvalidRequest. The options that only a server has play no part."""
+        tensors = {name: TensorInfo(array.shape, array.dtype.name) for name, array in self.inputs.items()}
+        return check(tensors, **self.local_options() | changes)
+
+    def local_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name not in SERVER_OPTIONS}
+
+
+@dataclass(slots=True)
+class _Parts:
+    tensors: dict[str, Array] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    untyped: set[str] = field(default_factory=set)  # the tensors that are nested lists
+
+
+def read(paths: Sequence[str], flags: Mapping[str, object]) -> Request:
+    """A later file wins over an earlier one, and a flag over all."""
+    whole = _Parts()
+    for path in paths:
+        parts = _read_file(path)
+        whole.untyped = (whole.untyped - parts.tensors.keys()) | parts.untyped
+        whole.tensors |= parts.tensors
+        whole.options |= parts.options
+    whole.options |= _from_text({name: _as_in_query(name, str(text)) for name, text in flags.items()})
+    cleared = {name for name, value in whole.options.items() if value is None}
+    whole.options = {name: value for name, value in whole.options.items() if name not in cleared}
+    named.validate(whole.options)
+    _settle_dtypes(whole)
+    inputs = {name: whole.tensors[name] for name in TENSOR_NAMES if name in whole.tensors}
+    outputs = {name: whole.tensors[name] for name in OUTPUT_NAMES if name in whole.tensors}
+    return Request(inputs, outputs, whole.options, cleared)
+
+
+def pieces(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
+    """A safetensors file that `read` takes back."""
+    metadata = {name: text if isinstance(text, str) else json.dumps(text) for name, text in options.items()}
+    header, entries = safetensors.write_header(
+        {n: (t.shape, t.dtype.name) for n, t in tensors.items()}, metadata
+    )
+    yield header
+    for name in entries:
+        yield np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data
+
+
+def _from_text(texts: Mapping[str, str]) -> dict[str, Any]:
+    """With None for what is null."""
+    return dict.fromkeys(texts.keys() & named.OPTION_NAMES) | named.from_text(texts.items())
+
+
+def _as_in_query(name: str, text: str) -> str:
+    """A list's brackets and quotes are a nuisance in a shell."""
+    if name not in (*_LENGTHS, "positions", "caches") or text.strip().startswith(("[", "null")):
+        return text
+    return json.dumps(text.split(",")) if name == "caches" else f"[{text}]"
+
+
+def _read_file(path: str) -> _Parts:
+    called = "standard input" if path == "-" else path
+    try:
+        content = _load(path)
+    except OSError as error:
+        raise unreadable(f"cannot read {called}: {error.strerror}") from None
+    try:
+        if not content:
+            raise unreadable("the file is empty, but must be safetensors or JSON")
+        return _from_safetensors(content) if safetensors.recognises(content) else _from_json(content)
+    except ServiceError as error:
+        message = error.message
+        if error.code == "unreadable_body" and (kind := foreign.kind_of(bytes(content[:16]))):
+            message = f"the file is {kind}, but must be safetensors or JSON"
+        for of_a_body, of_a_file in _REWORDINGS.items():
+            message = re.sub(of_a_body, of_a_file, message)
+        raise ServiceError(error.code, f"{called}: {message}") from None
+
+
+def _load(path: str) -> memoryview:
+    """Mapped where it can be, so that a file takes no memory but the page cache's."""
+    if path == "-":
+        return memoryview(bytearray(sys.stdin.buffer.read()))
+    with open(path, "rb") as file:
+        found = os.fstat(file.fileno())
+        if stat.S_ISREG(found.st_mode) and found.st_size:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))  # torch wants it writable
+        return memoryview(bytearray(file.read()))
+
+
+def _from_safetensors(content: memoryview) -> _Parts:
+    (entries, metadata), offset = safetensors.read_header(content), safetensors.data_offset(content)
+    metadata.pop("format", None)
+    parts = _Parts(options=_from_text(metadata))
+    for name, (shape, dtype, start, stop) in entries.items():
+        array = np.frombuffer(content[offset + start : offset + stop], DTYPES[dtype]).reshape(shape)
+        if name in _TENSORS:
+            parts.tensors[name] = np.require(array, requirements="A")
+            continue
+        _check_option(name)
+        if name not in _LENGTHS:
+            raise invalid(f"{name} came as a tensor, but is an option: put it in the metadata or a flag")
+        if parts.options.get(name) is not None:
+            raise invalid(f"{name} came both as a tensor and in the metadata, but may come once")
+        if dtype not in INTEGERS or len(shape) != 1:
+            raise invalid(f"{name} is {dtype} in shape {list(shape)}, but must be integers on one axis")
+        parts.options[name] = array.tolist()
+    return parts
+
+
+def _from_json(content: memoryview) -> _Parts:
+    if len(content) > json_reader.MAX_BYTES:
+        raise too_large(f"the file is not safetensors, and as JSON it may have {json_reader.MAX_BYTES} bytes")
+    document = json_reader.read(bytes(content), set(_TENSORS) - {MASK}, {MASK}, _check_option)
+    tensors = {name: np.require(array, requirements=["A", "W"]) for name, array in document.tensors.items()}
+    return _Parts(tensors, document.options, {name for name in tensors if document.forms[name] == "nested"})
+
+
+def _check_option(name: str) -> None:
+    if name.lower() in ("o", "output", "attn_output", "result"):
+        raise named.unknown_name(name, (), "use out")
+    if name.lower() in ("softmax_lse", "logsumexp"):
+        raise named.unknown_name(name, (), "use lse")
+    named.check_name(name)
+
+
+def _settle_dtypes(parts: _Parts) -> None:
+    """As in a request: `dtype` is for q, k and v, and what is added to the scores is not narrowed to it."""
+    tensors, dtype = parts.tensors, parts.options.pop("dtype", None)
+    for name in parts.untyped & set("qkv"):
+        tensors[name] = converted(name, tensors[name], dtype or "float32")
+    came = tensors["q"].dtype.name if "q" in tensors else dtype
+    if dtype not in (None, came):
+        raise invalid(f"dtype is {dtype}, but q came as {came}: dtype is for nested lists")
+    for name in parts.untyped - {*"qkv", MASK}:
+        # JSON spells a float32 with the fewest digits that round to it.
+        if came != "float64" and (narrow := rounded(tensors[name], "float32")) is not None:
+            tensors[name] = narrow
+    if MASK in tensors and tensors[MASK].dtype.name in (*INTEGERS, "bool"):
+        tensors[MASK] = as_bool(MASK, tensors[MASK])

@@ -1,0 +1,43 @@
+"""Runs a command, and turns its failures into one line and an exit status."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from attnd.errors import ServiceError, StartupError
+
+OK, FAILED, BAD_INPUT = 0, 1, 2
+
+
+class Failure(Exception):
+    """The input was sound, but the work could not be done."""
+
+
+class Invocation(NamedTuple):
+    command: str
+    arguments: dict[str, Any]
+
+    def execute(self) -> int:
+        from attnd_kernels import InvalidRequest
+
+        # By name, since only some commands need torch.
+        main = import_module(f"attnd.commands.{self.command}").main
+        try:
+            status: int = main(**self.arguments)
+            sys.stdout.flush()
+            return status
+        except BrokenPipeError:  # as after `| head`; Python would try to flush again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        except ServiceError as error:
+            message, status = error.message, BAD_INPUT
+        except (InvalidRequest, StartupError) as error:
+            message, status = str(error), BAD_INPUT
+        except (Failure, MemoryError, RuntimeError, OSError) as error:  # torch's lack of memory is the third
+            # From `check`, 1 is a verdict, and so must never mean that there is none.
+            message = str(error).strip().partition("\n")[0] or "there is not enough memory"
+            status = BAD_INPUT if self.command == "check" else FAILED
+        print(f"attnd {self.command}: {message}", file=sys.stderr)
+        return status

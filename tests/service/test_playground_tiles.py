@@ -1,0 +1,88 @@
+"""GET /v1/tiles shows what the kernels do."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from attnd_kernels import reference
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import work as wk
+from attnd_kernels.backends.portable import tiles
+from attnd_kernels.spec.mask_syntax import parse_mask
+from attnd_kernels.spec.tiles import tiling
+from tests.kernels.draws import Draw
+from tests.service.harness import assert_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@triton.jit
+def walk_kernel(sequence, kinds, width, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Marks each tile that the kernels' own walk visits: 1 on an edge, 2 inside."""
+    work = wk.Work(sequence, sequence, sequence, tl.program_id(0) * 0, tl.program_id(0) * ROWS)
+    walk = wk.whole_walk(work, ROWS, KEYS, True, False)
+    start, stop = tiles.interior(work, ROWS)
+    for step in range(walk.steps):
+        key, _ = wk.key_tile(walk, step, KEYS, False)
+        kind = tl.where((key < start) | (key + KEYS > stop), 1, 2)
+        tl.store(kinds + tl.program_id(0) * width + key // KEYS, kind)
+
+
+def masks(count):
+    for seed in range(count):
+        draw = Draw(seed)
+        yield draw.mask(40), draw.randint(1, 40), draw.randint(1, 40)
+
+
+def test_the_tiles_are_those_of_the_kernels_walk():
+    for mask, sq, sk in masks(40):
+        found = tiling(mask, sq, sk, 8, 4)
+        sequence = torch.ones(table.SEQUENCE_FIELDS, dtype=torch.int32)
+        sequence[: table.INDEX] = torch.from_numpy(np.ravel(parse_mask(mask).ranges(sq, sk, 1)))
+        kinds = torch.zeros(-(-sq // 8), -(-sk // 4), dtype=torch.int32, device=DEVICE)
+        walk_kernel[(len(kinds),)](sequence.to(DEVICE), kinds, kinds.shape[1], 8, 4)
+        assert found.picture == ["".join(".+#"[kind] for kind in line) for line in kinds.tolist()], (
+            mask,
+            sq,
+            sk,
+        )
+        assert [found.skipped, found.edge, found.interior] == kinds.ravel().bincount(minlength=3).tolist()
+
+
+def test_tiles_of_one_pair_are_the_mask():
+    for mask, sq, sk in masks(300):
+        visible = [[letter != "." for letter in line] for line in tiling(mask, sq, sk, 1, 1).picture]
+        assert visible == reference.structure(mask, sq, sk)[0].tolist(), (mask, sq, sk)
+
+
+def test_the_route(server):
+    answer = {
+        "tile_rows": 64,
+        "tile_keys": 64,
+        "skipped": 1,
+        "edge": 2,
+        "interior": 3,
+        "picture": ["#+.", "##+"],
+    }
+    assert server.http.get("/v1/tiles?mask=b&sq=128&sk=192").json() == answer
+    assert server.http.get("/v1/tiles?mask=&sq=0&sk=5&tile_rows=null").json()["picture"] == []
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "fragment"),
+    [
+        ("sq=4", 422, "sk is missing"),
+        ("sq=4&sk=-1", 422, 'sk is "-1"'),
+        ("sq=4&sk=4&tile_keys=0", 422, "tile_keys is 0"),
+        ("sq=4&sk=4&tile_row=2", 422, "did you mean tile_rows"),
+        ("sq=4&sk=4&mask=b:", 422, "invalid mask value"),
+        ("sq=4&sk=5&mask=causal", 422, "top_left"),
+        ("sq=1025&sk=4&tile_rows=1", 413, "tile_rows must be at least 2"),
+        (f"sq=4&sk=4&tile_rows={10**30}", 413, "tile_rows"),
+    ],
+)
+def test_refusals(server, query, status, fragment):
+    code = "too_large" if status == 413 else "invalid_request"
+    assert_error(server.http.get(f"/v1/tiles?{query}"), status, code, fragment)
