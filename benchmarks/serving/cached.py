@@ -41,8 +41,10 @@ def decode(rig: Rig) -> Iterator[Row]:
     callers, tokens = rig.size(256, 8), rig.size(4096, 256)
     with rig.server().awake() as target, caches.filled(target, LLAMA, tokens, callers) as filled:
         scripts = caches.steps(LLAMA, filled)
-        ours = rig.measure(scripts, 3)
-    echo = rig.measure([[echoed(script[0])] for script in scripts])
+        with rig.profiled("A step"):
+            ours = rig.measure(scripts, 3)
+    with rig.profiled("An echo"):
+        echo = rig.measure([[echoed(script[0])] for script in scripts], 3)
     case, ratio = f"{callers} callers, steps on {tokens:,}-token caches", ours.rate / echo.rate
     yield Row(
         case, per_second(ours), "", f"p99 {ms(ours.latency(99))}", "20,000/s", ours.rate >= 20_000, ours

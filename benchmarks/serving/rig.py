@@ -1,6 +1,7 @@
 """What the cases share: the servers, a checked measurement, and the table's rows."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from attnd.bench.load import Load
 from attnd.bench.result import GOOD, Result
 from attnd.bench.target import BenchError, Request
 from attnd.bench.workloads import Heads, Script
-from benchmarks.serving.servers import Server
+from benchmarks.serving.servers import Server, metrics
 
 LLAMA = Heads(32, 8, 128)
 WARMUP = 0.5  # seconds
@@ -49,6 +50,21 @@ class Rig:
             return checked(
                 Load(target, scripts, self.seconds(seconds), self.seconds(WARMUP)).run(), server.name
             )
+
+    @contextlib.contextmanager
+    def profiled(self, name: str) -> Iterator[None]:
+        """Notes the processor's time for each request inside."""
+        server = self.server()
+
+        def read() -> tuple[float, ...]:
+            busy = map(server.busy_seconds, ("attnd.api.worker", "attnd.engine.main"))
+            return metrics(server.target)["attnd_requests_total"], *busy
+
+        before = read()
+        yield
+        requests, workers, engine = (now - then for now, then in zip(read(), before, strict=True))
+        times = f"a worker {1e6 * workers / requests:.0f} µs, and the engine {1e6 * engine / requests:.0f} µs"
+        self.notes.append(f"{name} takes {times}.")
 
     def best_litserve(
         self, case: str, scripts: Sequence[Script], seconds: float, cost: Callable[[Result], float]

@@ -86,6 +86,13 @@ class Server:
         """Bytes over all its processes, with a shared page counted once."""
         return sum(process.memory_full_info().pss for process in self._processes())
 
+    def processes(self, module: str) -> list[psutil.Process]:
+        return [process for process in self._processes() if module in process.cmdline()]
+
+    def busy_seconds(self, module: str) -> float:
+        """The processor's time in those of its processes, so far."""
+        return float(sum(sum(process.cpu_times()[:2]) for process in self.processes(module)))
+
     def log_tail(self) -> str:
         self._log.seek(0)
         return self._log.read()[-1500:].decode(errors="replace")

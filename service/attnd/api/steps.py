@@ -116,13 +116,13 @@ def _plain(caches: Any, layer: Any, positions: Any) -> bool:
     """Whether `decode` would take the three just as they are."""
     if type(caches) is not list or type(layer) is not int or layer < 0:
         return False
-    if set(map(type, caches)) != {str} or len(set(caches)) != len(caches):
-        return False
-    if max(map(len, caches)) > MAX_ID_LENGTH:
-        return False
-    return positions is None or (
-        type(positions) is list
-        and len(positions) == len(caches)
-        and set(map(type, positions)) == {int}
-        and min(positions) >= 0
-    )
+    for cache_id in caches:  # for one cache, loops are quicker than `all` or `map`
+        if type(cache_id) is not str or len(cache_id) > MAX_ID_LENGTH:
+            return False
+    if positions is not None:
+        if type(positions) is not list or len(positions) != len(caches):
+            return False
+        for position in positions:
+            if type(position) is not int or position < 0:
+                return False
+    return len(caches) == 1 or 0 < len(set(caches)) == len(caches)

@@ -103,4 +103,4 @@ class Allocator:
 
 def _pages(size: int) -> int:
     """The bytes of the pages that hold `size` bytes; at least one, so that every block has its own offset."""
-    return max(-(-size // mmap.PAGESIZE), 1) * mmap.PAGESIZE
+    return size + -size % mmap.PAGESIZE or mmap.PAGESIZE

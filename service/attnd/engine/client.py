@@ -152,7 +152,7 @@ class EngineClient:
     def _post(self, lease: Lease, ticket: int, message: object) -> Submission[Any]:
         assert self._link is not None
         submission = Submission(self._loop.create_future(), self._queue.arena, ticket, lease, now())
-        self._link.send((submission.sent, message))
+        self._link.post((submission.sent, message), may_wait=bool(self._pending))
         lease.hold()
         self._pending[ticket] = submission
         return submission
@@ -165,7 +165,7 @@ class EngineClient:
                 self._settle(ticket, Timing(max(queued, 0), transfer, kernel))
         elif isinstance(message, NeedsRoom):
             assert self._link is not None
-            self._link.send((0, self._make_room(message)))
+            self._link.post((0, self._make_room(message)), may_wait=False)
         else:
             self._settle(*message)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 LENGTH_BYTES = 8
+POSTED_AT_ONCE = 8  # with more, the reader would idle while they gather
 
 
 def frame(message: object) -> bytes:
@@ -31,9 +32,11 @@ class Channel(asyncio.Protocol):
     def __init__(self, on_message: Callable[[Any], None], on_lost: Callable[[], None]) -> None:
         self._on_message, self._on_lost = on_message, on_lost
         self._received = bytearray()
+        self._posted: list[object] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._loop = asyncio.get_running_loop()
 
     def data_received(self, data: bytes) -> None:
         self._received += data
@@ -47,3 +50,16 @@ class Channel(asyncio.Protocol):
         """If the other process has died the message is lost, and `on_lost` follows."""
         if not self._transport.is_closing():
             self._transport.write(frame(message))
+
+    def post(self, item: object, may_wait: bool) -> None:
+        """Sends it in a list. Those of one turn of the loop that may wait share a pickle and a write."""
+        self._posted.append(item)
+        if not may_wait or len(self._posted) == POSTED_AT_ONCE:
+            self._flush()
+        elif len(self._posted) == 1:
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        if self._posted:
+            posted, self._posted = self._posted, []
+            self.send(posted)

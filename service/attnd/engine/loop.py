@@ -81,7 +81,7 @@ class Loop:
         arrived: list[Arrival] = []
         for number in readable:
             if peer := peers.get(number):
-                arrived += [(sent, message, peer) for sent, message in peer.receive()]
+                arrived += [(sent, message, peer) for posted in peer.receive() for sent, message in posted]
                 if peer.is_gone:
                     peers.pop(number).socket.close()
                     self._leaving.append(peer)

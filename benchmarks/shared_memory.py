@@ -1,0 +1,109 @@
+"""A request through shared memory with NVIDIA's client, beside the kernel alone on the same tensors."""
+
+import contextlib
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+import tritonclient.http as http
+
+import attnd_kernels
+from benchmarks.serving.servers import PORT, Server, wait_ready
+
+SHAPES = {"q": (4, 32, 4096, 128), "k": (4, 8, 4096, 128), "v": (4, 8, 4096, 128)}
+TARGET_MS = 1.0  # more than the kernel, through CUDA shared memory
+ROUNDS = {"cuda": 200, "system": 8}
+
+
+@contextlib.contextmanager
+def region(client: Any, kind: str, content: np.ndarray) -> Iterator[Callable[[], np.ndarray]]:
+    """A region named for its kind, which holds `content`; and a way to read it."""
+    module = import_module(f"tritonclient.utils.{'cuda_' * (kind == 'cuda')}shared_memory")
+    if kind == "cuda":
+        handle = module.create_shared_memory_region(kind, content.nbytes, 0)
+        client.register_cuda_shared_memory(kind, module.get_raw_handle(handle), 0, content.nbytes)
+    else:
+        key = f"/attnd-benchmark-{os.getpid()}"
+        handle = module.create_shared_memory_region(kind, key, content.nbytes)
+        client.register_system_shared_memory(kind, key, content.nbytes)
+    try:
+        module.set_shared_memory_region(handle, [content])
+        yield lambda: module.get_contents_as_numpy(handle, np.uint8, content.shape).copy()
+    finally:
+        getattr(client, f"unregister_{kind}_shared_memory")(kind)
+        module.destroy_shared_memory_region(handle)
+
+
+def kernel_timer(tensors: dict[str, torch.Tensor]) -> tuple[Callable[[], float], torch.Tensor]:
+    """Device milliseconds, from a CUDA graph; and the output."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        attnd_kernels.attention(tensors["q"], tensors["k"], tensors["v"], mask="causal")
+    with torch.cuda.graph(graph, stream=stream):
+        out = attnd_kernels.attention(tensors["q"], tensors["k"], tensors["v"], mask="causal")
+
+    def milliseconds() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # so that the clock starts with the next one queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    return milliseconds, out
+
+
+def measure(client: Any, kind: str, tensors: dict[str, torch.Tensor]) -> None:
+    kernel, wanted = kernel_timer(tensors)
+    inputs, offset = [], 0
+    for name, tensor in tensors.items():
+        inputs.append(http.InferInput(name, list(tensor.shape), "BF16"))
+        inputs[-1].set_shared_memory(kind, tensor.nbytes, offset)
+        offset += tensor.nbytes
+    output = http.InferRequestedOutput("out")
+    output.set_shared_memory(kind, wanted.nbytes, offset)
+    content = torch.cat([t.flatten() for t in (*tensors.values(), torch.full_like(wanted, torch.nan))])
+
+    def request(request_id: str) -> float:
+        began = time.perf_counter()
+        client.infer(
+            "attention", inputs, outputs=[output], parameters={"mask": "causal"}, request_id=request_id
+        )
+        return 1000 * (time.perf_counter() - began)
+
+    with region(client, kind, content.view(torch.uint8).cpu().numpy()) as read:
+        rounds = [(request(""), request(str(n)), kernel()) for n in range(ROUNDS[kind])]
+        if not np.array_equal(read()[offset:], wanted.flatten().view(torch.uint8).cpu().numpy()):
+            sys.exit(f"The answer through {kind} shared memory is not the kernel's.")
+    *requests, alone = map(statistics.median, zip(*rounds, strict=True))
+    for name, taken in zip(("the same request", "a new id each time"), requests, strict=True):
+        verdict = f"{TARGET_MS:g} ms: {'met' if taken - alone <= TARGET_MS else 'MISSED'}"
+        cells = f"{kind}, {name}", f"{taken:.2f}", f"{alone:.2f}", f"{taken - alone:.2f}"
+        print(f"| {' | '.join(cells)} | {verdict if kind == 'cuda' else ''} |", flush=True)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU.")
+    flags = "--port", PORT, "--device", "cuda", "--shared-memory", "all", "--cache-bytes", "0"
+    with Server("attnd", ["attnd", "serve", *flags]) as server:
+        torch.manual_seed(0)
+        tensors = {name: torch.randn(shape, device="cuda").bfloat16() for name, shape in SHAPES.items()}
+        wait_ready([server], 900)
+        print(f"{torch.cuda.get_device_name()}; causal 4x4096, 32/8, d128, bfloat16; medians\n")
+        print("| memory | request, ms | kernel alone, ms | more | target |\n|---|--:|--:|--:|---|")
+        with http.InferenceServerClient(server.target.url.removeprefix("http://")) as client:
+            for kind in ROUNDS:
+                measure(client, kind, tensors)
+
+
+if __name__ == "__main__":
+    main()
