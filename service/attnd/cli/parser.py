@@ -1,0 +1,94 @@
+"""Reads a command line and the environment."""
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+
+from attnd import __version__
+from attnd.bench.options import Options
+from attnd.cli.flags import BENCH_FLAGS, CHECK_FLAGS, EXPLAIN_FLAGS, FLAGS, RUN_FLAGS, Flag
+from attnd.cli.values import new_file, server_url
+from attnd.commands.invocation import Invocation
+from attnd.settings import Settings
+
+
+def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    """The commands in `attnd.commands`."""
+    explain = add_command(
+        "explain", EXPLAIN_FLAGS, "draw a mask", "Draws a mask and counts what it shows, with no server."
+    )
+    explain.add_argument("mask", metavar="MASK", help="such as b, b:128,0 or an object's JSON text")
+    explain.add_argument("-o", "--output", type=new_file(), help="write to this file")
+
+    options = "Options come from the files' metadata; a later file wins, and a flag wins over all."
+    run = add_command("run", RUN_FLAGS, "compute a file", f"Computes the attention in a file. {options}")
+    run.add_argument("-o", "--output", type=new_file(), required=True, help="the safetensors file to write")
+    for name in "lse", "probs":
+        run.add_argument(f"--return-{name}", action=argparse.BooleanOptionalAction, help=f"also write {name}")
+    run.add_argument("--outputs-only", action="store_true", help="leave the input tensors out of the output")
+
+    check = add_command(
+        "check",
+        CHECK_FLAGS,
+        "compare a file's out with the float64 reference",
+        f"Compares out, and any lse and probs, with the float64 reference. {options} "
+        "Exits with 0 within the promised accuracy, 1 outside it, and 2 on bad input.",
+    )
+    for command in run, check:
+        command.add_argument("files", nargs="+", metavar="FILE", help="safetensors or JSON; - is stdin")
+
+
+def parse_settings(
+    arguments: Sequence[str], environment: Mapping[str, str]
+) -> Settings | Options | Invocation:
+    """What a command line asks for. Flags win over the environment. Exits with status 2 on a bad one."""
+    parser = argparse.ArgumentParser(prog="attnd", description="Attention as a service.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"attnd {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+
+    def add_command(name: str, flags: Mapping[str, Flag], summary: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=text, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
+        for flag_name, flag in flags.items():
+            command.add_argument(f"--{flag_name.replace('_', '-')}", type=flag.convert, help=flag.help)
+        return command
+
+    serve = add_command(
+        "serve",
+        FLAGS,
+        "serve attention over HTTP",
+        "Serves attention over HTTP. Each flag may also be ATTND_<NAME> in the environment.",
+    )
+    bench = add_command(
+        "bench",
+        BENCH_FLAGS,
+        "put a server under load",
+        "Puts a server under load, measures its latency and checks a sample of its answers.",
+    )
+    bench.add_argument(
+        "url", type=server_url, metavar="URL", help="the server, such as http://127.0.0.1:8000"
+    )
+    _add_tools(add_command)
+    values = vars(parser.parse_args(arguments))
+    command = values.pop("command")
+    serving = command == "serve"
+
+    keys = {"api_key", "api_key_file"}
+    given = set(values) | (keys if keys & set(values) else set())
+    for name in FLAGS if serving else ["api_key"] if "url" in values else []:
+        variable = f"ATTND_{name.upper()}"
+        text = environment.get(variable)
+        # Kubernetes sets ATTND_PORT=tcp://... for a Service named attnd.
+        if name in given or text is None or (name == "port" and text.startswith("tcp://")):
+            continue
+        try:
+            values[name] = FLAGS[name].convert(text.strip())
+        except argparse.ArgumentTypeError as error:
+            commands.choices[command].error(f"{variable}: {error}")
+    if keys <= set(values):
+        serve.error("the API key is given twice: use --api-key or --api-key-file, as a flag or a variable")
+    if "api_key_file" in values:
+        values["api_key"] = values.pop("api_key_file")
+    if command not in ("serve", "bench"):
+        return Invocation(command, values)
+    return Settings(**values) if serving else Options(**values)
