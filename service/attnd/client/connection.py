@@ -121,7 +121,8 @@ class Connection:
             answer.body = memoryview(bytearray().join(answer.pieces))
         answer.keeps_alive &= self._has_sent_all
         answer.pieces.clear()
-        self.answer = self._parser.answer = Answer()  # or an idle connection would hold the body
+        self.answer = Answer()  # or an idle connection would hold the body
+        self._parser.end()
         return answer
 
     def _receive_in_place(self, size: int) -> Steps[None]:
@@ -232,6 +233,10 @@ class _Parser:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise BadAnswer(f"{address} answered {data[:40]!r}, which is not HTTP: check the URL") from None
+
+    def end(self) -> None:
+        """It and httptools refer to each other, so the body would stay until cycles are collected."""
+        del self._parser, self.answer
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.answer.headers[name.lower()] = value

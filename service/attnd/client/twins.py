@@ -28,7 +28,7 @@ def _awaited(call: Callable[P, Steps[R]]) -> Callable[P, Coroutine[Any, Any, R]]
     @functools.wraps(call)
     async def method(*arguments: P.args, **keywords: P.kwargs) -> R:
         owner: Any = arguments[0]
-        async with (owner.client if isinstance(owner, AsyncCache) else owner)._turns():
+        async with getattr(owner, "client", owner)._turns():  # it is a cache or a client
             return await run_async(call(*arguments, **keywords))
 
     return method
