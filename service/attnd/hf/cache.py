@@ -1,0 +1,144 @@
+"""Transformers' caches, with the keys and values on the server."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+
+from attnd.client import Cache as ClientCache
+from attnd.client import Client, InvalidRequest
+from attnd.hf import attention
+from attnd.hf.sequences import Sequences
+from attnd.hf.stored import Layer
+
+_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # that hold only keys and values
+
+
+class _Freed:
+    def reset(self) -> None: ...
+
+    def close(self) -> None:
+        """Frees the server's memory, as collecting this object would. It is then empty."""
+        self.reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class ServerCache(Cache, _Freed):
+    """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one."""
+
+    layers: list[Layer]  # type: ignore[assignment]
+
+    def __init__(
+        self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
+    ) -> None:
+        if getattr(config, "is_encoder_decoder", False):
+            raise InvalidRequest("the model has an encoder and a decoder: use EncoderDecoderServerCache")
+        self._begin(_sequences(config, client, ttl_seconds))
+
+    @classmethod
+    def _over(cls, sequences: Sequences) -> Self:
+        cache = cls.__new__(cls)
+        cache._begin(sequences)
+        return cache
+
+    def _begin(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+        super().__init__(layers=[Layer(sequences, index) for index in range(sequences.layers)])
+
+    def __repr__(self) -> str:
+        return f"<ServerCache at {self._sequences.client.url}: {self.get_seq_length()} tokens>"
+
+    @property
+    def caches(self) -> list[ClientCache]:
+        """The client's caches, one for each sequence; and for each shape, where the layers differ."""
+        return [cache for caches in self._sequences.by_shape.values() for cache in caches]
+
+    def reset(self) -> None:
+        for layer in self.layers:
+            layer.reset()
+        self._sequences.clear()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative number takes that many tokens off the end. A positive one is the length to keep."""
+        if not (count := int(tokens_to_remove)):
+            return
+        longest = self._settled()
+        length = count if count > 0 else max(longest.shape[1] + count, 0)
+        self._sequences.truncate(longest[:, :length].sum(1).tolist())
+        for layer in self.layers:
+            layer.stored = layer.stored[:, :length]
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
+        """A sequence that is named twice is forked, and one that is not named is deleted."""
+        if batch := len(self._settled()):
+            self._choose(self, torch.arange(batch)[torch.as_tensor(indices).cpu()].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._choose(self, np.arange(len(self._settled())).repeat(repeats).tolist())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A fork, which shares the server's memory until either goes on."""
+        own = self._sequences
+        twin = self._over(Sequences(own.client, own.layers, own.ttl_seconds))
+        twin._choose(self, list(range(len(self._settled()))))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise InvalidRequest("a ServerCache cannot be pickled: use copy.deepcopy, or export its caches")
+
+    def _choose(self, source: "ServerCache", indices: list[int]) -> None:
+        self._sequences.choose(source._sequences, indices)
+        for layer, origin in zip(self.layers, source.layers, strict=True):
+            if origin.is_initialized:
+                layer.stored, layer.empty, layer.is_initialized = origin.stored[indices], origin.empty, True
+
+    def _settled(self) -> Any:
+        """`stored` of the longest layer."""
+        for layer in self.layers:
+            layer.require_settled()
+        return max((layer.stored for layer in self.layers), key=lambda stored: stored.shape[::-1])
+
+
+class EncoderDecoderServerCache(EncoderDecoderCache, _Freed):
+    """As `ServerCache`. The encoder's keys and values are sent once, and then stay on the server too."""
+
+    def __init__(
+        self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
+    ) -> None:
+        super().__init__(*(ServerCache._over(_sequences(config, client, ttl_seconds)) for _ in range(2)))
+
+    def check_dynamic_cache(self, method: str) -> None:
+        """Both halves can do all that a DynamicCache can."""
+
+
+def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None) -> Sequences:
+    if not isinstance(config, PreTrainedConfig):
+        raise InvalidRequest(
+            f"config is a {type(config).__name__}, but must be the model's: pass model.config"
+        )
+    name = config.get_text_config(decoder=True)._attn_implementation or attention.NAME
+    if name not in attention.clients:
+        raise InvalidRequest(
+            f'the model\'s attn_implementation is "{name}", but must be one that attnd.hf.register has added'
+        )
+    if not isinstance(client := client or attention.clients[name], Client):
+        raise InvalidRequest("a ServerCache needs an attnd.Client: pass one to it, or to attnd.hf.register")
+    kinds = [type(layer).__name__ for layer in DynamicCache(config=config).layers]
+    if other := set(kinds).difference(_KINDS):
+        raise InvalidRequest(
+            f"the model's cache has a {min(other)}, but the server holds only keys and values: "
+            "use a DynamicCache"
+        )
+    # For T5, Transformers counts the encoder's layers.
+    return Sequences(client, getattr(config, "num_decoder_layers", None) or len(kinds), ttl_seconds)

@@ -1,0 +1,120 @@
+"""Puts a pattern in the service's terms: a structured mask over the keys that are not padding.
+
+Every row is kept, padding too, since `generate` reads the last row of a right-padded prompt.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from attnd.hf.masks import Pattern
+from attnd.hf.rules import Rule
+from attnd.wire.tensors import Array
+
+
+class Fit(NamedTuple):
+    keys: Array | None  # [b, sk]: those that the server gets or has. None is all.
+    mask: str | dict[str, Any] | None
+    mask_values: torch.Tensor | None = None  # over all the keys
+
+
+def fit(pattern: Pattern, batch: int, sq: int, sk: int, stored: Array | None = None) -> Fit:
+    """`stored` marks the keys of a server's cache, which cannot be left out."""
+    rule, shift = pattern.rule, pattern.shift
+    seen = np.ones((batch, sk), bool) if pattern.keys is None else pattern.keys
+    if rule and rule.documents is None:
+        keys = _reached(rule, shift, sq, seen) if stored is None else stored
+        if stored is None or np.array_equal(stored, seen):
+            if rule.is_full:
+                return Fit(_unless_all(keys), None)
+            if mask := _structured(rule, shift, sq, keys):
+                return Fit(_unless_all(keys), mask)
+        if rule.chunk is None and (stored is None or stored.all()):
+            mask = None if rule.is_full else _band(rule, np.array([shift]), sq, np.array([sk]))
+            return Fit(None, mask, torch.tensor(seen)[:, None, None])
+    visible = pattern.visible() if pattern.visible else _evaluated(pattern, sq, seen)
+    return Fit(None if stored is None else _unless_all(stored), None, visible)
+
+
+def fit_documents(pattern: Pattern, sq: int, sk: int) -> tuple[str | None, list[int]] | None:
+    """The mask of each document, and their lengths through the whole batch; if that says all."""
+    rule = pattern.rule
+    if not rule or rule.documents is None or rule.chunk or pattern.keys is not None or pattern.shift:
+        return None
+    steps = np.diff(rule.documents, prepend=rule.documents[:, :1] - 1)
+    if rule.documents.shape[1] != sq or sq != sk or (steps < 0).any():
+        return None
+    lengths = np.diff(np.flatnonzero(steps), append=steps.size).tolist()
+    return None if rule.left is rule.right is None else _window("b", rule), lengths
+
+
+def _reached(rule: Rule, shift: int, sq: int, seen: Array) -> Array:
+    """Without the keys after the last row's reach, as in a static cache; or before the first row's chunk."""
+    places = np.arange(seen.shape[1])
+    if rule.right is not None and shift + sq + rule.right < len(places):
+        seen = seen & (places < shift + sq + rule.right)
+    return seen & (places >= _chunk_starts(rule, shift)[:, None]) if rule.chunk else seen
+
+
+def _chunk_starts(rule: Rule, shift: int) -> Array:
+    """Of the first row that is not padding."""
+    assert rule.chunk and rule.origins is not None
+    return rule.origins + np.maximum(shift - rule.origins, 0) // rule.chunk * rule.chunk  # type: ignore[no-any-return]
+
+
+def _structured(rule: Rule, shift: int, sq: int, keys: Array) -> str | dict[str, Any] | None:
+    batch, sk = keys.shape
+    if rule.chunk is None and keys.all():
+        return _band(rule, np.array([shift]), sq, np.array([sk]))
+    if not sk or (rule.chunk and (rule.left, rule.right) != (None, 0)):
+        return None
+    # From `edge` on, what a row sees depends on a key's place. So padding there may only lead or trail.
+    edge = _chunk_starts(rule, shift) if rule.chunk else np.full(batch, max(shift - (rule.left or 0), 0))
+    near = keys & (np.arange(sk) >= edge[:, None])
+    counts, near_counts = keys.sum(1), near.sum(1)
+    first = np.where(near_counts, near.argmax(1), edge)
+    stop = np.where(near_counts, sk - near[:, ::-1].argmax(1), edge)
+    earlier = counts - near_counts
+    if (stop - first != near_counts).any() or ((first > edge) & (earlier > 0)).any():
+        return None
+    shifts = shift - first + earlier  # the first row's position once the padding is out
+    if not rule.chunk:
+        return _band(rule, shifts, sq, counts)
+    if ((earlier + edge - first) % rule.chunk).any() or not (align := _alignment(shifts, sq, counts)):
+        return None
+    return {"type": "chunked", "size": rule.chunk, "align": "top_left" if align == "t" else "bottom_right"}
+
+
+def _band(rule: Rule, shifts: Array, sq: int, counts: Array) -> str | None:
+    if align := _alignment(shifts, sq, counts):
+        return _window(align, rule)
+    if (shifts != (shift := int(shifts[0]))).any():
+        return None
+    y = sq if rule.left is None else rule.left - shift + 1
+    x = counts.max() if rule.right is None else rule.right + shift + 1
+    return f"g:{y},{x}"
+
+
+def _alignment(shifts: Array, sq: int, counts: Array) -> str | None:
+    return "b" if (shifts == counts - sq).all() else None if shifts.any() else "t"
+
+
+def _window(align: str, rule: Rule) -> str:
+    left, right = (-1 if side is None else side for side in (rule.left, rule.right))
+    return align if (left, right) == (-1, 0) else f"{align}:{left},{right}"
+
+
+def _evaluated(pattern: Pattern, sq: int, seen: Array) -> torch.Tensor:
+    """For a band that came with no mask."""
+    assert pattern.rule
+    left, right = pattern.rule[:2]
+    distance = np.arange(seen.shape[1]) - np.arange(pattern.shift, pattern.shift + sq)[:, None]
+    band = (distance >= (-np.inf if left is None else -left)) & (
+        distance <= (np.inf if right is None else right)
+    )
+    return torch.from_numpy(band & seen[:, None, None])
+
+
+def _unless_all(keys: Array) -> Array | None:
+    return None if keys.all() else keys

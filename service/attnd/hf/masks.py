@@ -1,0 +1,141 @@
+"""The mask function. It builds no [sq, sk] tensor unless the model computes with one."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from attnd.hf import rules
+from attnd.hf.rules import Rule
+from attnd.wire.tensors import Array
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which keys each row sees. Positions count from the first key."""
+
+    rule: Rule | None  # None if only `visible` can tell
+    shift: int  # the first row's position
+    keys: Array | None  # [b, sk]: false for those that no row sees
+    visible: Callable[[], torch.Tensor] | None  # bool, broadcasts to [b, h, sq, sk]
+    is_padding: bool = True  # whether no later row will see those keys either
+
+
+class LazyMask(torch.Tensor):
+    """To a model it is eager attention's mask, which is added to the scores. It is built on first use."""
+
+    pattern: Pattern
+    values: torch.Tensor | None  # type: ignore[assignment]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
+        mask: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask.pattern, mask.values = pattern, None
+        return mask
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyMask({self.pattern.rule}, shape={list(self.shape)})"
+
+    def built(self) -> torch.Tensor:
+        if self.values is None:
+            assert self.pattern.visible
+            hidden = ~self.pattern.visible().expand(self.shape)
+            self.values = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.values.masked_fill_(hidden, torch.finfo(self.dtype).min)
+        return self.values
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | torch.Tensor = 0,
+    kv_offset: int | torch.Tensor = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: torch.Tensor | None = None,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: object = None,
+    **_: Any,
+) -> LazyMask | None:
+    _warn_if_unused(config)
+    q_offset, kv_offset = int(q_offset), int(kv_offset)  # a static cache's are tensors, which it changes
+    rule, keys = rules.read(mask_function), None
+    if rule and rule.origins is not None:
+        rule = rule._replace(origins=rule.origins - kv_offset)
+    if attention_mask is not None and attention_mask.ndim == 2:
+        came = attention_mask[:, kv_offset : kv_offset + kv_length].cpu().numpy()
+        keys = np.zeros((batch_size, kv_length), bool)
+        keys[:, : came.shape[1]] = came
+    elif attention_mask is not None:
+        rule = None
+    if allow_is_bidirectional_skip and rule and rule.is_full and (keys is None or keys.all()):
+        return None  # as for eager attention
+
+    @cache
+    def visible() -> torch.Tensor:
+        values: torch.Tensor = masking_utils.sdpa_mask(  # type: ignore[assignment]
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        return values
+
+    pattern = Pattern(rule, q_offset - kv_offset, keys, visible)
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    return LazyMask(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def _warn_if_unused(config: object) -> None:
+    """Transformers accepts any implementation for a model that has only its own attention."""
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    module = sys.modules.get(name) if name.startswith("transformers.models.") else None
+    if module and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        warnings.warn(f"{name} computes attention by itself, so attnd is not used", stacklevel=1)
+
+
+def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[Pattern, torch.Tensor | None]:
+    """What any mask hides; and what it adds to the scores, if it does more than hide."""
+    if isinstance(mask, LazyMask):
+        if mask.values is None and mask.shape == (batch, 1, sq, sk):  # else the model may have changed it
+            return mask.pattern, None
+        mask = mask.built()
+    mask = mask[(None,) * (4 - mask.ndim)][..., :sk]
+    if mask.is_floating_point():
+        visible = mask == 0
+        if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+            return Pattern(Rule(), 0, None, None), mask
+    else:
+        visible = mask.bool()
+    if visible.shape[0] in (1, batch) and visible.shape[2:] in ((1, sk), (sq, sk)):
+        keys = visible.any(2, keepdim=True).any(1, keepdim=True)
+        causal = torch.ones(sq, sk, dtype=torch.bool, device=mask.device).tril_(sk - sq)
+        for rule, wanted in (Rule(), keys), (rules.CAUSAL, keys & causal):
+            if (visible == wanted).all():
+                seen = np.broadcast_to(keys[:, 0, 0].cpu().numpy(), (batch, sk))
+                return Pattern(rule, sk - sq, seen, lambda: visible, is_padding=False), None
+    return Pattern(None, sk - sq, None, lambda: visible), None

@@ -1,0 +1,89 @@
+"""The server's caches behind one of Transformers': one for each sequence of the batch."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from attnd.client import AttndError, Cache, Client
+from attnd.client.twins import Caches
+
+log = logging.getLogger("attnd.hf")
+
+
+class Shape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: torch.dtype
+
+
+class Sequences:
+    """They are deleted when it is collected, if not before."""
+
+    def __init__(self, client: Client, layers: int, ttl_seconds: float | None) -> None:
+        self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
+        self.by_shape: dict[Shape, list[Cache]] = {}  # some models' layers differ
+        weakref.finalize(self, _collect, self.by_shape, os.getpid())
+
+    def of(self, shape: Shape, batch: int) -> list[Cache]:
+        if shape not in self.by_shape:
+            kv_heads, head_dim, v_head_dim, dtype = shape
+            self.by_shape[shape] = self.client.create_caches(
+                batch,
+                layers=self.layers,
+                kv_heads=kv_heads,
+                head_dim=head_dim,
+                v_head_dim=v_head_dim,
+                dtype=dtype,
+                ttl_seconds=self.ttl_seconds,
+            )
+        return self.by_shape[shape]
+
+    def choose(self, source: "Sequences", indices: Sequence[int]) -> None:
+        """Becomes those of `source`, which may be itself; or raises, and stays as it is."""
+        chosen: dict[Shape, list[Cache]] = {}
+        with Caches() as forks:
+            for shape, caches in source.by_shape.items():
+                chosen[shape], free = [], set(range(len(caches)) if source is self else ())
+                for index in indices:
+                    if index not in free:
+                        forks.append(caches[index].fork())
+                    chosen[shape].append(caches[index] if index in free else forks[-1])
+                    free.discard(index)
+            forks.clear()  # they are to stay
+        unused = set(_each(self.by_shape)).difference(_each(chosen))
+        self.by_shape.update(chosen)
+        _delete(unused)
+
+    def truncate(self, lengths: Sequence[int]) -> None:
+        for caches in self.by_shape.values():
+            for cache, length in zip(caches, lengths, strict=True):
+                if max(cache.lengths) > length:
+                    cache.truncate(length)
+
+    def clear(self) -> None:
+        caches = list(_each(self.by_shape))
+        self.by_shape.clear()
+        _delete(caches)
+
+
+def _delete(caches: Iterable[Cache]) -> None:
+    """A failure costs only memory, for a time, so it stops no generation."""
+    try:
+        for cache in caches:
+            cache.delete()
+    except AttndError as error:
+        log.warning("caches were not deleted, and stay for their ttl_seconds: %s", error)
+
+
+def _each(by_shape: dict[Shape, list[Cache]]) -> Iterable[Cache]:
+    return (cache for caches in by_shape.values() for cache in caches)
+
+
+def _collect(by_shape: dict[Shape, list[Cache]], owner: int) -> None:
+    if os.getpid() == owner:  # a forked process leaves them to its parent
+        _delete(_each(by_shape))

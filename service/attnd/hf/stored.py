@@ -1,0 +1,140 @@
+"""One layer of a cache on the server.
+
+Transformers appends to a cache, and then attends to what the cache returned. The server does both in one
+call. So `update` only holds the new tokens back, and returns stand-ins that the attention function knows.
+"""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from attnd.client import InvalidRequest
+from attnd.hf import packing
+from attnd.hf.fitting import fit
+from attnd.hf.masks import Pattern
+from attnd.hf.sequences import Sequences, Shape
+from attnd.wire.tensors import Array
+
+
+class Stored(torch.Tensor):
+    """Has the shape of a layer's keys or values, and no data."""
+
+    layer: "Layer"
+    part: int  # 0 for keys, 1 for values
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, layer: "Layer", part: int) -> Self:
+        like = layer.empty[part]
+        shape = len(layer.stored), like.shape[1], layer.get_seq_length(), like.shape[3]
+        stored: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        stored.layer, stored.part = layer, part
+        return stored
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{('keys', 'values')[self.part]} on the server, in shape {list(self.shape)}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise InvalidRequest(
+            f"{operator} was called on keys or values that are on the server. A ServerCache needs "
+            'attn_implementation="attnd", and a model that does nothing with its cache but attend to it'
+        )
+
+    @staticmethod
+    def layer_of(k: torch.Tensor, v: torch.Tensor) -> "Layer":
+        if not (isinstance(k, Stored) and isinstance(v, Stored) and k.layer is v.layer and k.part < v.part):
+            raise InvalidRequest("the model mixes a ServerCache's tensors with others: use a DynamicCache")
+        return k.layer
+
+
+class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
+    """It keeps every token even under a sliding window, which the mask applies."""
+
+    is_sliding, is_croppable, supports_early_init = False, True, False
+
+    def __init__(self, sequences: Sequences, index: int) -> None:
+        self._sequences, self._index = sequences, index
+        self.reset()
+
+    def reset(self) -> None:
+        self.is_initialized = False
+        self.stored: Array = np.zeros((0, 0), bool)  # [b, tokens]: false for padding, which the server lacks
+        self.empty: tuple[torch.Tensor, ...] = ()  # k and v, with no tokens
+        self.new: tuple[torch.Tensor, ...] = ()  # k and v, until the server has them
+
+    @property
+    def keys(self) -> Stored | None:  # type: ignore[override]
+        return Stored(self, 0) if self.is_initialized else None
+
+    @property
+    def values(self) -> Stored | None:  # type: ignore[override]
+        return Stored(self, 1) if self.is_initialized else None
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.empty = tuple(
+            part.new_empty(0, part.shape[1], 0, part.shape[3]) for part in (key_states, value_states)
+        )
+        self.stored, self.is_initialized = np.zeros((len(key_states), 0), bool), True
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.require_settled()
+        if key_states.ndim != 4 or key_states.shape[:3] != value_states.shape[:3]:
+            raise InvalidRequest(
+                f"the model caches shapes {list(key_states.shape)} and {list(value_states.shape)}, but a "
+                "ServerCache holds keys and values as [b, h, s, d]: use a DynamicCache"
+            )
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        if len(key_states) != len(self.stored):
+            raise InvalidRequest(
+                f"the batch has {len(key_states)} sequences, but the cache has {len(self.stored)}: "
+                "call its batch_repeat_interleave() or reset()"
+            )
+        self.new = key_states, value_states
+        return Stored(self, 0), Stored(self, 1)
+
+    def require_settled(self) -> None:
+        if self.new:
+            raise InvalidRequest(
+                f"a forward pass failed in layer {self._index}, so the cache holds a part of it: call reset()"
+            )
+
+    def get_seq_length(self) -> int:
+        return int(self.stored.shape[1]) + (self.new[0].shape[2] if self.new else 0)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def attend(self, q: torch.Tensor, pattern: Pattern, options: dict[str, Any]) -> packing.Result:
+        (batch, old), sk = self.stored.shape, self.get_seq_length()
+        stored = np.ones((batch, sk), bool)
+        if pattern.keys is not None and pattern.is_padding:
+            stored[:, old:] = pattern.keys[:, old:]
+        stored[:, :old] = self.stored
+        fitted = fit(pattern, batch, q.shape[2], sk, stored)
+        if fitted.mask_values is not None and fitted.keys is not None:
+            _require_hidden(fitted.mask_values, ~stored)
+
+        k, v = self.empty
+        caches = self._sequences.of(Shape(k.shape[1], k.shape[3], v.shape[3], q.dtype), batch)
+        options = options | {"caches": caches, "layer": self._index}
+        new = tuple(part.to(q.dtype) for part in self.new)
+        result = packing.call(self._sequences.client.attention, q, new, fitted, options)
+        self.stored, self.new = stored, ()
+        return result
+
+
+def _require_hidden(visible: torch.Tensor, absent: Array) -> None:
+    if (visible.any(2).any(1).cpu().numpy() & absent).any():
+        raise InvalidRequest(
+            "attention_mask shows a token that was padding when it came, and so is not in the ServerCache: "
+            "pass the whole mask with every step"
+        )
