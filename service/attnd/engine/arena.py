@@ -63,7 +63,7 @@ class Allocator:
         self._free = [(0, len(arena.memory))]  # (start, stop), sorted, never adjacent
 
     def allocate(self, size: int) -> Block | None:
-        needed = _pages(size)
+        needed = whole_pages(size)
         for index, (start, stop) in enumerate(self._free):
             if stop - start > needed:
                 self._free[index] = (start + needed, stop)
@@ -74,11 +74,11 @@ class Allocator:
         return None
 
     def free(self, block: Block) -> None:
-        self._give_back(block.offset, block.offset + _pages(block.size))
+        self._give_back(block.offset, block.offset + whole_pages(block.size))
 
     def shrink(self, block: Block, size: int) -> Block:
-        if _pages(size) < _pages(block.size):
-            self._give_back(block.offset + _pages(size), block.offset + _pages(block.size))
+        if whole_pages(size) < whole_pages(block.size):
+            self._give_back(block.offset + whole_pages(size), block.offset + whole_pages(block.size))
         return Block(block.offset, size)
 
     def _give_back(self, start: int, stop: int) -> None:
@@ -101,6 +101,6 @@ class Allocator:
         return first
 
 
-def _pages(size: int) -> int:
+def whole_pages(size: int) -> int:
     """The bytes of the pages that hold `size` bytes; at least one, so that every block has its own offset."""
     return size + -size % mmap.PAGESIZE or mmap.PAGESIZE

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd.engine.arena import WARM_BYTES, Allocator, Arena, Block
+from attnd.engine.arena import WARM_BYTES, Allocator, Arena, Block, whole_pages
 from attnd.engine.board import BOARD_BYTES, SUPERVISOR
 
 GRANULE = 256 << 10
@@ -99,19 +99,25 @@ class SharedAllocator(Allocator):
     def __init__(self, arena: Arena, seat: int) -> None:
         super().__init__(arena)
         self._heap, self._seat, self._free = Heap(arena), seat, []
+        self._spare = 0  # bytes in `_free`
 
     def allocate(self, size: int) -> Block | None:
         block = super().allocate(size)
         if block is None and (claimed := self._heap.claim(self._seat, max(size, CLAIM_BYTES))):
             self._join(claimed.offset, claimed.offset + claimed.size)
+            self._spare += claimed.size
             block = super().allocate(size)
+        if block:
+            self._spare -= whole_pages(size)
         return block
 
     def _give_back(self, start: int, stop: int) -> None:
         index = self._join(start, stop)
+        self._spare += stop - start
         start, stop = self._free[index]
         first, last = -(-start // GRANULE) * GRANULE, stop // GRANULE * GRANULE
         # Past the warm part nothing is kept, so that the next block is a warm one if it can be.
-        if first < last and (last > WARM_BYTES or sum(b - a for a, b in self._free) > SPARE_BYTES):
+        if first < last and (last > WARM_BYTES or self._spare > SPARE_BYTES):
             self._free[index : index + 1] = [run for run in ((start, first), (last, stop)) if run[0] < run[1]]
             self._heap.release(first, last)
+            self._spare -= last - first
