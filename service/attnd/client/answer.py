@@ -12,13 +12,15 @@ from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer
 class Answer:
     def __init__(self) -> None:
         self.status = 0  # until the headers have come
-        self.headers: dict[bytes, bytes] = {}
+        self.headers: dict[bytes, bytes] = {}  # in any letter case: most answers' are never read
         self.pieces: list[bytes] = []  # of the body, as the parser finds them
         self.body = memoryview(b"")  # writable, once it is whole
         self.has_begun = self.has_head = self.is_whole = self.keeps_alive = False
 
     def header(self, name: bytes) -> str | None:
-        return self.headers[name].decode("latin-1") if name in self.headers else None
+        return next(
+            (text.decode("latin-1") for key, text in self.headers.items() if key.lower() == name), None
+        )
 
     def json(self) -> dict[str, Any]:
         if (fields := self._object()) is None:

@@ -40,6 +40,7 @@ class Connection:
         self._address, self._timeout = address, timeout
         self._socket: socket.socket | None = None
         self._fd = -1
+        self._incoming = select.poll()
         self.answer = Answer()
         self.idle_since = 0.0
 
@@ -55,6 +56,7 @@ class Connection:
                     self.close()
                     if left == 1:
                         raise
+            self._incoming.register(self._fd, READ)
             if tls:
                 yield from self._shake_hands(tls)
         except AttndError:
@@ -68,9 +70,7 @@ class Connection:
 
     def is_quiet(self) -> bool:
         """An idle connection that has something to read has been closed, or has had a proxy's 408."""
-        poll = select.poll()
-        poll.register(self._fd, READ)
-        return not poll.poll(0)
+        return not self._incoming.poll(0)
 
     def begin(self) -> None:
         self._parser = _Parser(self.answer)
@@ -84,10 +84,10 @@ class Connection:
                 sent = self._write(left)
             except OSError:  # a refusal may still be there to read
                 break
-            while left and sent >= len(left[0]):
-                sent -= len(left.pop(0))
-            if not left:
+            if sent == sum(map(len, left)):
                 return True
+            while sent >= len(left[0]):
+                sent -= len(left.pop(0))
             left[0] = memoryview(left[0])[sent:]
             if (yield from self._wait(READ | WRITE)) != WRITE and self.has_answered():
                 break
@@ -108,8 +108,8 @@ class Connection:
             self._feed(_FIRST_BYTES)
         if answer.status != 200:
             sink = None
-        if not (answer.is_whole or sink) and b"content-length" in answer.headers:
-            yield from self._receive_in_place(int(answer.headers[b"content-length"]))
+        if not (answer.is_whole or sink) and (length := answer.header(b"content-length")):
+            yield from self._receive_in_place(int(length))
         else:
             while True:
                 while sink and answer.pieces:
@@ -210,7 +210,7 @@ class Connection:
         if data:
             answer.has_begun = True
             self._parser.feed(data, self._address)
-        elif answer.has_head and not answer.headers.keys() & {b"content-length", b"transfer-encoding"}:
+        elif answer.has_head and not any(map(answer.header, (b"content-length", b"transfer-encoding"))):
             answer.is_whole = True  # such a body ends with the connection
         else:
             raise self._lost()
@@ -225,7 +225,7 @@ class Connection:
 class _Parser:
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
-        self.on_body = answer.pieces.append
+        self.on_header, self.on_body = answer.headers.__setitem__, answer.pieces.append
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes, address: Address) -> None:
@@ -237,9 +237,6 @@ class _Parser:
     def end(self) -> None:
         """It and httptools refer to each other, so the body would stay until cycles are collected."""
         del self._parser, self.answer
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.answer.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         answer = self.answer

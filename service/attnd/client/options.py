@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from attnd.client.errors import InvalidRequest
@@ -90,6 +91,12 @@ def as_text(name: str, value: Any) -> str:
         return value
     if type(value) is int:
         return str(value)
+    if type(value) is list:  # two quick ways, for `positions` and `caches`
+        kinds = set(map(type, value))
+        if kinds == {int}:
+            return str(value).replace(" ", "")
+        if kinds == {str}:
+            return f"[{','.join(map(encode_basestring_ascii, value))}]"
     try:
         return _encode(value)
     except TypeError as error:

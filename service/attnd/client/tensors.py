@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import orjson
 
 from attnd.client.answer import Answer
 from attnd.client.connection import Part
 from attnd.client.errors import InvalidRequest
 from attnd.errors import ServiceError
 from attnd.wire import safetensors
+from attnd.wire.safetensors import PREFIX_BYTES
 from attnd.wire.tensors import DTYPES, Array, Shape, converted
 
 Tensor = Any  # a NumPy array, a torch tensor or nested lists. Naming torch's type would import it.
@@ -65,27 +68,54 @@ def unbroadcast(value: Tensor) -> Tensor:
 
 
 def encode(arrays: Mapping[str, Array], metadata: dict[str, str]) -> list[Part]:
-    described = {name: (array.shape, _NAMES[array.dtype]) for name, array in arrays.items()}
-    header, entries = safetensors.write_header(described, metadata)
-    parts: list[Part] = [header]
-    for name in entries:
-        array = arrays[name]
-        if array.size:
-            # As integers, since NumPy would copy bfloat16 a number at a time.
-            array = np.ascontiguousarray(array.view(np.uint16) if array.dtype == _BFLOAT16 else array)
-            parts.append(array.data.cast("B"))
+    members, order = _described(*[(name, array.shape, array.dtype) for name, array in arrays.items()])
+    try:
+        text = b'{"__metadata__":%b%b}' % (orjson.dumps(metadata), members)
+    except orjson.JSONEncodeError:
+        name = next(
+            name for name, value in metadata.items() if value.encode(errors="ignore").decode() != value
+        )
+        raise InvalidRequest(f"{name} holds a lone surrogate, but must be valid Unicode") from None
+    text += b" " * (-(PREFIX_BYTES + len(text)) % 16)  # keeps the tensors aligned
+    parts: list[Part] = [len(text).to_bytes(PREFIX_BYTES, "little") + text]
+    for name, bits in order:
+        parts.append(np.ascontiguousarray(arrays[name].view(bits)).data.cast("B"))
     return parts
+
+
+@lru_cache(256)  # a decode loop repeats its shapes
+def _described(*tensors: tuple[str, Shape, Any]) -> tuple[bytes, list[tuple[str, Any]]]:
+    """The header's members for the tensors; and those that have bytes, in the file's order."""
+    header, entries = safetensors.write_header(
+        {name: (shape, _NAMES[dtype]) for name, shape, dtype in tensors}
+    )
+    members = b"," + header[PREFIX_BYTES:].rstrip()[1:-1] if entries else b""
+    # As integers, since NumPy would copy bfloat16 a number at a time, and has no buffer for it.
+    return members, [
+        (name, np.dtype(f"u{DTYPES[entry.dtype].itemsize}"))
+        for name, entry in entries.items()
+        if entry.stop > entry.start
+    ]
 
 
 def decode(answer: Answer, *names: str) -> list[Array]:
     """Views of the answer's body."""
+    body = answer.body
     try:
-        entries, _ = safetensors.read_header(answer.body)
-        found = [entries[name] for name in names]
-    except (ServiceError, KeyError):
+        data = safetensors.data_offset(body)
+        places = _places(bytes(body[PREFIX_BYTES:data]), len(body) - data, names)
+    except (ServiceError, KeyError, ValueError):
         raise answer.foreign(f"a safetensors file with {' and '.join(names)}") from None
-    data = safetensors.data_offset(answer.body)
-    return [np.ndarray(shape, DTYPES[dtype], answer.body, data + start) for shape, dtype, start, _ in found]
+    return [np.ndarray(shape, dtype, body, data + start) for shape, dtype, start in places]
+
+
+@lru_cache(256)
+def _places(header: bytes, size: int, names: tuple[str, ...]) -> list[tuple[Shape, Any, int]]:
+    """Each tensor's shape and dtype, and where it starts in the `size` bytes of data."""
+    entries = safetensors.read_entries(safetensors.parse_header(header)[0])
+    if max(entry.stop for entry in entries.values()) != size:
+        raise ValueError
+    return [(entries[name].shape, DTYPES[entries[name].dtype], entries[name].start) for name in names]
 
 
 def deliver(array: Array, device: Device) -> Tensor:

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
@@ -120,7 +121,7 @@ class Transport:
         method, path, body, replica, headers, sink = request
         try:
             if replica:
-                headers += _line("x-attnd-replica", replica)
+                headers += _pin(replica) if isinstance(replica, str) else _line("x-attnd-replica", replica)
             size = body.size if isinstance(body, Source) else sum(map(len, body))
             framing = "transfer-encoding: chunked" if size is None else f"content-length: {size}"
             head = (
@@ -160,6 +161,11 @@ def _may_pass(error: AttndError) -> bool:
 
 def _rewind(request: Request) -> bool:
     return all(end.rewind() for end in (request.body, request.sink) if isinstance(end, Source | Sink))
+
+
+@lru_cache(64)
+def _pin(replica: str) -> str:
+    return _line("x-attnd-replica", replica)
 
 
 def _line(name: str, value: str) -> str:

@@ -28,8 +28,12 @@ def _awaited(call: Callable[P, Steps[R]]) -> Callable[P, Coroutine[Any, Any, R]]
     @functools.wraps(call)
     async def method(*arguments: P.args, **keywords: P.kwargs) -> R:
         owner: Any = arguments[0]
-        async with getattr(owner, "client", owner)._turns():  # it is a cache or a client
+        turns = getattr(owner, "client", owner)._turns()  # it is a cache or a client
+        await turns.acquire()
+        try:
             return await run_async(call(*arguments, **keywords))
+        finally:
+            turns.release()
 
     return method
 
