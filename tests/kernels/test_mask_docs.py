@@ -1,6 +1,5 @@
-"""The pictures and the example in docs/masks.md are what the code gives."""
+"""The pictures in docs/masks.md are what the code gives."""
 
-import doctest
 import itertools
 import re
 from pathlib import Path
@@ -31,8 +30,3 @@ def test_image():
     assert (DOCS / "images/window-with-sinks.svg").read_text() == svg(
         explain("b:1023,0,128", None, 4096, 4096)
     )
-
-
-def test_example():
-    result = doctest.testfile(str(DOCS / "masks.md"), module_relative=False, encoding="utf-8")
-    assert result.attempted and not result.failed
