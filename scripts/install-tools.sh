@@ -14,7 +14,7 @@ debian="$debian chromium:chromium node:nodejs curl:curl"
 conda="kustomize:kustomize docker-compose:docker-compose"
 case ${1:-} in
     "") ;;
-    --slow) conda="$conda kube-apiserver:kubernetes-server etcd:etcd" ;;
+    --slow) conda="$conda kube-apiserver:kubernetes-server kubectl:kubernetes-client etcd:etcd" ;;
     *) echo "attnd: the argument is '$1', but the only one is --slow" >&2 && exit 2 ;;
 esac
 
@@ -49,7 +49,7 @@ from_debian() (
 
 from_conda() {
     [ -d $tools/conda-meta ] && action=install || action=create
-    micromamba $action --quiet --yes --prefix "$PWD/$tools" --override-channels --channel conda-forge "$@"
+    micromamba "$action" --quiet --yes --prefix "$PWD/$tools" --override-channels --channel conda-forge "$@"
 }
 
 # shellcheck disable=SC2086 # the lists are meant to be split

@@ -87,6 +87,10 @@ digest() {
     cat "$@" | sha256sum | cut -c 1-16
 }
 
+# The proxy loses no slot, so that it is not replaced, and still reaches the replicas that retire.
+slots=$(sed -n 's/^ *PROXY_SLOTS: "\([0-9]*\)"$/\1/p' compose.override.yaml 2>/dev/null) || slots=
+[ "${slots:-0}" -gt "$count" ] || slots=$count
+
 write_replica() { # NAME DEVICE
     cat <<END
   $1: !override
@@ -125,7 +129,7 @@ END
     ports: ["$listen:\${API_PORT:-8000}:8000"]
     labels: {attnd.files: "$(digest ../haproxy/haproxy.cfg ../haproxy/start.sh ${tls:+generated/tls.pem})"}
     environment:
-      PROXY_SLOTS: "$count"
+      PROXY_SLOTS: "$slots"
 END
     [ -z "$tls" ] || printf '      PROXY_TLS_FILE: /run/secrets/tls\n    secrets: [tls]\n'
     [ -z "$key$tls" ] || echo "secrets:"

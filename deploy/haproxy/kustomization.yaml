@@ -3,4 +3,4 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:
   - name: attnd-proxy
-    files: [haproxy.cfg, start.sh, unreadable.http]
+    files: [haproxy.cfg, start.sh]

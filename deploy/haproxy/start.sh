@@ -24,11 +24,9 @@ for server in $servers; do
 done
 [ "$slots" -gt 0 ] || [ -n "$servers" ] || fail "there is no replica: set PROXY_SLOTS or PROXY_SERVERS"
 
-PROXY_FOLDER=$(cd "$(dirname "$0")" && pwd)
-export PROXY_FOLDER
 config=$(mktemp)
 {
-    cat "$PROXY_FOLDER/haproxy.cfg"
+    cat "$(dirname "$0")/haproxy.cfg"
     for number in $(seq 0 $((slots - 1))); do
         echo "    server attnd-$number attnd-$number$suffix"
     done

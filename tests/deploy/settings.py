@@ -1,0 +1,29 @@
+"""What the server makes of the variables that a deployment gives it."""
+
+import re
+
+from attnd.cli.flags import FLAGS
+from attnd.cli.parser import parse_settings
+from tests.deploy.tools import ROOT
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+
+
+def image_stage(name):
+    """The last of each instruction in that stage."""
+    text = re.search(rf"^FROM \S+ AS {name}\n(.*?)(?=^FROM |\Z)", DOCKERFILE, re.M | re.S)[1]
+    return dict(re.findall(r"^([A-Z]+) (.*)", text.replace("\\\n", ""), re.M))
+
+
+def image_variables(name):
+    return dict(pair.split("=", 1) for pair in image_stage(name)["ENV"].split())
+
+
+def settings_in(image, variables, key_file=None):
+    """With `key_file` in place of the file that is mounted."""
+    variables = image_variables(image) | variables
+    known = {f"ATTND_{name.upper()}" for name in FLAGS}
+    assert {name for name in variables if name.startswith("ATTND_")} <= known
+    if "ATTND_API_KEY_FILE" in variables:
+        variables["ATTND_API_KEY_FILE"] = str(key_file)
+    return parse_settings(["serve"], variables)

@@ -1,0 +1,224 @@
+"""The manifests against Kubernetes's schemas, and against each other, the image and the proxy."""
+
+import json
+import os
+import shutil
+
+import kubernetes_validate
+import pytest
+
+from tests.deploy.kubernetes import api_server, build
+from tests.deploy.proxy import Dns
+from tests.deploy.queries import DASHBOARD
+from tests.deploy.settings import image_stage, settings_in
+from tests.deploy.tools import DEPLOY, attempt, certificate, output, tool
+
+OPERATORS_KINDS = {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ScaledObject"}
+REPLICAS, PROXY = ("StatefulSet", "attnd"), ("Deployment", "attnd-proxy")
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return build(DEPLOY / "kubernetes")
+
+
+@pytest.fixture(scope="module")
+def altered(tmp_path_factory):
+    """With TLS, and in another namespace."""
+    folder = shutil.copytree(DEPLOY, tmp_path_factory.mktemp("altered") / "deploy") / "kubernetes"
+    file = folder / "kustomization.yaml"
+    file.write_text(
+        file.read_text().replace("# - tls", "- tls").replace("namespace: attnd", "namespace: other")
+    )
+    return build(folder)
+
+
+def pod(workload):
+    spec = workload["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    return spec, container, {entry["name"]: entry.get("value") for entry in container["env"]}
+
+
+def selected(objects, labels):
+    """The one workload whose pods have them."""
+    (key,) = (
+        k
+        for k in (REPLICAS, PROXY)
+        if labels.items() <= objects[k]["spec"]["template"]["metadata"]["labels"].items()
+    )
+    return key
+
+
+def secret_files(spec, container):
+    """Each path in the container, with its Secret and key."""
+    secrets = {volume["name"]: volume["secret"] for volume in spec["volumes"] if "secret" in volume}
+    return {
+        f"{mount['mountPath']}/{item['path']}": (secret["secretName"], item["key"])
+        for mount in container["volumeMounts"]
+        if (secret := secrets.get(mount["name"]))
+        for item in secret["items"]
+    }
+
+
+def test_built_in_kinds_match_their_schemas(shipped, altered):
+    assert {kind for kind, _ in shipped} >= OPERATORS_KINDS
+    for found in *shipped.values(), altered[PROXY]:
+        if found["kind"] not in OPERATORS_KINDS:
+            assert kubernetes_validate.validate(found, "1.34", strict=True) == "1.34"
+    with pytest.raises(kubernetes_validate.ValidationError, match="minReadySecond"):
+        misspelt = shipped[PROXY] | {"spec": shipped[PROXY]["spec"] | {"minReadySecond": 1}}
+        kubernetes_validate.validate(misspelt, "1.34", strict=True)
+
+
+def test_a_pod_has_one_gpu_the_key_and_time_to_retire(shipped, tmp_path):
+    spec, container, variables = pod(shipped[REPLICAS])
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert secret_files(spec, container) == {variables["ATTND_API_KEY_FILE"]: ("attnd-api-key", "key")}
+    assert container["env"][0] == {
+        "name": "ATTND_REPLICA",
+        "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}},
+    }
+
+    (tmp_path / "key").write_text("the-key")
+    settings = settings_in("cuda", variables | {"ATTND_REPLICA": "attnd-0"}, tmp_path / "key")
+    assert (settings.api_key, settings.port) == ("the-key", container["ports"][0]["containerPort"])
+    assert (
+        0
+        < settings.drain_notice_seconds
+        < settings.drain_cache_seconds
+        < spec["terminationGracePeriodSeconds"]
+    )
+
+    image, (claim,) = image_stage("cuda"), shipped[REPLICAS]["spec"]["volumeClaimTemplates"]
+    assert {"name": claim["metadata"]["name"], "mountPath": image["VOLUME"]} in container["volumeMounts"]
+    assert image["USER"] == "{runAsUser}:{fsGroup}".format(**spec["securityContext"])
+    probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
+    assert probes == ["/health/live", "/health/live", "/health/ready"]
+
+
+def test_selectors_and_port_names_find_their_pods(shipped):
+    def spec(*key):
+        return shipped[key]["spec"]
+
+    def assert_leads_to(workload, labels, port):
+        assert selected(shipped, labels) == workload
+        assert port in [each["name"] for each in pod(shipped[workload])[1]["ports"]]
+
+    for name, workload in ("attnd", PROXY), ("attnd-replicas", REPLICAS):
+        assert_leads_to(
+            workload, spec("Service", name)["selector"], spec("Service", name)["ports"][0]["targetPort"]
+        )
+    for workload in REPLICAS, PROXY:
+        assert (
+            selected(shipped, spec("PodDisruptionBudget", workload[1])["selector"]["matchLabels"]) == workload
+        )
+    monitor = spec("PodMonitor", "attnd-proxy")
+    assert_leads_to(PROXY, monitor["selector"]["matchLabels"], monitor["podMetricsEndpoints"][0]["port"])
+
+    monitor, service = spec("ServiceMonitor", "attnd"), shipped["Service", "attnd-replicas"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+
+
+def test_the_proxy_has_a_name_for_every_pod_even_while_it_retires(shipped):
+    scaler, (*_, variables) = shipped["ScaledObject", "attnd"]["spec"], pod(shipped[PROXY])
+    assert (scaler["scaleTargetRef"]["kind"], scaler["scaleTargetRef"]["name"]) == REPLICAS
+    assert scaler["maxReplicaCount"] <= int(variables["PROXY_SLOTS"])
+    assert "replicas" not in shipped[REPLICAS]["spec"]
+
+    name = shipped[REPLICAS]["spec"]["serviceName"]
+    service = shipped["Service", name]["spec"]
+    assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+    assert (
+        variables["PROXY_SUFFIX"] == f".{name}.$(NAMESPACE).svc.cluster.local:{service['ports'][0]['port']}"
+    )
+
+
+def test_haproxy_accepts_the_config_map_and_the_tls_secret(altered, tmp_path):
+    tool("haproxy")
+    spec, container, variables = pod(altered[PROXY])
+    path = variables["PROXY_TLS_FILE"]
+    assert secret_files(spec, container) == {
+        path: ("attnd-tls", "tls.crt"),
+        f"{path}.key": ("attnd-tls", "tls.key"),
+    }
+    (name,) = (volume["configMap"]["name"] for volume in spec["volumes"] if "configMap" in volume)
+    for file, text in altered["ConfigMap", name]["data"].items():
+        (tmp_path / file).write_text(text)
+    variables = {name: text.replace("$(NAMESPACE)", "other") for name, text in variables.items() if text}
+    with Dns() as dns:
+        variables |= {
+            "PROXY_TLS_FILE": str(certificate(tmp_path, "127.0.0.1")),
+            "PROXY_NAMESERVER": dns.address,
+        }
+        output(
+            "sh",
+            tmp_path / os.path.basename(container["command"][1]),
+            "-c",
+            TMPDIR=str(tmp_path),
+            **variables,
+        )
+
+
+def test_all_follows_the_namespace(altered):
+    assert {found["metadata"].get("namespace", found["metadata"]["name"]) for found in altered.values()} == {
+        "other"
+    }
+    assert (
+        '{namespace="other"}' in altered["ScaledObject", "attnd"]["spec"]["triggers"][0]["metadata"]["query"]
+    )
+
+
+def test_grafana_gets_the_dashboard(shipped):
+    assert json.loads(shipped["ConfigMap", "attnd-dashboard"]["data"]["attnd.json"]) == DASHBOARD
+
+
+def test_the_base_needs_no_operator():
+    kinds = {kind for kind, _ in build(DEPLOY / "kubernetes/base")}
+    assert "StatefulSet" in kinds
+    assert not kinds & OPERATORS_KINDS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_operators", [False, True])
+def test_a_real_api_server_takes_every_object_and_pod(shipped, altered, tmp_path, with_operators):
+    """KUBERNETES_CRDS names a folder with the definitions of the Prometheus Operator's and KEDA's kinds."""
+    if with_operators and not os.environ.get("KUBERNETES_CRDS"):
+        pytest.skip("needs KUBERNETES_CRDS")
+    with api_server(tmp_path) as kubectl:
+
+        def apply(*objects):
+            (tmp_path / "list.json").write_text(
+                json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+            )
+            return attempt(*kubectl, "apply", "--validate=strict", "-f", tmp_path / "list.json")
+
+        if with_operators:
+            output(*kubectl, "create", "-f", os.environ["KUBERNETES_CRDS"])
+            output(*kubectl, "wait", "--for=condition=established", "crd", "--all")
+        for objects in shipped, altered:
+            items = [
+                found for found in objects.values() if with_operators or found["kind"] not in OPERATORS_KINDS
+            ]
+            # The namespace judges pods by the restricted standard, and only warns of their templates.
+            for workload in objects[REPLICAS], objects[PROXY]:
+                spec = workload["spec"]["template"]["spec"]
+                claims = [
+                    claim["metadata"]["name"] for claim in workload["spec"].get("volumeClaimTemplates", [])
+                ]
+                volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims]
+                spec = spec | {"volumes": spec["volumes"] + volumes}
+                items.append(
+                    {"apiVersion": "v1", "kind": "Pod", "metadata": workload["metadata"], "spec": spec}
+                )
+            done = apply(*items)
+            assert (done.returncode, done.stdout.count(" created")) == (0, len(items)), done.stderr
+
+        lax = items[-1] | {
+            "metadata": items[-1]["metadata"] | {"name": "lax"},
+            "spec": spec | {"securityContext": {}},
+        }
+        assert "violates PodSecurity" in apply(lax).stderr
+        if with_operators:
+            for found in (found for found in altered.values() if found["kind"] in OPERATORS_KINDS):
+                assert "misspelt" in apply(found | {"spec": found["spec"] | {"misspelt": 1}}).stderr
