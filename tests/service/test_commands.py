@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ def scratch(tmp_path, monkeypatch):
 def run(*arguments, **variables):
     outcome = attnd("run", *arguments, "-o", "out.safetensors", **variables)
     assert outcome.status == 0, outcome
-    return safetensors.torch.load(open("out.safetensors", "rb").read())  # noqa: SIM115
+    return safetensors.torch.load(Path("out.safetensors").read_bytes())
 
 
 def command(*arguments, flags=(), **keywords):
@@ -234,6 +235,7 @@ def test_bad_arguments(tmp_path, line, fragment):
         (b'{"q": [[1]],}', "trailing comma"),
         (pack({"query": QKV["q"]}), "use q"),
         (pack(QKV | {"o": QKV["q"]}), "use out"),
+        (pack(QKV | {"expected": QKV["q"]}), "the names are q, k, v, out, lse, probs, bias_values"),
         (pack(QKV, is_causal="true"), "use mask"),
         (pack(QKV | {"scale": torch.ones(1)}), "is an option"),
         (pack(QKV | {"q_lens": torch.ones(1)}), "integers on one axis"),

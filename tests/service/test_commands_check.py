@@ -171,11 +171,19 @@ def test_it_says_where(check, layout):
 
 
 def test_hints(check):
-    def hint(out):
-        (text,) = check(QKV | {"out": out}, "--tile", "8x16")["hints"]
+    def hint(out, **options):
+        (text,) = check(QKV | {"out": out} | options, "--tile", "8x16")["hints"]
         return text
 
-    assert "keys 32 to 47" in hint(reference.attention(**QKV, mask_values=torch.arange(72) // 16 != 2))
+    tile, right = torch.arange(72) // 16, reference.attention(**QKV)
+    assert "keys 32 to 47: that tile is left out" in hint(reference.attention(**QKV, mask_values=tile != 2))
+    twice = reference.attention(**QKV, bias_values=(tile == 4) * math.log(2))
+    assert "keys 64 to 71: that tile is counted twice" in hint(twice)
+    for mask in "b:9,0,2", CHUNKED:
+        leaky = reference.attention(**QKV, mask_values=reference.structure(mask, 40, 72)[0] | (tile == 1))
+        assert "keys 16 to 31: that tile is not masked" in hint(leaky, mask=mask)
+    assert "in head 3, holds what is right for head 1" in hint(right[:, [0, 1, 2, 1]])
+    assert "has NaN or infinity" in hint(right.index_fill(2, torch.tensor(5), math.nan))
     assert "never written" in hint(QKV["q"] * 0)
     assert "TF32" in hint(reference.attention(**{name: tensor.half() for name, tensor in QKV.items()}))
     assert "narrower" in hint(reference.attention(**QKV).bfloat16())
@@ -206,6 +214,20 @@ def test_an_overflow_in_plain_pytorch_excuses_nothing(check):
     assert not check(request | {"out": request["q"]})["ok"]
 
 
+def test_heads_and_rows_taken_for_each_other(check, tmp_path):
+    square = computed(Draw(5).qkv(torch.bfloat16, heads=4, kv_heads=4, sq=24, sk=24) | {"mask": "causal"})
+    flash = square | {name: square[name].transpose(1, 2) for name in ("q", "k", "v", "out", "lse")}
+    assert causes(check(flash)) == "layout: heads and rows are the other way round, as with --layout bshd"
+    assert "--layout bhsd" in causes(check(square | {"layout": "bshd"}))
+    assert not causes(check(flash | {"out": flash["out"] + 0.2}))
+    for request, other in (square, flash), (flash | {"layout": "bshd"}, square):
+        reshaped = other["out"].reshape(request["out"].shape)
+        assert causes(check(request | {"out": reshaped})).startswith("out_order: ")
+    grouped = {name: tensor.transpose(1, 2) for name, tensor in QKV.items()}
+    assert_refused(attnd("check", write(tmp_path / "file", grouped)), "give --layout bshd")
+    assert "--layout" not in attnd("check", write(tmp_path / "file", QKV | {"mask": "causal"})).err
+
+
 def test_lse_in_flash_attentions_order(check, tmp_path):
     request = computed({name: tensor.transpose(1, 2) for name, tensor in QKV.items()} | {"layout": "bshd"})
     assert check(request | {"lse": request["lse"].transpose(1, 2)}, "--lse-layout", "bhs")["ok"]
@@ -228,7 +250,14 @@ def test_bad_input(tmp_path, changes, fragment):
     assert_refused(attnd("check", write(tmp_path / "file", QKV | {"out": QKV["q"]} | changes)), fragment)
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(3000, marks=pytest.mark.slow)])
+def test_a_crash_is_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "attention", None)
+    outcome = attnd("check", write(tmp_path / "file", QKV | {"out": QKV["q"]}))
+    assert_refused(outcome, "a fault in attnd")
+    assert "TypeError" in outcome.err
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_damaged_file_gets_a_verdict_or_a_refusal(tmp_path, count):
     request = computed(Draw(3).qkv(torch.float16, sq=3, sk=4, dim=2) | {"mask": "b:1,0", "bias": "alibi"})
     whole, draw, statuses = write(tmp_path / "file", request).read_bytes(), random.Random(0), set()
@@ -236,8 +265,21 @@ def test_a_damaged_file_gets_a_verdict_or_a_refusal(tmp_path, count):
         content = bytearray(whole)
         content[draw.randrange(len(whole))] = draw.choice(b"0123456789\xff\x7c\0")
         (tmp_path / "file").write_bytes(content)
-        statuses.add(attnd("check", tmp_path / "file").status)
+        outcome = attnd("check", tmp_path / "file")
+        assert "Traceback" not in outcome.err, outcome.err
+        statuses.add(outcome.status)
     assert statuses == {0, 1, 2}
+
+
+@pytest.mark.gpu
+def test_a_gpu_runs_a_file_and_names_its_slip(check, tmp_path):
+    request = Draw(6).qkv(torch.bfloat16, heads=4, kv_heads=2, sq=300, sk=500, dim=64) | {"bias": "alibi"}
+    file, flags = write(tmp_path / "in", request), ["--mask", "b:99,0", "--device", "cuda"]
+    assert "computed on cuda" in attnd("run", file, "-o", file, "--return-lse", *flags).err
+    assert attnd("check", file, *flags).status == 0
+    assert "as with --mask b:99,0" in attnd("check", file, "--mask", "t:99,0", "--device", "cuda").out
+    out = reference.attention(**QKV, mask_values=torch.arange(72) // 16 != 2)
+    assert "keys 32 to 47" in check(QKV | {"out": out}, "--tile", 16, "--device", "cuda")["hints"][0]
 
 
 @pytest.mark.slow

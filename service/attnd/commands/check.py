@@ -26,7 +26,11 @@ def main(
     from attnd.commands.checking.case import make_case
     from attnd.engine.devices import open_device
 
-    found = findings.examine(make_case(request, problem, open_device(device)), tile)
+    place = open_device(device)
+    # probs has the same axes in every layout, so its shape has ruled the other out.
+    other = None if "probs" in request.outputs else request.in_other_layout()
+    relaid = make_case(request, other, place) if other else None
+    found = findings.examine(make_case(request, problem, place), tile, relaid)
     print(json.dumps(found, indent=2) if format == "json" else report.as_text(found))
     return OK if found["ok"] else FAILED
 

@@ -1,5 +1,6 @@
 """Reads a request from files, as the server reads one from a body; and writes one."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -18,13 +19,19 @@ from attnd.errors import ServiceError, invalid, too_large, unreadable
 from attnd.wire import foreign, json_reader, safetensors
 from attnd.wire.tensors import DTYPES, INTEGERS, Array, converted, rounded
 from attnd_kernels.spec.check import TENSOR_NAMES, check
+from attnd_kernels.spec.errors import InvalidRequest
 from attnd_kernels.spec.problem import Problem, TensorInfo
 
 OUTPUT_NAMES = ("out", "lse", "probs")
 SERVER_OPTIONS = ("refs", "caches", "layer", "positions", "mask_span", "timeout_ms")
 _TENSORS = (*TENSOR_NAMES, *OUTPUT_NAMES)
 _LENGTHS = ("q_lens", "kv_lens")
-_REWORDINGS = {"the body": "the file", ": send all of it": ": it is cut short", "; send a safetensors.*": ""}
+_REWORDINGS = {
+    "the body": "the file",
+    ": send all of it": ": it is cut short",
+    "; send a safetensors.*": "",
+    "the names are q, k, v,": "the names are q, k, v, out, lse, probs,",
+}
 
 
 @dataclass(slots=True)
@@ -36,8 +43,27 @@ class Request:
 
     def problem(self, **changes: Any) -> Problem:
         """Raises InvalidRequest. The options that only a server has play no part."""
+        try:
+            return self._checked(changes)
+        except InvalidRequest as error:
+            other = None if "layout" in self.options else self.in_other_layout()
+            if other and other.keys > other.kv_heads:  # or it is no likelier than the default
+                raise invalid(
+                    f"{error} (if the axes are {other.layout}, give --layout {other.layout})"
+                ) from None
+            raise
+
+    def in_other_layout(self) -> Problem | None:
+        """With heads and rows exchanged, if the shapes allow it: PyTorch and FlashAttention differ so."""
+        layout = self.options.get("layout", "bhsd")
+        if "h" in layout and "s" in layout:
+            with contextlib.suppress(InvalidRequest):
+                return self._checked({"layout": layout.translate(str.maketrans("hs", "sh"))})
+        return None
+
+    def _checked(self, changes: Mapping[str, Any]) -> Problem:
         tensors = {name: TensorInfo(array.shape, array.dtype.name) for name, array in self.inputs.items()}
-        return check(tensors, **self.local_options() | changes)
+        return check(tensors, **{**self.local_options(), **changes})
 
     def local_options(self) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if name not in SERVER_OPTIONS}

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -22,9 +23,11 @@ class Invocation(NamedTuple):
     def execute(self) -> int:
         from attnd_kernels import InvalidRequest
 
-        # By name, since only some commands need torch.
-        main = import_module(f"attnd.commands.{self.command}").main
+        # From `check`, 1 is a verdict, and so must never mean that there is none.
+        no_result = BAD_INPUT if self.command == "check" else FAILED
         try:
+            # By name, since only some commands need torch.
+            main = import_module(f"attnd.commands.{self.command}").main
             status: int = main(**self.arguments)
             sys.stdout.flush()
             return status
@@ -36,8 +39,11 @@ class Invocation(NamedTuple):
         except (InvalidRequest, StartupError) as error:
             message, status = str(error), BAD_INPUT
         except (Failure, MemoryError, RuntimeError, OSError) as error:  # torch's lack of memory is the third
-            # From `check`, 1 is a verdict, and so must never mean that there is none.
             message = str(error).strip().partition("\n")[0] or "there is not enough memory"
-            status = BAD_INPUT if self.command == "check" else FAILED
+            status = no_result
+        except Exception:  # Python itself would exit with 1
+            traceback.print_exc()
+            message = "this is a fault in attnd"
+            status = no_result
         print(f"attnd {self.command}: {message}", file=sys.stderr)
         return status

@@ -1,5 +1,6 @@
 """Runs the reference on a block of rows at a time, since it holds all the scores that it is given."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -101,3 +102,13 @@ class Inputs:
             if case.bias_factor == 1
             else torch.where(bias.isinf(), bias, bias.double() * case.bias_factor)
         )
+
+
+def exact_row(case: Case, name: str, place: Place) -> Tensor:
+    """What one row of out, lse or probs must be, padding too."""
+    length = case.rows_of(name, place.sequence)[place.head, place.row].numel()
+    wanted = torch.full([length], -math.inf if name == "lse" else 0, dtype=torch.float64)
+    if place.row < case.ranges.sq[place.sequence]:
+        inputs = Inputs(case, Block.at(place))
+        wanted[inputs.keys if name == "probs" else slice(None)] = getattr(inputs.attend(), name)[0, 0].cpu()
+    return wanted

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from attnd.commands.checking.blocks import Block, Inputs
 from attnd.commands.checking.case import Case, Place
 from attnd.commands.checking.comparison import Comparison, Verdict
 from attnd.commands.checking.slips import Slip, slips
@@ -42,6 +41,20 @@ def explanation(comparison: Comparison, tile_keys: int) -> list[Cause]:
         if torch.equal(trial.spoiled, comparison.spoiled) and (causes := _conventions(trial)) is not None:
             return [Cause(slip.kind, slip.text), *causes]
     return []
+
+
+def other_layout(relaid: Case, out: Verdict) -> list[Cause]:
+    """As `explanation`. Rows are not the same rows here, so the first sequence's last is tried first."""
+    rows = int(relaid.ranges.sq[0])
+    if out.ok or not rows:
+        return []
+    row = Comparison(relaid, only=Place(0, relaid.problem.heads - 1, rows - 1))
+    if row.verdicts()["out"].largest > out.largest / 2:
+        return []
+    trial, layout = Comparison(relaid), relaid.problem.layout
+    if trial.spoiled.any() or (causes := _conventions(trial)) is None:
+        return []
+    return [Cause("layout", f"heads and rows are the other way round, as with --layout {layout}"), *causes]
 
 
 def _conventions(comparison: Comparison, lenient: bool = False) -> list[Cause] | None:
@@ -91,22 +104,3 @@ def _most_forgiving(comparison: Comparison) -> dict[str, Verdict]:
         name: min((verdicts[name].without(rows[name]) for verdicts in each), key=lambda v: v.largest)
         for name in each[0]
     }
-
-
-def missing_tile(case: Case, place: Place, allowed: float, tile_keys: int) -> tuple[int, int] | None:
-    """The first and the last key of the one tile without which this row of `out` would be right."""
-    inputs = Inputs(case, Block.at(place))
-    exact = inputs.attend()
-    tile = torch.arange(inputs.keys.start, inputs.keys.stop, device=case.device) // tile_keys
-    if not len(tile):
-        return None
-    weights, v, tiles = exact.probs[0, 0], inputs.v[0].double(), int(tile[-1]) + 1
-    shares = weights.new_zeros(tiles).index_add_(0, tile, weights)
-    parts = v.new_zeros(tiles, v.shape[1]).index_add_(0, tile, weights[:, None] * v)
-    came = case.rows_of("out", place.sequence)[place.head, place.row].to(v)
-    errors = ((exact.out[0, 0] - parts) / (1 - shares[:, None]) - came).abs().amax(1).nan_to_num(math.inf)
-    best = int(errors.argmin())
-    # A row that was nearly right anyway would match by chance.
-    if errors[best] > min(allowed, float((exact.out[0, 0] - came).abs().max()) / 4):
-        return None
-    return best * tile_keys, min((best + 1) * tile_keys, int(case.ranges.sk[place.sequence])) - 1

@@ -140,6 +140,9 @@ def _of_others(case: Case) -> Iterator[Slip]:
         yield Slip(
             "head_grouping", "every head reads key head 0", replace(case, key_heads=case.key_heads * 0)
         )
+    if (out := _written_transposed(tensors["out"])) is not None:
+        text = "out was written with heads and rows exchanged, and then reshaped and not transposed"
+        yield Slip("out_order", text, replace(case, tensors=tensors | {"out": out}))
     if case.softcap:
         yield Slip("softcap", "the softcap is left out", replace(case, softcap=0))
     if problem.bias != "none":
@@ -156,3 +159,11 @@ def _of_others(case: Case) -> Iterator[Slip]:
         if name in tensors:
             others = {other: tensor for other, tensor in tensors.items() if other != name}
             yield Slip(name, f"{name} is left out", replace(case, tensors=others))
+
+
+def _written_transposed(out: torch.Tensor) -> torch.Tensor | None:
+    """The same memory, read as bshd if it is bhsd, and the other way round."""
+    batch, heads, rows, dim = out.shape
+    if out.is_contiguous():
+        return out.view(batch, rows, heads, dim).transpose(1, 2)
+    return out.transpose(1, 2).view(out.shape) if out.transpose(1, 2).is_contiguous() else None
