@@ -132,8 +132,17 @@ def test_stalled_callers_are_cut_off_and_steady_ones_are_not(fragile):
     stalled = idle, stalled_head, stalled_upload, stalled_direct_upload, trickled_upload, stalled_reader
     steady = steady_upload, idle_between_requests, waiting_for_the_server
     callers = [*stalled, *steady, *[steady_reader] * shows_unsent_bytes()]
+
+    def counts():
+        kinds = ("/v1/attention", "400"), ("unmatched", "400"), ("/v1/attention", "499")
+        return [server.metric("attnd_requests_total", route=route, status=status) for route, status in kinds]
+
+    before = counts()
     for future in [server.threads.submit(caller, server) for caller in callers]:
         future.result(60)
+    server.wait_queued(0)
+    # Each upload counts once, under its route. Only the stalled reader counts as having left.
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [3, 0, 1]
 
 
 def test_a_stalled_upload_cannot_keep_the_whole_queue(fragile):

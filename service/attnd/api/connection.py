@@ -12,7 +12,7 @@ SCOPE_KEY = "attnd.connection"
 class Connection:
     """One socket. It serves one request at a time, which may set `lease` and `on_lost`."""
 
-    __slots__ = ("lease", "listen", "lost", "on_lost", "read_rest_into", "written")
+    __slots__ = ("lease", "listen", "lost", "on_lost", "read_rest_into", "refused", "written")
 
     def __init__(
         self, listen: Callable[[], None], read_rest_into: Callable[[Scope, memoryview], bool]
@@ -21,6 +21,7 @@ class Connection:
         # Sends the rest of a body of known length straight there, and `receive` then gives only its end.
         self.read_rest_into = read_rest_into
         self.lost = False
+        self.refused = False  # its request was cut short with an error, which has been counted
         self.on_lost: Callable[[], None] | None = None
         self.lease: Lease | None = None
         self.written = 0  # bytes of answers' bodies, ever

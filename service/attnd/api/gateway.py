@@ -55,9 +55,7 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = perf_counter()
         path, headers = scope["path"], dict(scope["headers"])
-        request_id = headers.get(b"x-request-id", b"")
-        if not (request_id and _USABLE_ID.fullmatch(request_id)):
-            request_id = self._new_id()
+        request_id = self._id_for(headers)
         route = path if path in self._plain_paths else self._match(scope)
         status = code = None
         connection = connection_of(scope)
@@ -103,17 +101,22 @@ class Gateway:
                 await error_response(internal_error())(scope, receive, send_stamped)
         finally:
             status, seconds = CALLER_LEFT if connection.lost or not status else status, perf_counter() - began
-            self._metrics.count_request(route, status, seconds)
-            if self._journal.wants_all or (status >= 400 and route not in OPEN_PATHS):
-                self._journal.note(route, status, code, seconds)
+            if not connection.refused:
+                self._metrics.count_request(route, status, seconds)
+                if self._journal.wants_all or (status >= 400 and route not in OPEN_PATHS):
+                    self._journal.note(route, status, code, seconds)
 
-    def refuse_unparsed(self, error: ServiceError) -> Response:
-        """The answer to bytes that never became a request."""
-        response, request_id = error_response(error), self._new_id()
+    def refuse_unparsed(self, error: ServiceError, scope: Scope | None = None) -> Response:
+        """The answer to bytes that never became a whole request. It has a `scope` if its headers came."""
+        response, route = error_response(error), "unmatched"
+        request_id = self._id_for(dict(scope["headers"]) if scope else {})
+        if scope:
+            route = scope["path"] if scope["path"] in self._plain_paths else self._match(scope)
+            connection_of(scope).refused = True
         response.raw_headers += [(b"x-request-id", request_id), (b"x-attnd-replica", self._replica)]
-        self._metrics.count_request("unmatched", response.status_code, 0)
+        self._metrics.count_request(route, response.status_code, 0)
         token = logs.request_id.set(request_id)
-        self._journal.note("unmatched", response.status_code, error.code, 0)
+        self._journal.note(route, response.status_code, error.code, 0)
         logs.request_id.reset(token)
         return response
 
@@ -125,7 +128,9 @@ class Gateway:
         scope["path_params"] = {"id": found[2]}
         return route
 
-    def _new_id(self) -> bytes:
+    def _id_for(self, headers: Mapping[bytes, bytes]) -> bytes:
+        if (given := headers.get(b"x-request-id")) and _USABLE_ID.fullmatch(given):
+            return given
         return b"%b-%x" % (self._id_prefix, next(self._id_numbers))
 
     def _check_access(self, path: str, headers: Mapping[bytes, bytes]) -> None:

@@ -155,7 +155,8 @@ class Protocol(HttpToolsProtocol):
     def _refuse(self, error: ServiceError) -> None:
         if self._serving and self._serving.response_started:
             return self.transport.abort()  # the refusal would pass for part of that answer
-        response = cast(Gateway, self.config.app).refuse_unparsed(error)
+        scope = cast(Scope, self._serving.scope) if self._serving and self._serving.more_body else None
+        response = cast(Gateway, self.config.app).refuse_unparsed(error, scope)
         headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
         status = STATUS_LINE[response.status_code]
         self.transport.write(b"%b%bconnection: close\r\n\r\n%b" % (status, headers, bytes(response.body)))
