@@ -1,12 +1,18 @@
 """LitServe with its batching on, safetensors bodies and SDPA."""
 
 import sys
+from io import BytesIO
 from typing import Annotated, Any
 
 import litserve
-from fastapi import Body, Response
+from fastapi import Depends, Request, Response
 
 MEDIA_TYPE = "application/x-safetensors"
+
+
+async def read_body(request: Request) -> BytesIO:
+    """Not bytes: LitServe formats each request for a debug line, even with that level off."""
+    return BytesIO(await request.body())
 
 
 class Attention(litserve.LitAPI):  # type: ignore[misc]
@@ -15,8 +21,8 @@ class Attention(litserve.LitAPI):  # type: ignore[misc]
 
         self.model = Model(device)
 
-    def decode_request(self, request: Annotated[bytes, Body(media_type=MEDIA_TYPE)]) -> Any:
-        return self.model.decode(request)
+    def decode_request(self, request: Annotated[BytesIO, Depends(read_body)]) -> Any:
+        return self.model.decode(request.getvalue())
 
     def batch(self, inputs: list[Any]) -> list[Any]:
         return inputs
