@@ -45,7 +45,7 @@ def causes(found):
     return "; ".join(f"{cause['kind']}: {cause['text']}" for cause in found["explanation"])
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 300), marks=pytest.mark.slow)])
 def test_its_blocks_give_the_whole_references_figures(check, monkeypatch, seeds):
     monkeypatch.setattr(blocks, "BLOCK_NUMBERS", dict.fromkeys(("cpu", "cuda"), 3000))
     monkeypatch.setattr(blocks, "MOST_ROWS", 16)

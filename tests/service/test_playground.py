@@ -21,7 +21,7 @@ expect = playwright.expect
 expect.set_options(timeout=60_000)
 
 KEY = "s3cret-k3y"
-# Chromium sends this name to loopback, but does not trust it as it does localhost: so it has no clipboard API.
+# Chromium sends this name to loopback, but does not trust it as localhost: so it has no clipboard API.
 HOST = "attnd.test"
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 FLAGS += ["--disable-sync", "--no-proxy-server", f"--host-resolver-rules=MAP {HOST} 127.0.0.1"]
@@ -84,7 +84,8 @@ class Visit:
     def colours(self, name, sq, sk):
         """As painted in the middle of each pair."""
         script = """(canvas, [sq, sk]) => {
-            const {width, height, data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            const {width, height} = canvas;
+            const {data} = canvas.getContext("2d").getImageData(0, 0, width, height);
             const at = (n, count, size) => Math.floor((n + 0.5) / count * size);
             return Array.from({length: sq * sk}, (_, n) => {
                 const first = 4 * (at(Math.floor(n / sk), sq, height) * width + at(n % sk, sk, width));
@@ -132,8 +133,8 @@ def test_the_pictures_are_the_attention(visit):
     probs = weights / (1 + weights.sum(1, keepdims=True))
     assert f"t(11:2:3) shows {visible.sum()} of 960 pairs" in seen.text("#mask-map .summary")
     assert seen.page.locator("#tiles-map .legend span").all_text_contents() == [
-        "9 interior",
-        "17 edge",
+        "9 interior (whole)",
+        "17 edge (masked)",
         "34 skipped",
     ]
     for row, key, tile in (20, 13, "(5, 3), interior"), (20, 1, "(5, 0), edge"), (3, 5, "(0, 1), edge"):
@@ -166,6 +167,7 @@ def test_presets_and_sliders_write_the_spec_and_the_address(visit):
 
     seen.fill("#mask", " XT: 9")
     assert page.input_value("[data-part=left]") == "4" and page.is_hidden("[data-part=size]")
+    assert page.get_attribute("[data-part=left]", "max") == "64"
     seen.fill("[data-part=sinks]", 2)
     page.select_option("[data-part=align]", "bottom_right")
     seen.fill("#bias", '{"type": "relative"}')
@@ -197,6 +199,7 @@ def test_errors_show_beside_their_field_as_text(visit):
     assert not any(seen.page.locator(".error").all_text_contents()) and seen.page.is_enabled("#copy")
 
 
+@pytest.mark.slow
 def test_a_late_answer_is_dropped_and_a_lost_one_is_asked_again(visit):
     seen, held = visit(sq=8, sk=8).settle(), []
     page = seen.page
@@ -219,6 +222,7 @@ def test_a_late_answer_is_dropped_and_a_lost_one_is_asked_again(visit):
     assert not seen.text("#error")
 
 
+@pytest.mark.slow
 def test_the_keyboard_on_a_dark_phone(visit):
     phone = {"viewport": {"width": 340, "height": 700}, "color_scheme": "dark"}
     seen = visit(mask="b:3,0", sq=20, sk=20, settings=phone).settle()

@@ -36,8 +36,9 @@ def masks(count):
         yield draw.mask(40), draw.randint(1, 40), draw.randint(1, 40)
 
 
-def test_the_tiles_are_those_of_the_kernels_walk():
-    for mask, sq, sk in masks(40):
+@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
+def test_the_tiles_are_those_of_the_kernels_walk(count):
+    for mask, sq, sk in masks(count):
         found = tiling(mask, sq, sk, 8, 4)
         sequence = torch.ones(table.SEQUENCE_FIELDS, dtype=torch.int32)
         sequence[: table.INDEX] = torch.from_numpy(np.ravel(parse_mask(mask).ranges(sq, sk, 1)))

@@ -56,6 +56,9 @@ export function showParts(spec, canonical) {
     const value = parts[spec][control.dataset.part];
     control.parentElement.hidden = value === undefined;
     if (value === undefined) continue;
+    // A slider spans only what can matter at this shape, or a pixel would be several keys.
+    if ("reach" in control.dataset) control.max = Math.max(controls.sq.valueAsNumber, controls.sk.valueAsNumber);
+    if (control.dataset.reach === "both") control.min = -control.max;
     control.value = String(value);
     if (control.type === "range") label(control, String(value)); // it may lie past the slider's end
   }

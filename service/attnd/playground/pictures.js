@@ -44,8 +44,8 @@ function maskPicture({ sq, sk, sees, hidden }, { mask, area }) {
 
 function tilesPicture({ sees, hidden }, { tile_rows: rows, tile_keys: keys, picture, skipped, edge, interior }) {
   const kinds = {
-    "#": { colour: themed("interior"), name: `${count(interior)} interior`, does: "interior" },
-    "+": { colour: themed("edge"), name: `${count(edge)} edge`, does: "edge" },
+    "#": { colour: themed("interior"), name: `${count(interior)} interior (whole)`, does: "interior" },
+    "+": { colour: themed("edge"), name: `${count(edge)} edge (masked)`, does: "edge" },
     ".": { colour: hidden.colour, name: `${count(skipped)} skipped`, does: "skipped" },
   };
   const kind = (row, key) => kinds[picture[Math.floor(row / rows)][Math.floor(key / keys)]];
