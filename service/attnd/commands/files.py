@@ -84,6 +84,10 @@ def read(paths: Sequence[str], flags: Mapping[str, object]) -> Request:
         whole.untyped = (whole.untyped - parts.tensors.keys()) | parts.untyped
         whole.tensors |= parts.tensors
         whole.options |= parts.options
+    for name, value in {**whole.options, **flags}.items():
+        # A query string would take it for absent, but here it is likelier a shell variable that is not set.
+        if isinstance(value, str) and not value.strip():
+            raise invalid(f"{name} is empty: give it a value, or null to undo it")
     whole.options |= _from_text({name: _as_in_query(name, str(text)) for name, text in flags.items()})
     cleared = {name for name, value in whole.options.items() if value is None}
     whole.options = {name: value for name, value in whole.options.items() if name not in cleared}
