@@ -170,7 +170,7 @@ def main() -> None:
         torch.manual_seed(0)
         # The server needs cores too, and torch's threads spin while they wait for it.
         torch.set_num_threads(threads := min(max(len(os.sched_getaffinity(0)) // 2, 1), MAX_THREADS))
-        config = transformers.AutoConfig.for_model("llama", **MODEL)  # type: ignore[arg-type]
+        config = transformers.AutoConfig.for_model("llama", **MODEL)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()  # type: ignore[no-untyped-call]
         wait_ready([server], 900)
         if not server.ready:

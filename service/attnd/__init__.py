@@ -40,3 +40,6 @@ if not TYPE_CHECKING:  # or a misspelt name would pass a type check
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module("attnd.client"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

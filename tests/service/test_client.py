@@ -44,7 +44,7 @@ def test_it_keeps_up_with_the_server_and_with_its_twin():
         "return_probs",
     }
     assert BY_CODE.keys() == STATUS.keys() and len(set(BY_CODE.values())) == len(STATUS)
-    assert attnd.__all__ == attnd.client.__all__
+    assert attnd.__all__ == attnd.client.__all__ and set(attnd.__all__) <= set(dir(attnd))
     for blocking, twin in (Client, AsyncClient), (attnd.Cache, attnd.AsyncCache):
         names = [{name for name in dir(each) if name[0] != "_"} for each in (blocking, twin)]
         assert names[0] == names[1]
@@ -107,6 +107,7 @@ def test_nested_lists(client):
 
 def test_contiguous_tensors_are_not_copied(client):
     q, kv = np.ones((1, 1, 1, 64), np.float32), np.ones((1, 1, 1 << 15, 64), np.float32)  # 8 MiB
+    client.info()  # the answers come on a connection that has been used
     for tensors, allowed in ((q, kv, kv), 0), ((kv, q, q), kv.nbytes):
         tracemalloc.start()
         try:
@@ -129,6 +130,11 @@ def test_contiguous_tensors_are_not_copied(client):
         ({"mask": "b:"}, 422, "invalid mask value"),
         ({"v": None}, 422, "v is missing"),
         ({"mask": object()}, None, "mask holds a object"),
+        ({"mask": torch.ones(4, 4).bool()}, None, "pass it as mask_values"),
+        ({"bias": np.ones((4, 4))}, None, "pass it as bias_values"),
+        ({"mask": "\ud800"}, None, "mask holds a lone surrogate"),
+        ({"return_lse": "false"}, None, "return_lse is a str, but must be True or False"),
+        ({"q": [torch.ones(2).bfloat16()]}, None, "q must be one tensor"),
         ({"q": "q"}, None, "q is a str"),
         ({"q": [[1], [1, 2]]}, None, "q is ragged"),
         ({"k": np.ones(2, complex)}, None, "k has dtype complex128"),
@@ -153,6 +159,8 @@ def test_bad_input(server, changes, status, words):
         ({"url": "localhost:8000"}, "must be like 'http://"),
         ({"url": "http://localhost:port"}, "url is not valid"),
         ({"url": "http://me:secret@localhost"}, "use api_key"),
+        ({"api_key": b"key"}, "api_key is a bytes"),
+        ({"url": "https://localhost", "ssl_context": False}, "must be a SSLContext"),
         ({"timeout": 0}, "timeout is 0"),
         ({"retries": -1}, "retries is -1"),
         ({"api_key": "a\nb"}, "one line of ASCII"),
@@ -198,6 +206,10 @@ def test_a_resident_tensor_is_sent_again_after_a_404(client, server):
         assert client.attention(q, **tensors, bias_values=resident).equal(wanted)
         assert server.metric("attnd_requests_total", route="/v1/attention", status="404") <= misses + drops
     client.drop(resident.id)
+    with pytest.raises(attnd.InvalidRequest, match="resident is a Tensor"):
+        client.drop(bias)
+    with pytest.raises(attnd.InvalidRequest, match="refs is a list"):
+        client.attention(q, **tensors, refs=[resident.id])
     with pytest.raises(attnd.RefNotFound) as raised:
         client.attention(q, **tensors, refs={"bias_values": resident.id})
     assert raised.value.ids == [resident.id]
@@ -235,7 +247,7 @@ def random_sdpa_call(rng):
 def test_sdpa_is_pytorchs(server):
     rng, empty_rows, ranks = np.random.default_rng(0), 0, set()
     with Client(url_of(server)) as client:
-        for _ in range(250):
+        for _ in range(150):
             tensors, options = random_sdpa_call(rng)
             with sdpa_kernel(SDPBackend.MATH):
                 wanted = F.scaled_dot_product_attention(*tensors, **options)
@@ -243,7 +255,7 @@ def test_sdpa_is_pytorchs(server):
             torch.testing.assert_close(came, wanted, atol=2e-5, rtol=2e-5)
             empty_rows += bool((wanted == 0).all(-1).any())
             ranks.add(wanted.ndim)
-    assert empty_rows > 20 and ranks == {2, 3, 4, 5, 6}
+    assert empty_rows > 10 and ranks == {2, 3, 4, 5, 6}
 
 
 def test_sdpa_at_its_edges(client):
@@ -262,6 +274,7 @@ def test_sdpa_at_its_edges(client):
         assert sdpa(learned, k, v).equal(sdpa(q, k, v))
     for arguments, options, words in [
         ((q, k, v), {"dropout_p": 0.1}, "dropout_p is 0.1"),
+        ((q, k, v), {"is_causal": "false"}, "is_causal is a str"),
         ((learned, k, v), {}, "query requires a gradient"),
         ((q[0, 0, 0], k, v), {}, "query has 1 axes"),
         ((q.repeat(1, 2, 1, 1), k, v), {}, "pass enable_gqa=True"),

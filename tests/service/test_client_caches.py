@@ -37,6 +37,16 @@ def test_a_cache_tracks_each_layer_and_is_deleted_at_the_end(client):
     assert raised.value.ids == [cache.id]
 
 
+def test_lists_take_the_caches_dtype_and_an_append_is_refused_in_its_own_terms(client):
+    with client.create_cache(kv_heads=1, head_dim=1, dtype="float16") as cache:
+        cache.append([[0], [0]], [[1], [9]])
+        cache.truncate(1.0)
+        out = cache.attention([[0]], [[0]], [[3]])
+        assert out.dtype == np.float16 and out.tolist() == [[2]] and repr(cache.lengths) == "[2]"
+        with pytest.raises(attnd.InvalidRequest, match=r"^k is float64, but cache"):
+            cache.append(np.ones((1, 1)), np.ones((1, 1)))
+
+
 def test_several_caches_in_one_call(client):
     prompts, steps = tokens(4, batch=2), tokens(1, seed=1, batch=2)
     with client.create_caches(2, **SHAPE) as group:

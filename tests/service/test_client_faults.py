@@ -214,7 +214,7 @@ def test_https_under_a_path(connect, server, certificate, naps, tmp_path):
         with pytest.raises(attnd.ConnectionFailed, match="certificate verify failed"):
             connect(proxy.url).info()
         client = connect(proxy.url + "/", ssl_context=ssl.create_default_context(cafile=certificate))
-        q = tokens(100_000)[0]  # 6 MB each way
+        q = tokens(40_000)[0]  # several pieces each way
         assert np.array_equal(client.attention(q, *STEP[1:]), Client(url_of(server)).attention(q, *STEP[1:]))
         with client.create_cache(**SHAPE) as cache:
             assert cache.attention(*STEP) == OUT

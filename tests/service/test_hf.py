@@ -220,8 +220,9 @@ def test_what_attnd_cannot_compute_is_refused(remote):
         forward(remote.attention, torch.nn.Identity(), eye, eye, eye, None, indices=eye)
     with pytest.raises(attnd.InvalidRequest, match="client is a AsyncClient"):
         attnd.hf.register(attnd.AsyncClient())
-    with pytest.raises(attnd.InvalidRequest, match="name is 'sdpa'"):
-        attnd.hf.register(name="sdpa")
+    for name in "sdpa", "a/b":
+        with pytest.raises(attnd.InvalidRequest, match=f"name is '{name}'"):
+            attnd.hf.register(name=name)
 
 
 def test_a_model_with_its_own_attention_is_right_and_says_so(remote):

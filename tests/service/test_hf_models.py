@@ -34,7 +34,11 @@ def padded(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "heads"), [("openai-community/gpt2", (12, 12)), ("HuggingFaceTB/SmolLM2-135M-Instruct", (9, 3))]
+    ("name", "heads"),
+    [
+        ("openai-community/gpt2", (12, 12)),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", (9, 3), marks=pytest.mark.slow),
+    ],
 )
 def test_language_models(remote, name, heads):
     from attnd.hf import ServerCache

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
@@ -53,6 +54,8 @@ def attention(self: CacheCore, q: Tensor, k: Tensor = None, v: Tensor = None, **
     """Appends `k` and `v`, if they come, to `layer`. Then `q` attends to all of that layer."""
     if "caches" in options:
         raise InvalidRequest("caches came, but this call is for one cache: use client.attention")
+    if isinstance(q, list | tuple) and options.get("dtype") is None:
+        options["dtype"] = self.dtype
     return computing.attention(self.client._transport, q, k, v, {**options, "caches": [self]})
 
 
@@ -64,7 +67,11 @@ def append(
     axes = layout.replace("t", "s") if isinstance(layout, str) else "s".rjust(k.ndim - 1)
     q = k[tuple(slice(0 if axis == "s" else None) for axis in axes[: k.ndim])]  # with no rows
     lengths = {"q_lens": [0], "kv_lens": k.shape[:1]} if layout == "thd" else {}
-    yield from attention(self, q, k, as_array("v", v, self.dtype), layer=layer, layout=layout, **lengths)
+    try:
+        yield from attention(self, q, k, as_array("v", v, self.dtype), layer=layer, layout=layout, **lengths)
+    except InvalidRequest as refusal:
+        refusal.args = (re.sub(r"\bq\b", "k", str(refusal)),)  # the caller gave no q, and ours is like k
+        raise
 
 
 def refresh(self: CacheCore) -> Steps[list[int]]:
@@ -94,6 +101,7 @@ def truncate(self: CacheCore, length: int, keep: Sequence[int] | Tensor | None =
                 raise
             if set((yield from self._call("GET"))["lengths"]) != {length + len(keep)}:
                 raise
+        length = int(length)  # the server takes 2.0 too
         self._lengths = [length + len(keep) if keep else min(held, length) for held in self._lengths]
 
 

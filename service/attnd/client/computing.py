@@ -8,7 +8,7 @@ import numpy as np
 
 from attnd.client.answer import Answer
 from attnd.client.errors import InvalidRequest, RefNotFound
-from attnd.client.options import Options, as_text, dtype_name
+from attnd.client.options import Options, as_text, dtype_name, require_flag
 from attnd.client.positions import Appending
 from attnd.client.tensors import Resident, Tensor, as_array, decode, deliver, device_of, dtype_of, encode
 from attnd.client.transport import Request, Transport
@@ -25,6 +25,7 @@ _KNOWN = {*Options.__annotations__, "return_lse", "return_probs"}
 
 def attention(transport: Transport, q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any]) -> Steps[Any]:
     options = {name: value for name, value in given.items() if value is not None}
+    _refuse_slips(options)
     tensors = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in _EXTRAS if name in options}
     body, replica = _Body(tensors, options), options.pop("replica", None)
     if "caches" in options:
@@ -82,6 +83,8 @@ class _Body:
                     scores = "float64"
         if self._residents:
             refs = options.get("refs", {})
+            if not isinstance(refs, Mapping):
+                raise InvalidRequest(f"refs is a {type(refs).__name__}, but must be a dict of ids by name")
             if both := refs.keys() & self._residents.keys():
                 raise InvalidRequest(f"{min(both)} is a resident tensor and is in refs, but may come once")
             options["refs"] = {**refs, **{name: resident.id for name, resident in self._residents.items()}}
@@ -116,6 +119,16 @@ class _Body:
                 replica = replica or error.replica
         parts = encode(self._arrays | missing, metadata)
         return (yield from transport.call(Request("POST", path, parts, replica, BINARY)))
+
+
+def _refuse_slips(options: Mapping[str, Any]) -> None:
+    """Those that the server would take in another sense, or would see only as a long text."""
+    for name in "mask", "bias":
+        if getattr(options.get(name), "shape", ()):
+            raise InvalidRequest(f"{name} is a tensor, but must be text or a dict: pass it as {name}_values")
+    for name in "return_lse", "return_probs":
+        if name in options:
+            require_flag(name, options[name])
 
 
 def _outputs(options: Mapping[str, Any]) -> list[str]:

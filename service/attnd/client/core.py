@@ -55,7 +55,14 @@ class Core(Generic[C]):
             raise InvalidRequest(f"timeout is {timeout!r}, but must be seconds above 0, or None")
         if type(retries) is not int or retries < 0:
             raise InvalidRequest(f"retries is {retries!r}, but must be an integer from 0 up")
-        self.url, headers = url, dict(headers or {})
+        for name, value, kind in (
+            ("api_key", api_key, str),
+            ("headers", headers, Mapping),
+            ("ssl_context", ssl_context, ssl.SSLContext),
+        ):
+            if not (value is None or isinstance(value, kind)):
+                raise InvalidRequest(f"{name} is a {type(value).__name__}, but must be a {kind.__name__}")
+        self.url, headers = url.strip(), dict(headers or {})
         if api_key is not None:
             headers["authorization"] = f"Bearer {api_key.strip()}"
         if (timeout or math.inf) > MAX_TIMEOUT_SECONDS:
@@ -66,7 +73,7 @@ class Core(Generic[C]):
             "headers": headers,
             "ssl_context": ssl_context,
         }
-        self._transport = Transport(url, headers, timeout, retries, ssl_context)
+        self._transport = Transport(self.url, headers, timeout, retries, ssl_context)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -148,6 +155,8 @@ def upload(self: Core[Any], tensor: Tensor, *, replica: str | None = None) -> St
 def drop(self: Core[Any], resident: Resident | str, *, replica: str | None = None) -> Steps[None]:
     """Frees a resident tensor on one replica. That it is gone already is no error."""
     name = resident.id if isinstance(resident, Resident) else resident
+    if not (isinstance(name, str) and name and name.isascii()):
+        raise InvalidRequest(f"resident is a {type(name).__name__}, but must be what upload gave, or its id")
     with contextlib.suppress(RefNotFound):
         yield from self._transport.call(Request("DELETE", f"/v1/tensors/{quote(name, '')}", replica=replica))
 
@@ -175,7 +184,7 @@ def create_caches(self: Core[C], count: int, replica: str | None, fields: NewCac
 
 def cache(self: Core[C], cache_id: str) -> Steps[C]:
     """The cache with this id, which another client may have made."""
-    if not isinstance(cache_id, str) or "." not in cache_id:
+    if not (isinstance(cache_id, str) and "." in cache_id and cache_id.isascii()):
         raise InvalidRequest(f"cache_id is {cache_id!r}, but must be a replica's name, a dot and a secret")
     return _cache(self, Request("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
 
@@ -197,4 +206,5 @@ def _cache(client: Core[C], request: Request) -> Steps[C]:
 
 def _explaining(mask: Spec | None, bias: Spec | None, sq: int, sk: int) -> str:
     given = {"mask": mask, "bias": bias, "sq": sq, "sk": sk}
-    return "/v1/explain?" + urlencode({name: as_text(name, value) for name, value in given.items()})
+    texts = {name: as_text(name, value) for name, value in given.items()}
+    return "/v1/explain?" + urlencode(texts, errors="replace")

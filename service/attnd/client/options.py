@@ -85,6 +85,11 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def require_flag(name: str, value: Any) -> None:
+    if type(value) is not bool and (getattr(value, "shape", ()) or value not in (0, 1)):
+        raise InvalidRequest(f"{name} is a {type(value).__name__}, but must be True or False")
+
+
 def as_text(name: str, value: Any) -> str:
     """As in a query string. Not orjson, which would turn NaN into null, and that means absent."""
     if isinstance(value, str):

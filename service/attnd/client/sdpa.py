@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnd.client.errors import InvalidRequest
+from attnd.client.options import require_flag
 from attnd.client.tensors import Tensor, as_array, dtype_of, is_torch, unbroadcast
 from attnd.wire.tensors import FLOATS, Array, Shape
 
@@ -21,6 +22,8 @@ class Translated(NamedTuple):
 def translate(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, is_causal: bool, enable_gqa: bool
 ) -> Translated:
+    require_flag("is_causal", is_causal)
+    require_flag("enable_gqa", enable_gqa)
     arrays = {"query": query, "key": key, "value": value}
     for name, tensor in arrays.items():
         arrays[name] = array = as_array(name, tensor)

@@ -161,6 +161,8 @@ def _from_other(name: str, value: Tensor, lists: str | None) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise InvalidRequest(f"{name} is ragged, but its lists must have one length at each depth") from None
+    except (TypeError, RuntimeError) as error:  # torch's, for tensors inside a list
+        raise InvalidRequest(f"{name} must be one tensor, or lists of numbers: {error}") from None
     if not (is_list and lists and array.dtype.kind in "iuf"):
         return array
     try:

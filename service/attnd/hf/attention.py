@@ -35,6 +35,8 @@ def register(client: Client | None = None, *, name: str = NAME) -> None:
     """Adds `attn_implementation="attnd"`, or replaces it. With no client, the kernels run in this process."""
     if not isinstance(client, Client | None):
         raise InvalidRequest(f"client is a {type(client).__name__}, but must be an attnd.Client or None")
+    if not (isinstance(name, str) and name.isidentifier()):  # Transformers reads "a/b" as a hub's repository
+        raise InvalidRequest(f"name is {name!r}, but must be made of letters, digits and underscores")
     if name not in clients and name in ("eager", *ALL_ATTENTION_FUNCTIONS):
         raise InvalidRequest(f"name is {name!r}, but must not be that of another attention implementation")
     clients[name] = client
