@@ -48,5 +48,16 @@ def api_server(folder):
         httpx.Client(verify=False, trust_env=False, headers={"authorization": f"Bearer {token}"}) as http,
     ):
         wait_until(lambda: server.answers(http, f"{url}/readyz"), 120)
-        flags = f"--server={url}", f"--token={token}", f"--certificate-authority={pem}"
-        yield tool("kubectl"), *flags, f"--cache-dir={folder}/cache", "--warnings-as-errors"
+        config = {
+            "clusters": [{"name": "tests", "cluster": {"server": url, "certificate-authority": str(pem)}}],
+            "users": [{"name": "tests", "user": {"token": token}}],
+            "contexts": [{"name": "tests", "context": {"cluster": "tests", "user": "tests"}}],
+            "current-context": "tests",
+        }
+        (folder / "kubeconfig").write_text(yaml.safe_dump(config))
+        yield (
+            tool("kubectl"),
+            f"--kubeconfig={folder}/kubeconfig",
+            f"--cache-dir={folder}/cache",
+            "--warnings-as-errors",
+        )

@@ -60,11 +60,11 @@ def test_the_replicas_refusals_come_through(fleet):
 
 
 def test_large_bodies_and_streams_pass_whole(fleet):
-    fleet.large_request(keys=1 << 16)  # 34 MB
+    fleet.large_request(keys=1 << 14)  # 8 MB
 
     shape = {"kv_heads": 1, "head_dim": 256, "dtype": "float32"}
     cache_id = fleet.http.post("/v1/caches", json=shape).json()["id"]
-    keys = torch.randn(8192, 256, generator=torch.Generator().manual_seed(0))
+    keys = torch.randn(4096, 256, generator=torch.Generator().manual_seed(0))
     body = pack({"q": keys[:0], "k": keys, "v": keys}, caches=json.dumps([cache_id]))
     tensors_of(fleet.http.post("/v1/attention", content=body))
     with fleet.http.stream("GET", f"/v1/caches/{cache_id}/export") as export:

@@ -11,7 +11,8 @@ from tests.deploy.kubernetes import api_server, build
 from tests.deploy.proxy import Dns
 from tests.deploy.queries import DASHBOARD
 from tests.deploy.settings import image_stage, settings_in
-from tests.deploy.tools import DEPLOY, attempt, certificate, output, tool
+from tests.deploy.tools import DEPLOY, Daemon, attempt, certificate, output, tool
+from tests.service.harness import wait_until
 
 OPERATORS_KINDS = {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ScaledObject"}
 REPLICAS, PROXY = ("StatefulSet", "attnd"), ("Deployment", "attnd-proxy")
@@ -120,11 +121,16 @@ def test_selectors_and_port_names_find_their_pods(shipped):
     assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
 
 
+def test_each_workload_is_left_to_its_autoscaler(shipped):
+    for kind, workload in ("ScaledObject", REPLICAS), ("HorizontalPodAutoscaler", PROXY):
+        target = shipped[kind, workload[1]]["spec"]["scaleTargetRef"]
+        assert (target["kind"], target["name"]) == workload
+        assert "replicas" not in shipped[workload]["spec"]
+
+
 def test_the_proxy_has_a_name_for_every_pod_even_while_it_retires(shipped):
-    scaler, (*_, variables) = shipped["ScaledObject", "attnd"]["spec"], pod(shipped[PROXY])
-    assert (scaler["scaleTargetRef"]["kind"], scaler["scaleTargetRef"]["name"]) == REPLICAS
-    assert scaler["maxReplicaCount"] <= int(variables["PROXY_SLOTS"])
-    assert "replicas" not in shipped[REPLICAS]["spec"]
+    *_, variables = pod(shipped[PROXY])
+    assert shipped["ScaledObject", "attnd"]["spec"]["maxReplicaCount"] <= int(variables["PROXY_SLOTS"])
 
     name = shipped[REPLICAS]["spec"]["serviceName"]
     service = shipped["Service", name]["spec"]
@@ -222,3 +228,45 @@ def test_a_real_api_server_takes_every_object_and_pod(shipped, altered, tmp_path
         if with_operators:
             for found in (found for found in altered.values() if found["kind"] in OPERATORS_KINDS):
                 assert "misspelt" in apply(found | {"spec": found["spec"] | {"misspelt": 1}}).stderr
+
+
+@pytest.mark.slow
+def test_real_controllers_keep_a_pod_that_is_scaled_away_in_dns(tmp_path):
+    """The test plays the scheduler and the node. DNS serves the ready endpoints, by host name."""
+    flags = "--controllers=statefulset,endpointslice", "--leader-elect=false", "--secure-port=0"
+    with (
+        api_server(tmp_path) as kubectl,
+        Daemon(tool("kube-controller-manager"), f"--kubeconfig={tmp_path}/kubeconfig", *flags),
+    ):
+
+        def run(*arguments):
+            return output(*kubectl, "--namespace=attnd", *arguments)
+
+        def create(kind, name, **fields):
+            found = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
+            (tmp_path / "new.json").write_text(json.dumps(found))
+            run("create", "-f", tmp_path / "new.json")
+
+        def retiring():
+            slices = json.loads(run("get", "endpointslices", "--output=json"))["items"]
+            return [e for s in slices for e in s["endpoints"] or [] if e["conditions"]["terminating"]]
+
+        run("apply", "-k", DEPLOY / "kubernetes/base")
+        run("scale", "statefulset/attnd", "--replicas=2")
+        wait_until(lambda: "attnd-1" in run("get", "pods"), 120)
+        create("Node", "node")
+        create("Binding", "attnd-1", target={"name": "node"})
+        status = {
+            "phase": "Running",
+            "podIP": "192.0.2.9",
+            "conditions": [{"type": "Ready", "status": "False"}],
+        }
+        run("patch", "pod/attnd-1", "--subresource=status", "--patch", json.dumps({"status": status}))
+
+        run("scale", "statefulset/attnd", "--replicas=1")
+        (endpoint,) = wait_until(retiring, 120)
+        assert (endpoint["hostname"], endpoint["conditions"]["ready"]) == ("attnd-1", True)
+        assert (
+            json.loads(run("get", "pod/attnd-1", "--output=json"))["metadata"]["deletionGracePeriodSeconds"]
+            == 420
+        )
