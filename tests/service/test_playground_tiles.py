@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attnd_kernels import reference
-from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import compiler, table  # noqa: F401 (compiler mends the interpreter)
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.portable import tiles
 from attnd_kernels.spec.mask_syntax import parse_mask
