@@ -30,7 +30,8 @@ def lone(rig: Rig) -> Iterator[Row]:
 def mixed(rig: Rig) -> Iterator[Row]:
     callers, longest = rig.size(64, 8), rig.size(512, 64)
     scripts = workloads.mixed(SMALL, longest, callers)
-    ours = rig.measure(scripts, 3)
+    with rig.profiled("A mixed request"):
+        ours = rig.measure(scripts, 3)
     peer = rig.best_litserve(f"{callers} callers", scripts, 3, lambda result: -result.rate)
     case, ratio = f"{callers} callers, lengths of 16 to {longest}, mixed masks", ours.rate / peer.rate
     yield Row(case, per_second(ours), f"LitServe {per_second(peer)}", f"{ratio:.2f}x", "5x", ratio >= 5, ours)
