@@ -86,7 +86,7 @@ def plain(value: Any) -> Any:
 
 
 def require_flag(name: str, value: Any) -> None:
-    if type(value) is not bool and (getattr(value, "shape", ()) or value not in (0, 1)):
+    if plain(value) not in (False, True):
         raise InvalidRequest(f"{name} is a {type(value).__name__}, but must be True or False")
 
 
