@@ -2,7 +2,7 @@
 # Installs the programs that the tests use beside Python's packages. A test whose program is missing is skipped.
 #
 #   install-tools.sh           what CI runs
-#   install-tools.sh --slow    also a Kubernetes API server, for a slow test
+#   install-tools.sh --slow    also Kubernetes's API server and controllers, for the slow tests
 set -eu
 cd "$(dirname "$0")/.."
 tools=.venv/tools
@@ -54,17 +54,19 @@ from_conda() {
 
 # shellcheck disable=SC2086 # the lists are meant to be split
 {
+    packages=$(missing "$conda") beside=
+    if [ -n "$packages" ] && has micromamba; then
+        from_conda $packages &
+        beside=$!
+    elif [ -n "$packages" ]; then
+        echo "attnd: left out, for want of micromamba: $packages. Any copy on PATH will do"
+    fi
+
     packages=$(missing "$debian")
     if [ -n "$packages" ] && has apt-get && [ "$(id -u)" = 0 ]; then
         from_debian $packages
     elif [ -n "$packages" ]; then
         echo "attnd: left out, for want of root or apt-get: $packages. On Debian: sudo apt-get install $packages"
     fi
-
-    packages=$(missing "$conda")
-    if [ -n "$packages" ] && has micromamba; then
-        from_conda $packages
-    elif [ -n "$packages" ]; then
-        echo "attnd: left out, for want of micromamba: $packages. Any copy on PATH will do"
-    fi
+    [ -z "$beside" ] || wait $beside
 }

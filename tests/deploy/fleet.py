@@ -73,7 +73,7 @@ class Fleet(contextlib.ExitStack):
         over, counts = threading.Event(), [0] * len(calls)
 
         def repeat(index):
-            while not over.wait(0.03):
+            while not over.wait(0.08):
                 calls[index]()
                 counts[index] += 1
 

@@ -6,8 +6,7 @@ import secrets
 import httpx
 import yaml
 
-from tests.deploy.tools import Daemon, certificate, free_port, new_host, output, tool
-from tests.service.harness import wait_until
+from tests.deploy.tools import Daemon, certificate, free_port, new_host, output, poll, tool
 
 
 def build(folder):
@@ -47,7 +46,7 @@ def api_server(folder):
         Daemon(tool("kube-apiserver"), *(f"--{name}={value}" for name, value in kube.items())) as server,
         httpx.Client(verify=False, trust_env=False, headers={"authorization": f"Bearer {token}"}) as http,
     ):
-        wait_until(lambda: server.answers(http, f"{url}/readyz"), 120)
+        poll(lambda: server.answers(http, f"{url}/readyz"))
         config = {
             "clusters": [{"name": "tests", "cluster": {"server": url, "certificate-authority": str(pem)}}],
             "users": [{"name": "tests", "user": {"token": token}}],

@@ -7,7 +7,7 @@ import httpx
 from dnslib import QTYPE, RCODE, RR, A
 from dnslib.server import DNSLogger, DNSServer
 
-from tests.deploy.tools import DEPLOY, Daemon, free_port, new_host, tool
+from tests.deploy.tools import DEPLOY, Daemon, free_port, new_host, poll, tool
 from tests.service.harness import wait_until
 
 START = DEPLOY / "haproxy/start.sh"
@@ -75,4 +75,4 @@ class Proxy(Daemon):
     def wait_ready(self, *names):
         """Until just these take stateless requests, each after a check that it has passed."""
         passed = r'haproxy_server_check_status{{{},state="L7OK"}} 1'
-        wait_until(lambda: self.in_state("UP") == set(names) <= self._replicas(passed), 120)
+        poll(lambda: self.in_state("UP") == set(names) <= self._replicas(passed))

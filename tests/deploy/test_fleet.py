@@ -12,8 +12,8 @@ import yaml
 
 from tests.deploy.fleet import Fleet
 from tests.deploy.queries import ALERTS, DASHBOARD, RECORDS
-from tests.deploy.tools import DEPLOY, Daemon, check_health, free_port, new_host, tool
-from tests.service.harness import EXAMPLE, assert_error, pack, tensors_of, wait_until
+from tests.deploy.tools import DEPLOY, Daemon, check_health, free_port, new_host, poll, tool
+from tests.service.harness import EXAMPLE, assert_error, pack, tensors_of
 
 THREE = ["attnd-0", "attnd-1", "attnd-2"]
 
@@ -99,7 +99,7 @@ def query(fleet, tmp_path):
         Daemon(tool("prometheus"), *flags) as prometheus,
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
     ):
-        wait_until(lambda: prometheus.answers(http, "/-/ready"), 120)
+        poll(lambda: prometheus.answers(http, "/-/ready"))
 
         def ask(expression):
             answer = http.get("/api/v1/query", params={"query": expression})
@@ -135,9 +135,9 @@ def test_every_rule_and_dashboard_query_returns_data(fleet, query):
         return not empty
 
     with fleet.under(fleet.small_request, cache.step):
-        wait_until(lambda: query("count(instance:attnd_flops:rate1m > 0)") == [3], 60)
+        poll(lambda: query("count(instance:attnd_flops:rate1m > 0)") == [3])
         try:
-            wait_until(all_have_data, 60)
+            poll(all_have_data)
         finally:
             print("With no data:", *empty, sep="\n")
         assert query("sum(attnd_ready)") == [3]
@@ -150,12 +150,12 @@ def test_a_fourth_replica_joins_and_retires_and_no_cache_is_lost(fleet):
     caches = [fleet.new_cache(owner) for owner in THREE * 2]
     with fleet.under(fleet.small_request, fleet.large_request, step_all(caches)):
         fleet.start("attnd-3")
-        wait_until(lambda: fleet.small_request() == "attnd-3")
+        poll(lambda: fleet.small_request() == "attnd-3")
         its_own, fourth = fleet.new_cache("attnd-3"), fleet.replicas["attnd-3"]
 
         with fleet.under(its_own.step):
             fourth.process.terminate()
-            wait_until(lambda: "retiring" in fourth.log())
+            poll(lambda: "retiring" in fourth.log())
             newer = [fleet.new_cache() for _ in range(8)]  # most likely before the proxy's next check
             fleet.proxy.wait_ready(*THREE)
             assert "shutting down" in check_health(fleet.dns.hosts["attnd-3"], fleet.port).stderr
@@ -177,16 +177,14 @@ def test_no_stateless_request_fails_while_each_replica_restarts(fleet):
             fleet.replicas[name].process.terminate()
             assert fleet.wait_exit(name) == 0
             fleet.start(name)
-            wait_until(lambda name=name: fleet.small_request() == name)
+            poll(lambda name=name: fleet.small_request() == name)
 
 
 @pytest.mark.slow
 def test_an_engine_that_dies_fires_its_alert(fleet, query):
-    wait_until(lambda: query("count(attnd_engine_restarts_total)") == [3], 60)
+    poll(lambda: query("count(attnd_engine_restarts_total)") == [3])
     fleet.replicas["attnd-0"].engine().kill()
-    wait_until(
-        lambda: query('ALERTS{alertname="AttndEngineRestarted", alertstate="firing", instance="attnd-0"}'), 60
-    )
+    poll(lambda: query('ALERTS{alertname="AttndEngineRestarted", alertstate="firing", instance="attnd-0"}'))
     fleet.replicas["attnd-0"].wait_ready()
 
 

@@ -11,8 +11,7 @@ from tests.deploy.kubernetes import api_server, build
 from tests.deploy.proxy import Dns
 from tests.deploy.queries import DASHBOARD
 from tests.deploy.settings import image_stage, settings_in
-from tests.deploy.tools import DEPLOY, Daemon, attempt, certificate, output, tool
-from tests.service.harness import wait_until
+from tests.deploy.tools import DEPLOY, Daemon, attempt, certificate, output, poll, tool
 
 OPERATORS_KINDS = {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ScaledObject"}
 REPLICAS, PROXY = ("StatefulSet", "attnd"), ("Deployment", "attnd-proxy")
@@ -253,7 +252,7 @@ def test_real_controllers_keep_a_pod_that_is_scaled_away_in_dns(tmp_path):
 
         run("apply", "-k", DEPLOY / "kubernetes/base")
         run("scale", "statefulset/attnd", "--replicas=2")
-        wait_until(lambda: "attnd-1" in run("get", "pods"), 120)
+        poll(lambda: "attnd-1" in run("get", "pods"))
         create("Node", "node")
         create("Binding", "attnd-1", target={"name": "node"})
         status = {
@@ -264,7 +263,7 @@ def test_real_controllers_keep_a_pod_that_is_scaled_away_in_dns(tmp_path):
         run("patch", "pod/attnd-1", "--subresource=status", "--patch", json.dumps({"status": status}))
 
         run("scale", "statefulset/attnd", "--replicas=1")
-        (endpoint,) = wait_until(retiring, 120)
+        (endpoint,) = poll(retiring)
         assert (endpoint["hostname"], endpoint["conditions"]["ready"]) == ("attnd-1", True)
         assert (
             json.loads(run("get", "pod/attnd-1", "--output=json"))["metadata"]["deletionGracePeriodSeconds"]

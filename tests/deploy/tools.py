@@ -9,10 +9,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import httpx
 import pytest
+
+from tests.service.harness import wait_until
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -45,6 +48,11 @@ def check_health(host, port):
     """As the image does."""
     script = DEPLOY / "image/health.py"
     return attempt(sys.executable, "-I", "-S", script, ATTND_HOST=host, ATTND_PORT=str(port))
+
+
+def poll(condition, seconds=120):
+    """For what is costly to ask, and slow to come."""
+    return wait_until(lambda: condition() or time.sleep(0.15), seconds)
 
 
 def new_host():

@@ -6,7 +6,7 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: attnd-proxy}
   minReplicas: 2
-  maxReplicas: 64
+  maxReplicas: 128
   metrics:
     - type: Resource
       resource:
