@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import statistics
 import sys
 import time
@@ -14,11 +15,15 @@ import torch
 import tritonclient.http as http
 
 import attnd_kernels
+from attnd.bench.target import Request
+from attnd.metrics import STAGES
 from benchmarks.serving.servers import PORT, Server, wait_ready
 
 SHAPES = {"q": (4, 32, 4096, 128), "k": (4, 8, 4096, 128), "v": (4, 8, 4096, 128)}
 TARGET_MS = 1.0  # more than the kernel, through CUDA shared memory
-ROUNDS = {"cuda": 200, "system": 8}
+ROUNDS = {"cuda": 10, "system": 1}
+RUN = 20  # requests back to back; then as many kernels
+PAUSE_SECONDS = 0.01  # long enough for the server to fall asleep
 
 
 @contextlib.contextmanager
@@ -72,22 +77,40 @@ def measure(client: Any, kind: str, tensors: dict[str, torch.Tensor]) -> None:
     output.set_shared_memory(kind, wanted.nbytes, offset)
     content = torch.cat([t.flatten() for t in (*tensors.values(), torch.full_like(wanted, torch.nan))])
 
-    def request(request_id: str) -> float:
+    def request(request_id: str = "", pause: float = 0) -> float:
+        if pause:
+            time.sleep(pause)
         began = time.perf_counter()
         client.infer(
             "attention", inputs, outputs=[output], parameters={"mask": "causal"}, request_id=request_id
         )
         return 1000 * (time.perf_counter() - began)
 
+    ways: dict[str, Callable[[], float]] = {"the same request": request}
+    if kind == "cuda":
+        ways["a new id each time"] = lambda: request(os.urandom(8).hex())
+        ways[f"the same after {1000 * PAUSE_SECONDS:g} ms idle"] = lambda: request(pause=PAUSE_SECONDS)
+    times: dict[str, list[float]] = {name: [] for name in (*ways, "kernel")}
     with region(client, kind, content.view(torch.uint8).cpu().numpy()) as read:
-        rounds = [(request(""), request(str(n)), kernel()) for n in range(ROUNDS[kind])]
+        for _ in range(ROUNDS[kind]):
+            for name, way in (*ways.items(), ("kernel", kernel)):
+                times[name] += [way() for _ in range(RUN)]
         if not np.array_equal(read()[offset:], wanted.flatten().view(torch.uint8).cpu().numpy()):
             sys.exit(f"The answer through {kind} shared memory is not the kernel's.")
-    *requests, alone = map(statistics.median, zip(*rounds, strict=True))
-    for name, taken in zip(("the same request", "a new id each time"), requests, strict=True):
+    alone = statistics.median(times["kernel"])
+    for name in ways:
+        taken = statistics.median(times[name])
         verdict = f"{TARGET_MS:g} ms: {'met' if taken - alone <= TARGET_MS else 'MISSED'}"
         cells = f"{kind}, {name}", f"{taken:.2f}", f"{alone:.2f}", f"{taken - alone:.2f}"
         print(f"| {' | '.join(cells)} | {verdict if kind == 'cuda' else ''} |", flush=True)
+
+
+def mean_stages(server: Server) -> str:
+    """The means so far."""
+    text = server.target.call(Request(path="/metrics", method="GET")).decode()
+    found = re.findall(r'^attnd_stage_duration_seconds_(sum|count)\{stage="(\w+)"\} (.*)', text, re.M)
+    values = {(part, stage): float(value) for part, stage, value in found}
+    return ", ".join(f"{s} {1000 * values['sum', s] / values['count', s]:.2f}" for s in STAGES)
 
 
 def main() -> None:
@@ -100,9 +123,16 @@ def main() -> None:
         wait_ready([server], 900)
         print(f"{torch.cuda.get_device_name()}; causal 4x4096, 32/8, d128, bfloat16; medians\n")
         print("| memory | request, ms | kernel alone, ms | more | target |\n|---|--:|--:|--:|---|")
+        stages = {}
         with http.InferenceServerClient(server.target.url.removeprefix("http://")) as client:
             for kind in ROUNDS:
                 measure(client, kind, tensors)
+                stages[kind] = mean_stages(server)
+            began = time.perf_counter()
+            for _ in range(10 * RUN):
+                client.is_server_live()
+        print(f"\nA health check takes this client {100 * (time.perf_counter() - began) / RUN:.2f} ms.")
+        print(f"The server's mean ms through CUDA memory: {stages['cuda']}.")
 
 
 if __name__ == "__main__":

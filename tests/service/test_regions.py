@@ -35,9 +35,10 @@ class Region:
     def __init__(self, client, kind, size, start):
         self.client, self.kind, self.size, self.start = client, kind, size, start
         self.name = f"attnd-test-{secrets.token_hex(8)}"
+        self.key = f"/{self.name}"
         if kind == "system":
             self.module = pytest.importorskip("tritonclient.utils.shared_memory")
-            self.handle = self.module.create_shared_memory_region(self.name, f"/{self.name}", start + size)
+            self.handle = self.module.create_shared_memory_region(self.name, self.key, start + size)
         else:
             self.module, self.start = pytest.importorskip("tritonclient.utils.cuda_shared_memory"), 0
             self.handle = self.module.create_shared_memory_region(self.name, size, 0)
@@ -45,9 +46,7 @@ class Region:
 
     def register(self, size=None):
         if self.kind == "system":
-            self.client.register_system_shared_memory(
-                self.name, f"/{self.name}", size or self.size, self.start
-            )
+            self.client.register_system_shared_memory(self.name, self.key, size or self.size, self.start)
         else:
             handle = self.module.get_raw_handle(self.handle)
             self.client.register_cuda_shared_memory(self.name, handle, 0, size or self.size)
@@ -144,6 +143,37 @@ def test_the_same_request_reads_the_region_afresh_and_may_answer_in_place(client
         tensors = random_qkv(9, seed=seed)
         client.infer(MODEL, region.put(tensors), outputs=[region.output("out", tensors["q"].nbytes)])
         assert_near(region.get(tensors["q"]), expected(tensors))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("dim", "offset", "options"),
+    [
+        (64, 0, {"mask": "b", "bias": "alibi"}),
+        (64, 2, {}),  # the inputs are copied
+        (60, 0, {}),  # and padded
+        (64, 0, {"q_lens": "[50]"}),  # the padding must be cleared
+    ],
+)
+def test_a_repeated_request_follows_the_memory_and_its_name(server, client, make, kind, dim, offset, options):
+    def check(region, seed):
+        tensors = random_qkv(70, dim=dim, dtype=torch.float16, seed=seed)
+        wanted = server.attend(tensors, return_lse=True, **options)
+        places = {"out": MB // 2, "lse": MB // 4}
+        outputs = [region.output(name, wanted[name].nbytes, at) for name, at in places.items()]
+        region.fill(np.full(MB, 0xFF, np.uint8))
+        client.infer(MODEL, region.put(tensors, offset), outputs=outputs, parameters=options)
+        assert all(torch.equal(region.get(wanted[name], at), wanted[name]) for name, at in places.items())
+        assert (region.content()[MB // 2 + wanted["out"].nbytes :] == 0xFF).all()
+
+    first, second = make(kind), make(kind)
+    for seed in range(3):
+        check(first, seed)
+    first.unregister()
+    second.unregister()
+    second.name = first.name
+    second.register()
+    check(second, 3)
 
 
 @pytest.mark.parametrize("kind", KINDS)

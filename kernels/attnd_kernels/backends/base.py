@@ -25,6 +25,14 @@ class Job:
     batch_key: Hashable  # jobs with equal keys can share a launch; it implies back end and variant
     paged: Paged | None = field(default=None, kw_only=True)
 
+    def write_to(self, name: str, target: torch.Tensor) -> bool:
+        """Makes `target` that output, if it can. It is contiguous, and shares no memory with an input."""
+        return False
+
+    def is_repeatable(self) -> bool:
+        """Whether it has made nothing of its inputs, so that it may run again once they have changed."""
+        return False
+
 
 class Backend(ABC):
     """Back end, variant and tiling depend on the request alone: that makes results batch-invariant."""

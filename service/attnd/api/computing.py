@@ -108,15 +108,16 @@ class ComputingEndpoint(ABC):
             raise _timed_out(job)
 
         submission = self._submit(lease, job, answer)
-        if seconds_left is None:
-            return await result_for(connection, submission)
-        timer = asyncio.get_running_loop().call_later(
-            seconds_left, lambda: submission.abandon(_timed_out(job))
-        )
+        timer = None
+        if seconds_left is not None:
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(seconds_left, lambda: submission.abandon(_timed_out(job)))
         try:
             return await result_for(connection, submission)
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
+            self._service.stay_awake_if_alone()  # for its next request
 
     async def _encode(self, lease: Lease, job: Decoded, write: Callable[[Arena], int], room: Block) -> Block:
         """`write` fills the start of `room`, in any process, and returns the size."""

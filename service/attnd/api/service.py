@@ -30,9 +30,12 @@ class Service:
     def admit(self, scope: Scope, bounded: bool = True) -> Lease:
         self.engine.require_ready()
         lease = connection_of(scope).lease = self.queue.admit(bounded)
+        self.stay_awake_if_alone()
+        return lease
+
+    def stay_awake_if_alone(self) -> None:
         if self.spinner.seconds and self.queue.requests == 1:  # with more, the cores have better things to do
             self.spinner.stay_awake()
-        return lease
 
     def require_ready(self) -> None:
         """As a proxy should see it. A server that is retiring is not ready, and yet answers."""

@@ -14,9 +14,10 @@ import torch
 from attnd.engine import pulse, tickets
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.devices import bind_thread
+from attnd.engine.loans import Loan, Repeat
 from attnd.engine.messages import ABANDONED, LAUNCHED, MergeOrder, Order, Refs
 from attnd.engine.pace import PACES
-from attnd.engine.regions import Loan, Regions
+from attnd.engine.regions import Regions
 from attnd.engine.residents import Resident
 from attnd.engine.runner import Runner
 from attnd.engine.store import Store
@@ -70,6 +71,9 @@ class Compute:
     def attend(self, order: Order) -> Steps[Computed]:
         problem = order.problem
         with self.holding(order.inputs, order.refs) as resident, self.regions.borrow(order.shared) as loan:
+            known = loan.recall() if loan else None
+            if known and known.job.backend == self._dispatcher.backend_for(problem, known.job.inputs):
+                return (yield from self._repeat(order.ticket, known))
             inputs = yield from self.load(order.inputs, resident, self._dispatcher.device_for(problem), loan)
             key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
             computed = yield from self.run(
@@ -196,16 +200,26 @@ class Compute:
             is_stored = self.transfers.can_start_storing(outputs) and device.type == "cuda"
             then = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
             seconds += min(size, pace.piece_bytes) / pace.copy_bytes
+            if inputs.loan and not to_pages and inputs.loan.lend_outputs(job, seconds):
+                self._commit(ticket)
             seconds, copy_seconds = yield Launch(job, appends, seconds, then)
         began = perf_counter() - copy_seconds
         if not is_stored:
             yield from self.transfers.store(outputs, job.outputs)
         if inputs.loan:
-            # Once a caller has had an error, its memory may hold something else.
-            if not tickets.commit(self._memory, ticket):
-                raise dropped()
+            self._commit(ticket)
             yield from inputs.loan.store(job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
+
+    def _repeat(self, ticket: int, known: Repeat) -> Steps[Computed]:
+        self._commit(ticket)
+        seconds, _ = yield Launch(known.job, [], known.seconds, None)
+        return Computed(0, seconds, known.job.backend, known.job.problem.flops)
+
+    def _commit(self, ticket: int) -> None:
+        """Before a caller's memory is written: once it has had an error, that may hold something else."""
+        if not tickets.commit(self._memory, ticket):
+            raise dropped()
 
     def _run_apart(
         self, ticket: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool

@@ -44,6 +44,10 @@ class CudaMemory:
         torch.cuda.synchronize(self._device)  # an order that failed may have left work behind
         _driver().cuIpcCloseMemHandle(self._address)
 
+    def view(self, offset: int, size: int) -> torch.Tensor | None:
+        """Those bytes where they lie, if a kernel can use them there."""
+        return None if (self._address.value + offset) % 16 else self._content[offset : offset + size]
+
     def read(self, offset: int, size: int, device: torch.device) -> Steps[torch.Tensor]:
         yield from ()
         content = self._content[offset : offset + size]

@@ -62,13 +62,15 @@ class Loop:
         self._report(warm=True)
         while True:
             pulse.beat(self._board)
-            self._gather()
+            has_come = self._gather()
             self._scheduler.caches.expire()  # only now, since an order that waited unread counts as a use
             self._scheduler.turn()
+            if has_come:
+                self._awake_until = now() + self._spin
             if self._leaving:
                 self._forget()
 
-    def _gather(self) -> None:
+    def _gather(self) -> bool:
         """Takes in all that has arrived, in the order it was sent. Waits only if there is nothing to run."""
         scheduler, peers, handed = self._scheduler, self._peers, self._parent.handoff.fileno()
         behind = [number for number, peer in peers.items() if peer.unsent]
@@ -94,7 +96,7 @@ class Loop:
         if arrived:
             arrived.sort(key=itemgetter(0))
             scheduler.receive(arrived)
-            self._awake_until = now() + self._spin
+        return bool(arrived)
 
     def _forget(self) -> None:
         for peer in [peer for peer in self._leaving if not self._scheduler.serves(peer)]:

@@ -37,6 +37,7 @@ class Shared(NamedTuple):
 
     inputs: dict[str, RegionSlot]
     outputs: dict[str, RegionSlot]
+    key: bytes | None = None  # the same for like orders, if they have no other tensor and no cache
 
 
 class Order(NamedTuple):

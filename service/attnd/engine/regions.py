@@ -2,50 +2,21 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
 
 from attnd.engine.commands import MAX_REGIONS, Region, RegionKind, SystemRegion
 from attnd.engine.cuda_memory import CudaMemory
+from attnd.engine.loans import Loan, Memory, Repeat
 from attnd.engine.messages import RegionSlot, Shared
 from attnd.engine.system_memory import SystemMemory
 from attnd.engine.tasks import Steps, Until
 from attnd.engine.transfers import Transfers
 from attnd.errors import ServiceError, invalid, shown
 
-Memory = SystemMemory | CudaMemory
-
 _NO_LOAN = contextlib.nullcontext()
-
-
-class Loan:
-    """One order's use of its regions, which stay open meanwhile."""
-
-    def __init__(self, shared: Shared, memories: Mapping[str, Memory]) -> None:
-        self.shared, self._memories = shared, memories
-
-    def load(self, device: torch.device) -> Steps[dict[str, torch.Tensor]]:
-        tensors = {}
-        for name, (region, offset, size, shape, dtype_name) in self.shared.inputs.items():
-            # A bool's byte may be anything. As integers, a mask is checked and copied.
-            dtype = getattr(torch, "uint8" if dtype_name == "bool" else dtype_name)
-            if size:
-                content = yield from self._memories[region].read(offset, size, device)
-                tensors[name] = content.view(dtype).view(shape)
-            else:
-                tensors[name] = torch.empty(shape, dtype=dtype, device=device)
-        return tensors
-
-    def store(self, outputs: Mapping[str, torch.Tensor]) -> Steps[None]:
-        """Only after the kernel, so that an output may take an input's place."""
-        for name, slot in self.shared.outputs.items():
-            tensor = outputs[name].contiguous()
-            assert tensor.nbytes <= slot.size
-            if tensor.nbytes:
-                content = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-                yield from self._memories[slot.region].write(slot.offset, content)
 
 
 class Regions:
@@ -56,6 +27,7 @@ class Regions:
         self._named: dict[str, Memory] = {}
         self._users: Counter[Memory] = Counter()
         self._closing: set[Memory] = set()
+        self._repeats: dict[Hashable, Repeat] = {}
 
     def register(self, region: Region) -> None:
         if region.name in self._named:
@@ -77,6 +49,7 @@ class Regions:
         yield Until(lambda: not any(memory in self._users for memory in leaving))
         for memory in self._closing.intersection(leaving):
             self._closing.remove(memory)
+            self._repeats.clear()
             memory.close()
 
     def describe(self, kind: RegionKind, name: str | None) -> list[Region]:
@@ -95,7 +68,7 @@ class Regions:
         used = Counter(memories.values())
         self._users += used
         try:
-            yield Loan(shared, memories)
+            yield Loan(shared, memories, self._repeats)
         finally:
             self._users -= used
 

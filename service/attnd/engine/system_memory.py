@@ -35,6 +35,9 @@ class SystemMemory:
     def close(self) -> None:
         os.close(self._fd)
 
+    def view(self, offset: int, size: int) -> torch.Tensor | None:
+        return None
+
     def read(self, offset: int, size: int, device: torch.device) -> Steps[torch.Tensor]:
         content = torch.empty(size, dtype=torch.uint8, device=device)
         yield from self._transfers.move(self._pieces(self._read, offset, content), size, inward=True)

@@ -17,6 +17,7 @@ from attnd_kernels.spec.problem import Problem
 
 _ADDRESSES = struct.Struct(f"<{table.OPERANDS}q")
 _FIELDS = struct.Struct(f"<{table.SCALE - table.STRIDES}qf4xf4x")
+_WRITTEN_WHOLE = {"out": table.OUT, "lse": table.LSE}  # but for padding
 NO_ADDRESSES = (0,) * table.OPERANDS
 
 
@@ -35,6 +36,24 @@ class GpuJob(Job):
     mask: MaskTiles | None
     shares_bias: bool  # whether all its sequences read one large bias
     cached: torch.Tensor | None  # what its bias reads that a cache may own
+
+    def write_to(self, name: str, target: torch.Tensor) -> bool:
+        index = _WRITTEN_WHOLE.get(name)
+        if index is None or self.problem.has_padding or target.data_ptr() % forms.VECTOR_BYTES:
+            return False
+        if self.operands[index].tensor is not self.outputs[name]:  # the kernel's has another shape
+            return False
+        self.outputs[name], self.operands[index] = target, self.operands[index]._replace(tensor=target)
+        self.addresses = *self.addresses[:index], target.data_ptr(), *self.addresses[index + 1 :]
+        self.row = _ADDRESSES.pack(*self.addresses) + self.fields
+        return True
+
+    def is_repeatable(self) -> bool:
+        given = {*map(id, self.inputs.values()), *map(id, self.outputs.values())}
+        return "probs" not in self.outputs and all(
+            id(found.tensor) in given or (index == table.SLOPES and "alibi_slopes" not in self.inputs)
+            for index, found in self.operands.items()
+        )
 
 
 class Packed(NamedTuple):

@@ -14,7 +14,7 @@ from attnd.api.contents import room_for_json
 from attnd.api.intake import take_in
 from attnd.api.oip import compression, reading
 from attnd.api.oip.answer import Answer, write_header
-from attnd.api.oip.reading import Inference
+from attnd.api.oip.reading import MAX_REPEATED, Inference
 from attnd.api.service import Service
 from attnd.engine.arena import Block
 from attnd.engine.messages import Shared
@@ -79,8 +79,8 @@ class InferEndpoint(AttentionEndpoint):
                 return known
         decoder, room = partial(reading.read, header_bytes), room_for_json(header_bytes) + body.size
         inference: Inference = await take_in(self._service, lease, body, query, decoder, room)
-        problem = inference.job.problem  # whose size grows with its sequences
-        if key and not inference.inputs and isinstance(problem, Problem) and problem.batch <= _REMEMBERED:
+        problem = inference.job.problem
+        if key and not inference.inputs and isinstance(problem, Problem) and problem.batch <= MAX_REPEATED:
             if len(self._known) >= _REMEMBERED:
                 del self._known[next(iter(self._known))]
             self._known[key] = inference

@@ -1,5 +1,7 @@
 """From an inference request to a checked job. Runs in any process."""
 
+import hashlib
+import pickle
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,9 +15,10 @@ from attnd.errors import invalid, shown
 from attnd.wire import oip
 from attnd.wire.oip import Place, Span
 from attnd.wire.tensors import byte_size
-from attnd_kernels.spec.problem import TensorInfo
+from attnd_kernels.spec.problem import Problem, TensorInfo
 
 OUTPUT_NAMES = "out", "lse", "probs"
+MAX_REPEATED = 256  # sequences in a request that is remembered: its size grows with them
 
 # Triton's own parameters, which mean nothing while they are 0, false or empty.
 _UNSERVED = {
@@ -48,6 +51,9 @@ def read(header_bytes: int, source: Source) -> Inference:
         name: RegionSlot(*span, entries[name].shape, entries[name].dtype) for name, span in spans.items()
     }
     shared = Shared(contents.shared, outputs) if contents.shared or outputs else None
+    is_all_shared = not (job.inputs or job.refs) and outputs.keys() == entries.keys()
+    if shared and is_all_shared and isinstance(job.problem, Problem) and job.problem.batch <= MAX_REPEATED:
+        shared = shared._replace(key=hashlib.sha256(pickle.dumps((job.problem, shared))).digest())
     return Inference(job._replace(shared=shared), request.id, places)
 
 
