@@ -128,6 +128,8 @@ class Connection:
     def _receive_in_place(self, size: int) -> Steps[None]:
         body, first = np.empty(size, np.uint8).data, b"".join(self.answer.pieces)
         body[: len(first)], at = first, len(first)
+        if at < size:  # a small body is right behind its headers, and a wait costs more than a try
+            at += self._read_into(body[at:])
         while at < size:
             yield from self._readable()
             at += self._read_into(body[at:])
