@@ -72,8 +72,7 @@ class Metrics:
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
-        for stage, duration in zip(self._stages, seconds, strict=True):
-            stage.observe(duration)
+        series.observe_each(self._stages, seconds)
 
     def count_batch(self, backend: str, requests: int, flops: int) -> None:
         if self._board.server[READY]:  # the probe is not traffic

@@ -16,6 +16,7 @@ from attnd.engine.arena import Arena, Block, Slot
 from attnd.wire.safetensors import PREFIX_BYTES
 
 _VARYING = {b"caches": "caches", b"layer": "layer", b"positions": "positions"}
+_METADATA_FIRST = b'{"__metadata__":'
 _ESCAPES = (b"%5B", b"["), (b"%5D", b"]"), (b"%22", b'"'), (b"%2C", b","), (b"+", b" ")
 
 # Together these bound the memory at some tens of megabytes.
@@ -28,11 +29,16 @@ class Sighting(NamedTuple):
     """A safetensors body that names caches."""
 
     key: tuple[Any, ...]  # all that it says but the fields below
-    names: dict[str, Any]  # of its tensors
+    text: bytes  # its header
     data: int  # where they begin in the arena
     caches: list[str]
     layer: int
     positions: list[int] | None
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """Of its tensors."""
+        return {name: entry for name, entry in orjson.loads(self.text).items() if name != "__metadata__"}
 
 
 class Steps:
@@ -50,8 +56,7 @@ class Steps:
         if b"caches" not in text and b"caches" not in query:
             return None
         try:
-            header = orjson.loads(text)
-            metadata = header.pop("__metadata__", {})
+            metadata, tensors = _metadata_apart(text)
             # `+` refuses a value that is not text, even if the query string overrides it.
             texts = {name: metadata.pop(name) + "" for name in _VARYING.values() if name in metadata}
             others = _split(query, texts) if query else ()
@@ -61,11 +66,11 @@ class Steps:
             if not _plain(caches, layer, positions) or (positions is None and "positions" in texts):
                 return None
             # The safetensors library writes metadata in a new order each time.
-            described = orjson.dumps((header, metadata), option=orjson.OPT_SORT_KEYS)
+            described = orjson.dumps(metadata, option=orjson.OPT_SORT_KEYS)
         except (ValueError, TypeError, KeyError, AttributeError):
             return None
-        key = described, others, size, len(caches)
-        return Sighting(key, header, start + length, caches, layer, positions)
+        key = tensors, described, others, size, len(caches)
+        return Sighting(key, text, start + length, caches, layer, positions)
 
     def recall(self, seen: Sighting) -> Decoded | None:
         if (known := self._known.get(seen.key)) is None:
@@ -93,6 +98,20 @@ class Steps:
             if len(self._known) >= _MAX_STEPS:
                 del self._known[next(iter(self._known))]
             self._known[seen.key] = step, job, seen.data
+
+
+def _metadata_apart(text: bytes) -> tuple[Any, bytes]:
+    """A header's metadata, and text that stands for the rest. Writers put the metadata first."""
+    if text.startswith(_METADATA_FIRST):
+        end = text.find(b'"},') + 2
+        rest = text[end:].rstrip(b" ")
+        if b"\\" not in rest and b"__metadata__" not in rest:  # which could be a second one
+            try:
+                return orjson.loads(text[len(_METADATA_FIRST) : end]), rest
+            except ValueError:  # that brace was inside a string
+                pass
+    header = orjson.loads(text)
+    return header.pop("__metadata__", {}), orjson.dumps(header, option=orjson.OPT_SORT_KEYS)
 
 
 def _split(query: bytes, texts: dict[str, Any]) -> tuple[bytes, ...]:
