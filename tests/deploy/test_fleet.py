@@ -10,10 +10,11 @@ import pytest
 import torch
 import yaml
 
-from tests.deploy.fleet import Fleet
+from attnd.client import Client
+from tests.deploy.fleet import KEY, Fleet
 from tests.deploy.queries import ALERTS, DASHBOARD, RECORDS
 from tests.deploy.tools import DEPLOY, Daemon, check_health, free_port, new_host, poll, tool
-from tests.service.harness import EXAMPLE, assert_error, pack, tensors_of
+from tests.service.harness import EXAMPLE, assert_error, assert_near, expected, pack, random_qkv, tensors_of
 
 THREE = ["attnd-0", "attnd-1", "attnd-2"]
 
@@ -57,6 +58,14 @@ def test_the_replicas_refusals_come_through(fleet):
     assert_error(fleet.http.get("/v1/caches/stranger.abc"), 421, "wrong_replica", "stranger")
     assert_error(fleet.http.get("/v1/caches/attnd-2.abc"), 404, "cache_not_found")
     assert_error(fleet.http.get("/v1/explain?mask=" + "a" * 65_000), 422, "invalid_request")
+
+
+def test_the_python_clients_caches_reach_their_owners(fleet):
+    q, k, v = (tensors := random_qkv(1, 512, heads=1, batch=3)).values()  # past the proxy's buffer
+    with Client(str(fleet.http.base_url), api_key=KEY) as client:
+        for _ in THREE:
+            with client.create_caches(3, kv_heads=1, head_dim=64, dtype="float32") as caches:
+                assert_near(client.attention(q, k, v, caches=caches), expected(tensors))
 
 
 def test_large_bodies_and_streams_pass_whole(fleet):
