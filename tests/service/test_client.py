@@ -258,6 +258,16 @@ def test_sdpa_is_pytorchs(server):
     assert empty_rows > 10 and ranks == {2, 3, 4, 5, 6}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sdpa_follows_autocast(client, dtype):
+    q, k, v, bias = torch.randn(4, 2, 8, 8, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    v = v.bfloat16() if dtype == torch.float32 else v  # as when only q and k are rotated in float32
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+        ours = client.scaled_dot_product_attention(q, k, v, bias)
+    torch.testing.assert_close(ours, theirs, atol=4 * torch.finfo(theirs.dtype).eps + 1e-12, rtol=0)
+
+
 def test_sdpa_at_its_edges(client):
     sdpa, (q, k, v) = client.scaled_dot_product_attention, random_qkv(3, 5, dim=8).values()
     for mask in causal_lower_right(3, 5), causal_upper_left(3, 5):

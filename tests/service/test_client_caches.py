@@ -47,6 +47,16 @@ def test_lists_take_the_caches_dtype_and_an_append_is_refused_in_its_own_terms(c
             cache.append(np.ones((1, 1)), np.ones((1, 1)))
 
 
+def test_a_layout_counts_tokens_as_the_server_reads_it(client):
+    q, k, v = tokens(3)
+    with client.create_cache(**SHAPE) as cache:
+        for layout in " bhsd", "null":
+            cache.attention(q, k, v, layout=layout)
+            cache.append(k, v, layout=layout)
+        cache.append(k[0].swapaxes(0, 1), v[0].swapaxes(0, 1), layout="thd ")
+        assert cache.lengths == [15] == cache.refresh()
+
+
 def test_several_caches_in_one_call(client):
     prompts, steps = tokens(4, batch=2), tokens(1, seed=1, batch=2)
     with client.create_caches(2, **SHAPE) as group:

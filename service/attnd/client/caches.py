@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from attnd.client import computing
 from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
-from attnd.client.options import as_text, plain
+from attnd.client.options import as_text, layout_name, plain
 from attnd.client.positions import Claim, Tracked
 from attnd.client.streams import Path, Sink
 from attnd.client.tensors import Tensor, as_array
@@ -63,10 +63,10 @@ def append(
     self: CacheCore, k: Tensor, v: Tensor, *, layer: int = 0, layout: str | None = None
 ) -> Steps[None]:
     """Appends tokens, and computes nothing."""
-    k = as_array("k", k, self.dtype)
-    axes = layout.replace("t", "s") if isinstance(layout, str) else "s".rjust(k.ndim - 1)
+    k, named = as_array("k", k, self.dtype), layout_name(layout)
+    axes = named.replace("t", "s") if named else "s".rjust(k.ndim - 1)
     q = k[tuple(slice(0 if axis == "s" else None) for axis in axes[: k.ndim])]  # with no rows
-    lengths = {"q_lens": [0], "kv_lens": k.shape[:1]} if layout == "thd" else {}
+    lengths = {"q_lens": [0], "kv_lens": k.shape[:1]} if named == "thd" else {}
     try:
         yield from attention(self, q, k, as_array("v", v, self.dtype), layer=layer, layout=layout, **lengths)
     except InvalidRequest as refusal:

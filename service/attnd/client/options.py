@@ -85,6 +85,11 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def layout_name(layout: Any) -> str | None:
+    """As the server reads it: spaces around it do not count, and "null" is absent."""
+    return layout.strip() if isinstance(layout, str) and layout.strip() != "null" else None
+
+
 def require_flag(name: str, value: Any) -> None:
     if plain(value) not in (False, True):
         raise InvalidRequest(f"{name} is a {type(value).__name__}, but must be True or False")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from attnd.client.errors import InvalidRequest, WrongReplica
-from attnd.client.options import plain
+from attnd.client.options import layout_name, plain
 
 
 class Tracked:
@@ -82,7 +82,8 @@ class Appending(Claim):
         options = self._options
         counts = options.get("kv_lens", options.get("q_lens"))
         if counts is None:
-            counts = [k[options["layout"].index("s") if "layout" in options else -2]] * len(self._caches)
+            layout = layout_name(options.get("layout"))
+            counts = [k[layout.index("s") if layout else -2]] * len(self._caches)
         for cache, position, count in zip(self._caches, options["positions"], counts, strict=True):
             cache._lengths[self._layer] = int(position) + int(count)
 

@@ -1,6 +1,7 @@
 """PyTorch's `scaled_dot_product_attention`, put in the service's terms."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ def translate(
     require_flag("enable_gqa", enable_gqa)
     arrays = {"query": query, "key": key, "value": value}
     for name, tensor in arrays.items():
-        arrays[name] = array = as_array(name, tensor)
+        arrays[name] = array = as_array(name, _autocast(tensor))
         if array.ndim < 2 + enable_gqa:
             needs = "3 with enable_gqa" if enable_gqa else "2"
             raise InvalidRequest(f"{name} has {array.ndim} axes, but must have at least {needs}")
@@ -79,7 +80,7 @@ def _mask(attn_mask: Tensor, is_causal: bool, scores: Shape, rank: int) -> dict[
         raise InvalidRequest(
             f"attn_mask has shape {list(sizes)}, but must broadcast to {list(scores[-rank:])}"
         )
-    values = _with_rank(as_array("attn_mask", unbroadcast(tensor)), len(scores))
+    values = _with_rank(as_array("attn_mask", _autocast(unbroadcast(tensor))), len(scores))
     if (dtype := dtype_of(values)) not in ("bool", *FLOATS):
         raise InvalidRequest(
             f"attn_mask is {dtype}, but must be bool (true is visible) or a float that is added"
@@ -88,6 +89,16 @@ def _mask(attn_mask: Tensor, is_causal: bool, scores: Shape, rank: int) -> dict[
         batch = values.shape[:-3] if math.prod(values.shape[:-3]) == 1 else scores[:-3]
         options["mask_values" if dtype == "bool" else "bias_values"] = _fold(values, batch, values.shape[-3])
     return options
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """Under `torch.autocast`, PyTorch's SDPA narrows every float but float64, the mask too."""
+    if not (is_torch(tensor) and tensor.is_floating_point() and tensor.itemsize < 8):
+        return tensor
+    torch, device = sys.modules["torch"], tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
 
 
 def _with_rank(array: Array, rank: int) -> Array:
