@@ -293,3 +293,12 @@ def test_memory_is_far_below_one_heads_scores(tmp_path):
     with subprocess.Popen(command, env=environment()) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0 and usage.ru_maxrss < 1.5 * 2**20  # KiB
+
+
+def test_it_says_when_plain_pytorch_is_no_yardstick(check, tmp_path):
+    request = {name: tensor.bfloat16() for name, tensor in QKV.items()}
+    assert check(computed(request))["loose"] is None
+    request["bias_values"] = torch.zeros(40, 72).index_fill(0, torch.tensor(3), -1e9)
+    found = check(computed(request))
+    assert found["ok"] and found["loose"]["row"] == 3
+    assert "row 3, and that loosens" in attnd("check", tmp_path / "file").out

@@ -15,6 +15,8 @@ from attnd.errors import invalid
 
 Json = dict[str, Any]
 
+LOOSE = 0.1  # of the largest value. Plain PyTorch is usually off by an epsilon or two of it.
+
 
 def examine(case: Case, tile: tuple[int, int], relaid: Case | None = None) -> Json:
     """`relaid` is the same files with heads and rows exchanged."""
@@ -36,9 +38,20 @@ def examine(case: Case, tile: tuple[int, int], relaid: Case | None = None) -> Js
         | {"mask": case.mask.canonical()},
         "results": results,
         "not_compared": [{"sequence": n, "head": head} for n, head in comparison.spoiled_heads()],
+        "loose": _loose(comparison, verdicts["out"]),
         "explanation": [cause._asdict() for cause in causes],
         "hints": [] if ok or causes else hints(comparison, verdicts["out"], tile[1]),
     }
+
+
+def _loose(comparison: Comparison, verdict: Verdict) -> Json | None:
+    """Where plain PyTorch is so far off that the rule would let a wrong kernel pass."""
+    if not (verdict.ok and verdict.plain):
+        return None
+    plain, sizes = (
+        comparison[name].nan_to_num(0, 0).masked_fill(comparison.spoiled, 0) for name in ("plain out", "size")
+    )
+    return comparison.worst(plain)._asdict() if verdict.plain > LOOSE * float(sizes.max()) else None
 
 
 def _all_spoiled(comparison: Comparison) -> bool:

@@ -19,6 +19,13 @@ def as_text(found: Json) -> str:
             f"Not compared, since NaN or infinity in the inputs spoils it: {_counted(len(skipped), 'head')}, "
             f"from head {skipped[0]['head']} of sequence {skipped[0]['sequence']} on.",
         ]
+    if loose := found["loose"]:
+        lines += [
+            "",
+            f"out's verdict says little: plain PyTorch is itself far off, at sequence {loose['sequence']}, "
+            f"head {loose['head']}, row {loose['row']}, and that loosens the bound for every row. "
+            "Try smaller scores, or -inf in place of a large negative bias.",
+        ]
     wrong = [name for name, result in results.items() if not result["ok"]]
     for name in wrong:
         lines += ["", *_where(name, results[name])]
