@@ -192,6 +192,8 @@ def test_a_step_on_a_cache(server, client, make, kind):
         client.infer(MODEL, region.put({n: t[:, :, :5] for n, t in whole.items()}), parameters=options)
         last = {name: tensor[:, :, 5:] for name, tensor in whole.items()}
         out = region.output("out", 512, 4096)
+        with refused(422, "takes 8, and more for the keys in the caches"):
+            client.infer(MODEL, region.put(last), "", [region.output("probs", 7, 8192)], parameters=options)
         with refused(422, "probs.shared_memory_byte_size is 47", "takes 48"):
             client.infer(
                 MODEL, region.put(last), "", [out, region.output("probs", 47, 8192)], parameters=options

@@ -25,6 +25,7 @@ from attnd.engine.messages import (
     Refs,
     Room,
     Shared,
+    SharedOrder,
     Status,
 )
 from attnd.engine.queue import Lease, Queue
@@ -101,6 +102,8 @@ class EngineClient:
         shared: Shared | None = None,
     ) -> Submission[Timing]:
         self.require_ready()
+        if shared and shared.key:
+            return self._post(lease, ticket := self._ticket(), SharedOrder(ticket, shared.key))
         return self._send(lease, Order(self._ticket(), problem, inputs, outputs, problem.work, refs, shared))
 
     def submit_cached(

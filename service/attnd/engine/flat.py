@@ -10,7 +10,7 @@ import numpy as np
 
 from attnd.engine.arena import Slot
 from attnd.engine.commands import CacheCommand
-from attnd.engine.messages import AnyOrder, CacheCall, CacheOrder, CommandOrder, Room
+from attnd.engine.messages import AnyOrder, CacheCall, CacheOrder, CommandOrder, Order, Room, SharedOrder
 from attnd.engine.peers import Peer
 from attnd_kernels.spec.problem import TensorInfo
 
@@ -55,6 +55,8 @@ def flatten(order: CacheOrder) -> object:
 
 
 def unflatten(message: Any) -> AnyOrder | Room:
+    if type(message) is SharedOrder:
+        return Order(message.ticket, *_read_shared(message.key))
     if type(message) is not tuple:
         return cast(AnyOrder | Room, message)
     pickled, ticket, cache_id, layer, position, _, *offsets = message
@@ -71,6 +73,13 @@ def unflatten(message: Any) -> AnyOrder | Room:
 
 
 _read_form: Callable[[bytes], StepForm] = lru_cache(512)(pickle.loads)
+
+
+@lru_cache(256)
+def _read_shared(key: bytes) -> tuple[Any, ...]:
+    """An `Order`, less its ticket."""
+    problem, shared = pickle.loads(key)
+    return problem, {}, {}, problem.work, None, shared._replace(key=key)
 
 
 def caches_of(message: Any) -> list[str]:

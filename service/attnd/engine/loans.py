@@ -29,7 +29,7 @@ class Loan:
     def __init__(
         self, shared: Shared, memories: Mapping[str, Memory], repeats: dict[Hashable, Repeat]
     ) -> None:
-        self.shared, self._memories, self._repeats = shared, memories, repeats
+        self.shared, self.memories, self._repeats = shared, memories, repeats
         self._key = shared.key, *memories.values()  # a name may pass to other memory
         self.uncopied = dict(shared.outputs)  # those that the kernel does not write itself
 
@@ -42,7 +42,7 @@ class Loan:
             # A bool's byte may be anything. As integers, a mask is checked and copied.
             dtype = getattr(torch, "uint8" if dtype_name == "bool" else dtype_name)
             if size:
-                content = yield from self._memories[region].read(offset, size, device)
+                content = yield from self.memories[region].read(offset, size, device)
                 tensors[name] = content.view(dtype).view(shape)
             else:
                 tensors[name] = torch.empty(shape, dtype=dtype, device=device)
@@ -74,7 +74,7 @@ class Loan:
             assert tensor.nbytes <= slot.size
             if tensor.nbytes:
                 content = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
-                yield from self._memories[slot.region].write(slot.offset, content)
+                yield from self.memories[slot.region].write(slot.offset, content)
 
     def _view(self, slot: RegionSlot) -> torch.Tensor | None:
-        return self._memories[slot.region].view(slot.offset, slot.size)
+        return self.memories[slot.region].view(slot.offset, slot.size)

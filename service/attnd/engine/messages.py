@@ -37,7 +37,7 @@ class Shared(NamedTuple):
 
     inputs: dict[str, RegionSlot]
     outputs: dict[str, RegionSlot]
-    key: bytes | None = None  # the same for like orders, if they have no other tensor and no cache
+    key: bytes | None = None  # if the order has no other tensor and no cache: its problem and these, pickled
 
 
 class Order(NamedTuple):
@@ -50,6 +50,13 @@ class Order(NamedTuple):
     work: int
     refs: Refs | None = None
     shared: Shared | None = None
+
+
+class SharedOrder(NamedTuple):
+    """An `Order` as it travels if `Shared.key` holds all of it: like ones are then read only once."""
+
+    ticket: int
+    key: bytes
 
 
 class CacheCall(NamedTuple):

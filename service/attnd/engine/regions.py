@@ -1,7 +1,6 @@
 """The regions of memory that callers on this host have registered, and the orders that use them."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
@@ -25,7 +24,7 @@ class Regions:
     def __init__(self, device: torch.device, transfers: Transfers) -> None:
         self._device, self._transfers = device, transfers
         self._named: dict[str, Memory] = {}
-        self._users: Counter[Memory] = Counter()
+        self._users: set[Loan] = set()
         self._closing: set[Memory] = set()
         self._repeats: dict[Hashable, Repeat] = {}
 
@@ -45,8 +44,8 @@ class Regions:
             raise invalid(f"the region {shown(name)} is {self._named[name].kind} memory, not {kind}")
         for memory in _matching(self._named.values(), kind, name):
             self._closing.add(self._named.pop(memory.region.name))
-        leaving = _matching(self._closing, kind, name)  # with those of an earlier call that still waits
-        yield Until(lambda: not any(memory in self._users for memory in leaving))
+        leaving = set(_matching(self._closing, kind, name))  # with those of an earlier call that still waits
+        yield Until(lambda: all(leaving.isdisjoint(loan.memories.values()) for loan in self._users))
         for memory in self._closing.intersection(leaving):
             self._closing.remove(memory)
             self._repeats.clear()
@@ -65,12 +64,11 @@ class Regions:
     def _borrow(self, shared: Shared) -> Iterator[Loan]:
         slots = *shared.inputs.items(), *shared.outputs.items()
         memories = {slot.region: self._holder(name, slot) for name, slot in slots}
-        used = Counter(memories.values())
-        self._users += used
+        self._users.add(loan := Loan(shared, memories, self._repeats))
         try:
-            yield Loan(shared, memories, self._repeats)
+            yield loan
         finally:
-            self._users -= used
+            self._users.remove(loan)
 
     def _holder(self, name: str, slot: RegionSlot) -> Memory:
         if (memory := self._named.get(slot.region)) is None:

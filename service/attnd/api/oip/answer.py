@@ -1,5 +1,6 @@
 """Room for an inference's outputs, and the answer made of them."""
 
+from attnd.api.decode import Step
 from attnd.api.oip.reading import Inference
 from attnd.engine.arena import Arena, Block, Slot
 from attnd.engine.queue import Lease
@@ -21,10 +22,12 @@ class Answer:
         self._lease, self._places, self._limit = lease, inference.places, limit
         self._blocks: list[Block] = []
         entries = inference.job.answer.entries
+        self._is_exact = not isinstance(inference.job.problem, Step)  # `probs` grows with the caches
         self.make_room({name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()})
 
     def make_room(self, outputs: dict[str, TensorInfo]) -> dict[str, Slot]:
         """Also for outputs whose shapes only the engine knew."""
+        is_exact, self._is_exact = self._is_exact, True
         while self._blocks:
             self._lease.give_back(self._blocks.pop())
         self.listed = [Output(name, *outputs[name], place) for name, place in self._places.items()]
@@ -51,6 +54,7 @@ class Answer:
                 raise invalid(
                     f"{name}.shared_memory_byte_size is {place.size}, but {oip.DATATYPES[dtype]} "
                     f"in shape {list(shape)} takes {sizes[name]}"
+                    + ("" if is_exact or name != "probs" else ", and more for the keys in the caches")
                 )
         return self.outputs
 

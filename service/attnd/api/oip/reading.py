@@ -1,6 +1,5 @@
 """From an inference request to a checked job. Runs in any process."""
 
-import hashlib
 import pickle
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -53,7 +52,7 @@ def read(header_bytes: int, source: Source) -> Inference:
     shared = Shared(contents.shared, outputs) if contents.shared or outputs else None
     is_all_shared = not (job.inputs or job.refs) and outputs.keys() == entries.keys()
     if shared and is_all_shared and isinstance(job.problem, Problem) and job.problem.batch <= MAX_REPEATED:
-        shared = shared._replace(key=hashlib.sha256(pickle.dumps((job.problem, shared))).digest())
+        shared = shared._replace(key=pickle.dumps((job.problem, shared)))
     return Inference(job._replace(shared=shared), request.id, places)
 
 
