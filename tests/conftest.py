@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER_COUNT" in os.environ:  # the workers share the cores
 # Files that take long go first, so that parallel runs end together.
 LONG = [
     "compile",
+    "fleet",
+    "docs",
     "generation",
     "soak",
     "hangs",
