@@ -4,8 +4,8 @@
 # The dependencies are a layer apart from attnd, so a change to the code moves a few megabytes.
 
 # torch brings CUDA's libraries, so the smallest CUDA image is enough. It asks for the GPU and checks the driver.
-ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.2-base-ubuntu24.04
-ARG CPU_BASE=docker.io/library/debian:12.15-slim
+ARG CUDA_BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
+ARG CPU_BASE=debian:12.15-slim
 
 
 FROM ${CPU_BASE} AS cpu-system

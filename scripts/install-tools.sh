@@ -10,7 +10,7 @@ PATH=$PATH:/usr/sbin:$PWD/$tools/bin
 
 # Each is program:package.
 debian="haproxy:haproxy prometheus:prometheus promtool:prometheus openssl:openssl"
-debian="$debian chromium:chromium node:nodejs curl:curl"
+debian="$debian chromium:chromium node:nodejs curl:curl jq:jq"
 conda="kustomize:kustomize docker-compose:docker-compose"
 case ${1:-} in
     "") ;;

@@ -16,7 +16,7 @@ services:
 
   prometheus:
     extends: {file: parts.yaml, service: confined}
-    image: docker.io/prom/prometheus:v3.13.2
+    image: prom/prometheus:v3.13.2
     command:
       - --config.file=/etc/prometheus/prometheus.yaml
       - --storage.tsdb.path=/prometheus
@@ -26,7 +26,7 @@ services:
 
   grafana:
     extends: {file: parts.yaml, service: confined}
-    image: docker.io/grafana/grafana:13.1.3
+    image: grafana/grafana:13.1.3
     # There is no account, and so no password: whoever reaches the port may look, and change nothing.
     environment:
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"

@@ -22,7 +22,7 @@ services:
 
   proxy:
     extends: confined
-    image: docker.io/library/haproxy:3.2.21
+    image: haproxy:3.2.21
     entrypoint: [sh, /etc/attnd-proxy/start.sh]
     environment:
       PROXY_LISTEN: ":8000"

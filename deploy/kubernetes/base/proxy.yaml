@@ -29,7 +29,7 @@ spec:
             matchLabels: *labels
       containers:
         - name: proxy
-          image: docker.io/library/haproxy:3.2.21
+          image: haproxy:3.2.21
           command: [sh, /etc/attnd-proxy/start.sh]
           env:
             - name: NAMESPACE
