@@ -3,6 +3,7 @@
 #   make serve ARGS="--port 9000"    ARGS goes to the server, to pytest or to the benchmark
 #   make test PYTHON=python3.12      the interpreter that a new .venv is made from
 #   make serve TORCH=cpu             the build of torch, cpu or cuda, whatever the machine has
+#   make test INSTALLER=uv           installs with uv, not pip
 
 PYTHON ?= python3
 TORCH ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
@@ -11,10 +12,12 @@ TORCH := $(TORCH)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(TORCH)
 
-.PHONY: serve test lint format bench
+.PHONY: serve install test lint format bench
 
 serve: $(INSTALLED)-base
 	exec $(BIN)/attnd serve $(ARGS)
+
+install: $(INSTALLED)-dev
 
 test: $(INSTALLED)-dev
 	$(BIN)/python -m pytest $(ARGS)

@@ -36,4 +36,10 @@ if [ "$build" = cpu ] && ! pip install --quiet --no-deps "$torch" 2>.venv/torch.
         fail "found no $torch: give pip a source that has it, or take the CUDA build (several GB) with TORCH=cuda"
 fi
 # Naming torch again keeps the resolver from swapping it for another build.
-pip install --quiet --editable ".${extra:+[$extra]}" "$torch"
+set -- --quiet --editable ".${extra:+[$extra]}" "$torch"
+if [ "${INSTALLER:-pip}" = uv ]; then # much quicker, but it does not read pip's settings
+    pip install --quiet 'uv>=0.8'
+    .venv/bin/uv pip install --python .venv/bin/python "$@" && exit
+    echo "attnd: uv failed, so pip tries"
+fi
+pip install "$@"

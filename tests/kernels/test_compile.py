@@ -59,9 +59,12 @@ def compiler():
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
-def every_other_slow(cases):
+def slow_but(quick, cases):
+    """`quick` holds indexes."""
     cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*case, marks=[] if n % 2 else [pytest.mark.slow]) for n, case in enumerate(cases)]
+    return [
+        pytest.param(*case, marks=[] if n in quick else [pytest.mark.slow]) for n, case in enumerate(cases)
+    ]
 
 
 def tile_bytes(config):
@@ -76,7 +79,7 @@ def matrix_instructions(ptx):
     return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", ptx))
 
 
-@pytest.mark.parametrize("name", every_other_slow(HOPPER_VARIANTS))
+@pytest.mark.parametrize("name", slow_but((1, 7), HOPPER_VARIANTS))
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)
@@ -97,6 +100,7 @@ def test_hopper(compiler, name):
     assert "wait is injected" not in log
 
 
+@pytest.mark.slow
 def test_every_hopper_configuration_fits():
     sizes = range(8, 257, 8)
     kinds = table.NO_BIAS, table.ALIBI, table.RELATIVE, *DENSE_BYTES
@@ -107,7 +111,7 @@ def test_every_hopper_configuration_fits():
         assert tile_bytes(config) + BARRIER_BYTES <= SHARED_BYTES[90], request
 
 
-@pytest.mark.parametrize(("capability", "dtype", "width", "rich"), every_other_slow(PORTABLE_VARIANTS))
+@pytest.mark.parametrize(("capability", "dtype", "width", "rich"), slow_but((2, 5), PORTABLE_VARIANTS))
 def test_portable(compiler, capability, dtype, width, rich):
     variant = PortableVariant(dtype, width, rich)
     kernel, *others = compiler(builds.build, PortableBackend, variant, capability)
@@ -126,14 +130,15 @@ def test_portable(compiler, capability, dtype, width, rich):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "width", "rich", "rows"),
-    every_other_slow(
+    slow_but(
+        (1,),
         [
             (80, "float16", 64, True, 4),
             (90, "bfloat16", 128, False, 4),
             (80, "bfloat16", 128, True, 4),
             (80, "bfloat16", 256, True, 4),
             (80, "float32", 128, False, 1),
-        ]
+        ],
     ),
 )
 def test_decode(compiler, capability, dtype, width, rich, rows):

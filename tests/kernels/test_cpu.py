@@ -72,6 +72,7 @@ def test_hidden_blocks_are_skipped(mask):
     ],
     ids=lambda options: "+".join(options),
 )
+@pytest.mark.sampled(3)
 def test_scores_are_never_held_whole(options):
     with Operators() as operators:
         attention(*torch.zeros(3, 1, 4, 6000, 1), **options, return_lse=True)
@@ -80,6 +81,7 @@ def test_scores_are_never_held_whole(options):
 
 @pytest.mark.parametrize("mask", ["b:127,0", "t:3,40", "g:-20,90", "t:0,0"])
 @pytest.mark.parametrize("v_dim", [8, 16, 24])
+@pytest.mark.sampled(5)
 def test_a_sliding_window_takes_a_few_calls(mask, v_dim):
     request = Draw(0).qkv(F32, heads=4, kv_heads=2, sq=1000, sk=1050, v_dim=v_dim) | {"mask": mask}
     assert_accurate(CPU, request | {"return_lse": True}, strict=True)

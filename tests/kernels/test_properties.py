@@ -38,6 +38,7 @@ def test_random_request(target, seed):
     [{}, {"mask": "b"}, {"mask": "b:100,0", "bias": "alibi"}, {"mask": "t", "softcap": 20.0}, RELATIVE],
     ids=["none", "causal", "alibi", "softcap", "relative"],
 )
+@pytest.mark.sampled(3)
 def test_promised_accuracy(target, dtype, options):
     shape = {"heads": 2, "sq": 100, "sk": 150} if target.interpreted else {"heads": 8, "sq": 700, "sk": 1100}
     request = Draw(0, target.device).qkv(dtype, kv_heads=2, dim=64, **shape)
@@ -48,6 +49,7 @@ def test_promised_accuracy(target, dtype, options):
 
 @each_target
 @each_mask
+@pytest.mark.sampled(2)
 def test_each_row_sees_exactly_its_keys_at_tile_edges(target, mask):
     """With equal scores `lse` counts the keys, so that one key too many or too few shows in any dtype."""
     draw = Draw(0, target.device)

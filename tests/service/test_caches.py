@@ -65,6 +65,7 @@ def ragged_step(pool, dtype, new, feature):
 
 @pytest.mark.parametrize("kind", NEW)
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.sampled(5)
 def test_masks_and_biases(pool, feature, kind):
     ragged_step(pool, "float16", NEW[kind], feature).run()
 

@@ -273,6 +273,7 @@ def test_many_short_sequences_hold_up_nobody(server):
         assert max(others) < answer.result().elapsed.total_seconds() / 2
 
 
+@pytest.mark.slow
 def test_a_step_over_very_many_caches_can_be_repeated(pool):
     """The engine takes them a thousand at a time."""
     server, tiny = pool.server, {"kv_heads": 1, "head_dim": 1, "v_head_dim": 1}

@@ -170,6 +170,7 @@ def test_repeated_failure_to_start_ends_the_server(tmp_path):
         assert "the engine failed to start 3 times" in server.log()
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_end_the_server(tmp_path):
     (tmp_path / "broken_worker").touch()
     with faulty_server(tmp_path, "--workers", "1", ready=False) as server:

@@ -16,6 +16,8 @@ from tests.service.caches import PAGE, Cache, Pool, Step, encode
 from tests.service.gpt2_activations import LAYERS, MODEL
 from tests.service.harness import Server, tensors_of
 
+pytestmark = pytest.mark.slow  # test_hf_models.py generates with GPT-2 on a server's cache too
+
 RECORDING = "ATTND_TEST_GENERATION"
 HEADS = 12
 PROMPT, GENERATED = 72, 64  # tokens: the cache grows into a second page

@@ -51,6 +51,7 @@ def test_a_long_job_is_not_taken_for_hung(wary):
     assert server.children() == children
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced(wary):
     lose_a_busy_worker(*wary, lambda worker: worker.suspend())
 

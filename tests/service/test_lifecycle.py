@@ -84,6 +84,7 @@ def test_a_taken_port_fails():
     )
 
 
+@pytest.mark.slow
 def test_a_missing_gpu_fails():
     device = "cuda:99" if torch.cuda.is_available() else "cuda"
     result = run("--port", "0", "--device", device)
@@ -126,6 +127,7 @@ def test_sigterm_finishes_all_that_was_admitted():
         assert "Traceback" not in server.log() and "ERROR" not in server.log()
 
 
+@pytest.mark.slow
 def test_ctrl_c_waits_for_the_engine_and_a_second_does_not():
     with Server("--device", "cpu", "--stall-seconds", "600") as server:
         children = server.children()
@@ -158,7 +160,8 @@ def test_while_starting_it_is_live_but_not_ready_and_can_be_stopped():
         assert children and all(map(is_gone, children))
 
 
-@pytest.mark.parametrize("ready", [False, True], ids=["starting", "ready"])
+@pytest.mark.parametrize("ready", [True, False], ids=["ready", "starting"])
+@pytest.mark.sampled(2)
 def test_nothing_outlives_sigkill(tmp_path, ready):
     with faulty_server(tmp_path, "--device", "cpu", ready=ready) as server:
         children = wait_until(lambda: len(found := server.children("-P -m attnd.")) == 4 and found)

@@ -155,6 +155,7 @@ def test_the_pictures_are_the_attention(visit):
             assert np.diff(lightness).min() > -2 and lightness[-1] > lightness[0] + 100
 
 
+@pytest.mark.slow
 def test_presets_and_sliders_write_the_spec_and_the_address(visit):
     seen = visit(sq=48, sk=64).settle()
     page, summaries = seen.page, set()

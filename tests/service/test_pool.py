@@ -13,6 +13,7 @@ UNITS = 200
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(3)
 def test_any_history(seed, monkeypatch):
     monkeypatch.setattr(pooling, "MOVE_BYTES", 3 * UNIT)
     choose, posted = random.Random(seed), []

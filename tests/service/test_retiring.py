@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.service.harness import EXAMPLE, EXAMPLE_OUT, Server, assert_answer, assert_error, wait_until
 
 SHAPE = {"kv_heads": 1, "head_dim": 2, "dtype": "float32"}
@@ -36,6 +38,7 @@ def test_it_makes_no_caches_but_serves_its_own_until_they_end():
         assert "will be lost" not in server.log()
 
 
+@pytest.mark.slow
 def test_it_gives_notice_and_then_leaves_at_the_deadline():
     flags = "--drain-notice-seconds", "2", "--drain-cache-seconds", "1"
     with Server("--device", "cpu", "--workers", "1", *flags) as server:

@@ -36,14 +36,26 @@ def as_header(context, value):
 
 
 @pytest.mark.timeout(1200)
-def test_no_500_and_no_undescribed_answer(tmp_path):
+@pytest.mark.parametrize(
+    "phases", ["examples,fuzzing", pytest.param("coverage,stateful", marks=pytest.mark.slow)]
+)
+def test_no_500_and_no_undescribed_answer(tmp_path, phases):
     examples = os.environ.get("ATTND_TEST_EXAMPLES", "2")
     (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     variables = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "NO_PROXY": "127.0.0.1"}
     with Server("--device", "cpu", "--workers", "1") as server:  # its own: nobody deletes what is made
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.http.base_url}/openapi.json"]
-        command += ["--checks", ",".join(CHECKS), "--max-examples", examples, "--seed", "1"]
+        command += [
+            "--checks",
+            ",".join(CHECKS),
+            "--max-examples",
+            examples,
+            "--seed",
+            "1",
+            "--phases",
+            phases,
+        ]
         command += ["--generation-database", "none", "--suppress-health-check", "all", "--no-color"]
         command += ["--exclude-path-regex", TWINS] if examples == "2" else []
         result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
