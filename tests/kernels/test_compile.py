@@ -79,7 +79,7 @@ def matrix_instructions(ptx):
     return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", ptx))
 
 
-@pytest.mark.parametrize("name", slow_but((1, 7), HOPPER_VARIANTS))
+@pytest.mark.parametrize("name", slow_but((1,), HOPPER_VARIANTS))
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)

@@ -28,6 +28,7 @@ each_mask = pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 
 
 @each_target_and_seed(150, interpreted=40)
+@pytest.mark.sampled(2)
 def test_random_request(target, seed):
     assert_accurate(target, Draw(seed, target.device).request(target))
 

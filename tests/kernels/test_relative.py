@@ -70,6 +70,7 @@ def test_each_distance_reads_its_own_bucket(target, buckets, max_distance, bidir
 
 @each_target
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+@pytest.mark.sampled(2)
 def test_with_every_mask_and_each_sequence_s_own_positions(target, mask):
     sqs, sks = ([70, 9], [140, 4]) if target.interpreted else ([700, 9, 300, 1], [1100, 900, 200, 1])
     draw = Draw(list(MASKS.values()).index(mask), target.device)

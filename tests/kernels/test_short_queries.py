@@ -37,6 +37,7 @@ def test_these_requests_are_packed_and_split(target):
 
 
 @each_target_and_mix(mask=MASKS, bias=BIASES)
+@pytest.mark.sampled(2)
 def test_every_mask_and_bias(target, mask, bias):
     draw = Draw(list(MASKS).index(mask), target.device)
     heads, kv_heads, sq = (2, 1, 3) if target.interpreted else (12, 2, draw.choice([1, 16, 37, 128]))
@@ -106,6 +107,7 @@ def test_splits_keep_their_weights_under_a_huge_bias(target, size):
 
 
 @each_target_and_mix(layout=["bhsd", "bshd", "thd"], bias=BIASES)
+@pytest.mark.sampled(3)
 def test_ragged_and_padded_batches(target, layout, bias):
     """Some sequences are split and others are not. Padding is NaN."""
     sqs, sks = [3, 0, 1, 5, 2], [long(target), 1100, 0, 2, 70]

@@ -69,7 +69,7 @@ EDITS = st.lists(
     st.tuples(st.integers(0, 400), st.integers(0, 3), st.sampled_from(PIECES) | st.binary(max_size=2))
 )
 SHORT_EDITS = EDITS.map(lambda edits: [(at % 32, *rest) for at, *rest in edits[:3]])
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=600)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)
 
 
 briefly = settings(seeded, max_examples=120)

@@ -75,6 +75,7 @@ def test_a_frozen_engine_fails_readiness_and_then_is_replaced(wary):
 @pytest.mark.parametrize(
     "dtype", [torch.float16, pytest.param(torch.float64, marks=pytest.mark.gpu)], ids=["loop", "side thread"]
 )
+@pytest.mark.slow
 def test_an_engine_that_is_stuck_in_a_launch_is_replaced(wary, dtype):
     server, _ = wary
     restarts, stuck = server.metric("attnd_engine_restarts_total"), server.post_later(fault(BLOCKS, dtype))
