@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches", "tests.service.faults")
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:

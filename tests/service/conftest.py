@@ -2,12 +2,9 @@ import pytest
 import torch
 
 from attnd.engine.board import REFUSED_AT, Board
-
-pytest.register_assert_rewrite("tests.service.harness", "tests.service.caches", "tests.service.faults")
-
-from tests.service.caches import Pool  # noqa: E402
-from tests.service.faults import faulty_server, gated  # noqa: E402
-from tests.service.harness import Server  # noqa: E402
+from tests.service.caches import Pool
+from tests.service.faults import faulty_server, gated
+from tests.service.harness import Server
 
 
 def assert_no_faults(running):
