@@ -72,7 +72,8 @@ class Metrics:
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
-        series.observe_each(self._stages, seconds)
+        for stage, duration in zip(self._stages, seconds, strict=True):
+            stage.observe(duration)
 
     def count_batch(self, backend: str, requests: int, flops: int) -> None:
         if self._board.server[READY]:  # the probe is not traffic

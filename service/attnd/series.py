@@ -31,14 +31,6 @@ class Histogram:
         values[1 + bisect_left(self._bounds, value)] += 1
 
 
-def observe_each(histograms: Sequence[Histogram], samples: Sequence[float]) -> None:
-    """One sample in each, without a call for each."""
-    for index, sample in enumerate(samples):
-        values = histograms[index]._values
-        values[0] += sample
-        values[1 + bisect_left(histograms[index]._bounds, sample)] += 1
-
-
 def find(memory: memoryview, key: Key) -> "memoryview[float]":
     """The values of a series in one process's memory, which gains the series if it lacks it."""
     name = "\n".join(key).encode().ljust(_KEY_BYTES, b"\0")

@@ -56,7 +56,7 @@ class Gateway:
         began = perf_counter()
         path, headers = scope["path"], dict(scope["headers"])
         request_id = self._id_for(headers)
-        route = path if path in self._plain_paths else self._match(scope)
+        route = self._match(scope)
         status = code = None
         connection = connection_of(scope)
         logs.request_id.set(request_id)
@@ -111,7 +111,7 @@ class Gateway:
         response, route = error_response(error), "unmatched"
         request_id = self._id_for(dict(scope["headers"]) if scope else {})
         if scope:
-            route = scope["path"] if scope["path"] in self._plain_paths else self._match(scope)
+            route = self._match(scope)
             connection_of(scope).refused = True
         response.raw_headers += [(b"x-request-id", request_id), (b"x-attnd-replica", self._replica)]
         self._metrics.count_request(route, response.status_code, 0)
@@ -121,8 +121,10 @@ class Gateway:
         return response
 
     def _match(self, scope: Scope) -> str:
-        """The template of a path that holds an id, which goes to the scope."""
-        found = _WITH_ID.fullmatch(scope["path"])
+        """The template of the path. If that holds an id, it goes to the scope."""
+        if (path := scope["path"]) in self._plain_paths:
+            return str(path)
+        found = _WITH_ID.fullmatch(path)
         if not found or (route := f"{found[1]}/{{id}}{found[3]}") not in self._paths:
             return "unmatched"
         scope["path_params"] = {"id": found[2]}

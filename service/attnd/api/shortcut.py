@@ -44,7 +44,8 @@ class Shortcut:
         if (
             not isinstance(step, Step)
             or job.timeout_ms
-            or not seen.names.keys() == job.inputs.keys() == set("qkv")
+            or len(step.caches) != 1
+            or not set("qkv") == job.inputs.keys() == seen.names.keys()  # last, since it parses the header
         ):
             return
         answer = TICKET_BYTES + job.answer.padding

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 
-from attnd.engine import tickets
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.caches import Cache, Caches, Change, Draft
 from attnd.engine.compute import Compute, Tensors, token_bytes
 from attnd.engine.messages import CacheCall, CacheOrder, NeedsRoom
-from attnd.engine.tasks import Computed, Steps, Task, dropped
+from attnd.engine.tasks import Computed, Steps, Task, commit
 from attnd.errors import ServiceError, invalid, shown, too_much_work
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.dispatch import Dispatcher
@@ -89,7 +88,7 @@ class CachedAttention:
                     order.ticket, problem, problem.work, key_bytes, inputs, outputs, to_pages, sum(counts)
                 )
                 yield from compute.keep(inputs, order.refs)
-                self._commit(order.ticket)
+                commit(self._memory, order.ticket)
             except BaseException:
                 self._caches.discard(drafts)
                 raise
@@ -120,10 +119,6 @@ class CachedAttention:
         outputs: dict[str, Slot] = yield task.room
         task.order = order._replace(outputs=outputs)
         return outputs
-
-    def _commit(self, ticket: int) -> None:
-        if not tickets.commit(self._memory, ticket):
-            raise dropped()
 
 
 def _checked(call: CacheCall, caches: Sequence[Cache]) -> CachedProblem:

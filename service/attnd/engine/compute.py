@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnd.engine import pulse, tickets
+from attnd.engine import pulse
 from attnd.engine.arena import Arena, Slot
 from attnd.engine.devices import bind_thread
 from attnd.engine.loans import Loan, Repeat
@@ -21,7 +21,7 @@ from attnd.engine.regions import Regions
 from attnd.engine.residents import Resident
 from attnd.engine.runner import Runner
 from attnd.engine.store import Store
-from attnd.engine.tasks import PAUSE, Computed, Launch, Steps, dropped
+from attnd.engine.tasks import PAUSE, Computed, Launch, Steps, commit, dropped
 from attnd.engine.transfers import Transfers
 from attnd.errors import ServiceError
 from attnd_kernels.appends import Append
@@ -201,25 +201,20 @@ class Compute:
             then = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
             seconds += min(size, pace.piece_bytes) / pace.copy_bytes
             if inputs.loan and not to_pages and inputs.loan.lend_outputs(job, seconds):
-                self._commit(ticket)
+                commit(self._memory, ticket)
             seconds, copy_seconds = yield Launch(job, appends, seconds, then)
         began = perf_counter() - copy_seconds
         if not is_stored:
             yield from self.transfers.store(outputs, job.outputs)
         if inputs.loan:
-            self._commit(ticket)
+            commit(self._memory, ticket)
             yield from inputs.loan.store(job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
 
     def _repeat(self, ticket: int, known: Repeat) -> Steps[Computed]:
-        self._commit(ticket)
+        commit(self._memory, ticket)
         seconds, _ = yield Launch(known.job, [], known.seconds, None)
         return Computed(0, seconds, known.job.backend, known.job.problem.flops)
-
-    def _commit(self, ticket: int) -> None:
-        """Before a caller's memory is written: once it has had an error, that may hold something else."""
-        if not tickets.commit(self._memory, ticket):
-            raise dropped()
 
     def _run_apart(
         self, ticket: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool

@@ -31,7 +31,7 @@ class Loan:
     ) -> None:
         self.shared, self.memories, self._repeats = shared, memories, repeats
         self._key = shared.key, *memories.values()  # a name may pass to other memory
-        self.uncopied = dict(shared.outputs)  # those that the kernel does not write itself
+        self._to_copy = dict(shared.outputs)  # those that the kernel does not write itself
 
     def recall(self) -> Repeat | None:
         return self._repeats.get(self._key)
@@ -57,19 +57,19 @@ class Loan:
                 start = room.data_ptr()
                 is_apart = all(start + own.nbytes <= at or at + size <= start for at, size in read)
                 if is_apart and job.write_to(name, room.view(own.dtype).view(own.shape)):
-                    del self.uncopied[name]
-        is_in_place = not self.uncopied and all(
+                    del self._to_copy[name]
+        is_in_place = not self._to_copy and all(
             self._view(s) is not None for s in self.shared.inputs.values()
         )
         if self.shared.key and is_in_place and job.is_repeatable():
             if len(self._repeats) >= REMEMBERED:
                 del self._repeats[next(iter(self._repeats))]
             self._repeats[self._key] = Repeat(job, seconds)
-        return len(self.uncopied) < len(self.shared.outputs)
+        return len(self._to_copy) < len(self.shared.outputs)
 
     def store(self, outputs: Mapping[str, torch.Tensor]) -> Steps[None]:
         """Only after the kernel, so that an output may take an input's place."""
-        for name, slot in self.uncopied.items():
+        for name, slot in self._to_copy.items():
             tensor = outputs[name].contiguous()
             assert tensor.nbytes <= slot.size
             if tensor.nbytes:

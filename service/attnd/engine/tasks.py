@@ -3,8 +3,10 @@
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from mmap import mmap
 from typing import Any, NamedTuple, TypeVar
 
+from attnd.engine import tickets
 from attnd.engine.arena import Slot
 from attnd.engine.messages import AnyOrder
 from attnd.engine.peers import Peer
@@ -59,3 +61,9 @@ class Task:
 
 def dropped() -> ServiceError:
     return ServiceError("timed_out", "the request was dropped, since nobody waited for it")
+
+
+def commit(memory: mmap, ticket: int) -> None:
+    """Before a cache or a caller's memory changes: neither may, once the caller has had an error."""
+    if not tickets.commit(memory, ticket):
+        raise dropped()

@@ -22,12 +22,11 @@ class Answer:
         self._lease, self._places, self._limit = lease, inference.places, limit
         self._blocks: list[Block] = []
         entries = inference.job.answer.entries
-        self._is_exact = not isinstance(inference.job.problem, Step)  # `probs` grows with the caches
-        self.make_room({name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()})
+        outputs = {name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()}
+        self.make_room(outputs, not isinstance(inference.job.problem, Step))  # `probs` grows with the caches
 
-    def make_room(self, outputs: dict[str, TensorInfo]) -> dict[str, Slot]:
+    def make_room(self, outputs: dict[str, TensorInfo], is_exact: bool = True) -> dict[str, Slot]:
         """Also for outputs whose shapes only the engine knew."""
-        is_exact, self._is_exact = self._is_exact, True
         while self._blocks:
             self._lease.give_back(self._blocks.pop())
         self.listed = [Output(name, *outputs[name], place) for name, place in self._places.items()]
