@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.resources import files
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import numpy as np
@@ -306,7 +307,7 @@ def test_docs_run_the_example_with_a_key(visit, guarded):
 
 
 def test_the_files_need_no_key_and_the_tiles_do(guarded):
-    ours = set(os.listdir(os.path.join(os.path.dirname(pages.__file__), "../playground")))
+    ours = set(os.listdir(files("attnd") / "playground"))
     assert ours - {path.removeprefix("/static/") for path in pages.PATHS} == {"index.html", "docs.html"}
     for path in pages.PATHS:
         response = guarded.http.get(path)

@@ -22,7 +22,7 @@ from tests.service.harness import (
     wait_until,
 )
 
-STORED = Path(__file__).parent / "data" / "cache-v1.safetensors"
+STORED = Path(__file__).parents[1] / "data" / "cache-v1.safetensors"
 STORED_LENGTHS = [130, 0, 3]  # the first crosses a page
 STORED_OUT = [
     [[0.2498, -0.0522], [-0.0315, -0.0604]],
