@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from attnd_kernels import compat, import_aliases
 from attnd_kernels.spec.errors import InvalidRequest, TooLarge
 
 if TYPE_CHECKING:
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 __all__ = ["InvalidRequest", "TooLarge", "attention", "merge"]
 
 _MODULES = {"attention": "functional", "merge": "merging"}
+
+import_aliases.install(compat.MOVED)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from attnd.compat.client import MOVED as _CLIENT_MOVED
+from attnd.compat.server import MOVED as _SERVER_MOVED
+from attnd_kernels import import_aliases as _import_aliases
+
 if TYPE_CHECKING:
     from attnd.client import *  # noqa: F403
 
@@ -32,6 +36,8 @@ __all__ = [  # noqa: F405
     "UnreadableBody",
     "WrongReplica",
 ]
+
+_import_aliases.install(_SERVER_MOVED | _CLIENT_MOVED)
 
 if not TYPE_CHECKING:  # or a misspelt name would pass a type check
 
