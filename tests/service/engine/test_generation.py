@@ -1,7 +1,7 @@
 """Greedy generation with a real GPT-2, whose every layer keeps its cache on the server.
 
-For a machine with no model hub, record the steps with `python -m tests.service.engine.test_generation FILE` and set
-ATTND_TEST_GENERATION=FILE. The tests then replay them, and skip those that need the model.
+For a machine with no model hub, record the steps with `python -m tests.service.engine.test_generation FILE`
+and set ATTND_TEST_GENERATION=FILE. The tests then replay them, and skip those that need the model.
 """
 
 import contextlib
