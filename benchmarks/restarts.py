@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.target import BenchError, BenchRequest, Target
 from benchmarks.serving.servers import PORT, Server, wait_ready
 
 READY_SECONDS = 900
@@ -16,7 +16,7 @@ WARM_TARGET = 20  # seconds
 
 def is_ready(target: Target) -> bool:
     try:
-        Target(target.url, timeout=READY_SECONDS).call(Request(path="/health/ready", method="GET"))
+        Target(target.url, timeout=READY_SECONDS).call(BenchRequest(path="/health/ready", method="GET"))
     except BenchError:
         return False
     return True

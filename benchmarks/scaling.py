@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from attnd.bench.target import Request, Target
+from attnd.bench.target import BenchRequest, Target
 from attnd.wire import safetensors
 from attnd.wire.tensors import Array
 from benchmarks.serving.servers import PORT, Server, wait_ready
@@ -26,7 +26,7 @@ SUPERLINEAR = 15  # a ratio that noise and the processor's caches do not explain
 REPEATS = 3
 NOISE_BYTES = 4 << 20
 
-Kind = Callable[[Target, int], Request]  # given the factor on its size
+Kind = Callable[[Target, int], BenchRequest]  # given the factor on its size
 
 
 def noise(*shape: int) -> Array:
@@ -37,16 +37,16 @@ def qkv(*shape: int) -> dict[str, Array]:
     return dict.fromkeys("qkv", noise(*shape))
 
 
-def binary(tensors: dict[str, Array], path: str = "/v1/attention", **options: Any) -> Request:
+def binary(tensors: dict[str, Array], path: str = "/v1/attention", **options: Any) -> BenchRequest:
     texts = {name: v if isinstance(v, str) else orjson.dumps(v).decode() for name, v in options.items()}
     header, entries = safetensors.write_header(
         {n: (t.shape, t.dtype.name) for n, t in tensors.items()}, texts
     )
-    return Request((header, *(tensors[name].tobytes() for name in entries)), path=path)
+    return BenchRequest((header, *(tensors[name].tobytes() for name in entries)), path=path)
 
 
-def text(fields: dict[str, Any], path: str = "/v1/attention") -> Request:
-    return Request((orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY),), path=path)
+def text(fields: dict[str, Any], path: str = "/v1/attention") -> BenchRequest:
+    return BenchRequest((orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY),), path=path)
 
 
 def filled(target: Target, tokens: int, heads: int = 8) -> str:
@@ -58,24 +58,24 @@ def filled(target: Target, tokens: int, heads: int = 8) -> str:
     return cache
 
 
-def ragged(_: Target, factor: int) -> Request:
+def ragged(_: Target, factor: int) -> BenchRequest:
     lengths = np.arange(2000 * factor) % 16 + 1
     return binary(qkv(int(lengths.sum()), 1, 32) | {"q_lens": lengths}, layout="thd", mask="causal")
 
 
-def python_json(_: Target, factor: int) -> Request:
+def python_json(_: Target, factor: int) -> BenchRequest:
     hidden = np.where(np.tri(256, dtype=bool), np.float32(0), np.float32(np.nan))
     (body,) = text(qkv(4 * factor, 1, 256, 8) | {"bias_values": np.tile(hidden, (4 * factor, 1, 1, 1))}).body
-    return Request((bytes(body).replace(b"null", b"-Infinity"),))
+    return BenchRequest((bytes(body).replace(b"null", b"-Infinity"),))
 
 
-def many_caches(target: Target, factor: int) -> Request:
+def many_caches(target: Target, factor: int) -> BenchRequest:
     caches = [filled(target, 16, heads=1) for _ in range(64 * factor)]
     return binary({"q": noise(len(caches), 4, 1, 64)}, caches=caches)
 
 
-def export(target: Target, factor: int) -> Request:
-    return Request(path=f"/v1/caches/{filled(target, 4096 * factor)}/export", method="GET")
+def export(target: Target, factor: int) -> BenchRequest:
+    return BenchRequest(path=f"/v1/caches/{filled(target, 4096 * factor)}/export", method="GET")
 
 
 KINDS: dict[str, Kind] = {
@@ -95,7 +95,7 @@ KINDS: dict[str, Kind] = {
 }
 
 
-def peak_memory(server: Server, request: Request) -> int:
+def peak_memory(server: Server, request: BenchRequest) -> int:
     with ThreadPoolExecutor(1) as thread:
         call, samples = thread.submit(server.target.call, request), [server.memory()]
         while not wait([call], 0.001).done:
@@ -104,7 +104,7 @@ def peak_memory(server: Server, request: Request) -> int:
     return max(*samples, server.memory())
 
 
-def seconds(target: Target, request: Request) -> float:
+def seconds(target: Target, request: BenchRequest) -> float:
     began = time.perf_counter()
     target.call(request)
     return time.perf_counter() - began

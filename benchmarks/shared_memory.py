@@ -15,7 +15,7 @@ import torch
 import tritonclient.http as http
 
 import attnd_kernels
-from attnd.bench.target import Request
+from attnd.bench.target import BenchRequest
 from attnd.metrics import STAGES
 from benchmarks.serving.servers import PORT, Server, wait_ready
 
@@ -107,7 +107,7 @@ def measure(client: Any, kind: str, tensors: dict[str, torch.Tensor]) -> None:
 
 def mean_stages(server: Server) -> str:
     """The means so far."""
-    text = server.target.call(Request(path="/metrics", method="GET")).decode()
+    text = server.target.call(BenchRequest(path="/metrics", method="GET")).decode()
     found = re.findall(r'^attnd_stage_duration_seconds_(sum|count)\{stage="(\w+)"\} (.*)', text, re.M)
     values = {(part, stage): float(value) for part, stage, value in found}
     return ", ".join(f"{s} {1000 * values['sum', s] / values['count', s]:.2f}" for s in STAGES)

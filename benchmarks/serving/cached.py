@@ -9,7 +9,7 @@ from dataclasses import replace
 import orjson
 
 from attnd.bench import caches, workloads
-from attnd.bench.target import BenchError, Request
+from attnd.bench.target import BenchError, BenchRequest
 from benchmarks.serving.rig import LLAMA, Rig, Row, echoed, faster, mb, ms, per_second
 from benchmarks.serving.servers import metrics
 
@@ -64,7 +64,7 @@ def fork(rig: Rig) -> Iterator[Row]:
             raise BenchError(f"attnd_cache_bytes is {before:.0f}, which is less than the cache holds")
         for _ in range(FORKS):
             began = time.perf_counter()
-            answer = target.call(Request(path=f"/v1/caches/{cache.id}/fork"))
+            answer = target.call(BenchRequest(path=f"/v1/caches/{cache.id}/fork"))
             times.append(time.perf_counter() - began)
             copy = replace(cache, id=orjson.loads(answer)["id"])
             forks.callback(copy.delete, target)

@@ -11,9 +11,8 @@ from attnd.bench import caches, workloads
 from attnd.bench.bodies import as_safetensors
 from attnd.bench.checking import Expected
 from attnd.bench.load import Load, Running
-from attnd.bench.recorder import NOT_SENT
-from attnd.bench.result import GOOD, Result
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.result import GOOD, NOT_SENT, Result
+from attnd.bench.target import BenchError, BenchRequest, Target
 from attnd.bench.workloads import Heads
 from attnd.wire import safetensors
 from benchmarks.serving.rig import WARMUP, Rig, Row, checked, mb, ms, per_second
@@ -38,7 +37,7 @@ def overload(rig: Rig) -> Iterator[Row]:
         )
         expected = Expected(q, cache.keys, cache.values)
         assert expected.exact  # worked out once, before the load's processes fork
-        request = Request(as_safetensors({"q": q}, caches=[cache.id]), check=expected)
+        request = BenchRequest(as_safetensors({"q": q}, caches=[cache.id]), check=expected)
         # A queue that the workers share out may refuse some even here.
         peaks = (Load(target, [[request]] * n, rig.seconds(1.5), WARMUP).run() for n in (4, QUEUE_REQUESTS))
         peak = max(
@@ -79,7 +78,7 @@ def parsing(rig: Rig) -> Iterator[Row]:
 def _probe(target: Target, seconds: float, warmup: float = 0) -> Load:
     """Over many connections, so that it reaches every worker."""
     return Load(
-        target, [[Request(path="/health/live", method="GET")]] * 32, seconds, warmup, 200, processes=1
+        target, [[BenchRequest(path="/health/live", method="GET")]] * 32, seconds, warmup, 200, processes=1
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attnd.bench.load import Load
 from attnd.bench.result import GOOD, Result
-from attnd.bench.target import BenchError, Request
+from attnd.bench.target import BenchError, BenchRequest
 from attnd.bench.workloads import Heads, Script
 from benchmarks.serving.servers import Server, metrics
 
@@ -92,7 +92,7 @@ def checked(result: Result, name: str, allowed: Sequence[int] = (GOOD,)) -> Resu
     return result
 
 
-def echoed(request: Request, size: int | None = None) -> Request:
+def echoed(request: BenchRequest, size: int | None = None) -> BenchRequest:
     """The same bytes for the echo route, which returns all of them or the first `size`."""
 
     def check(answer: bytes) -> str | None:

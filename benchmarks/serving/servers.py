@@ -15,7 +15,7 @@ from typing import Self
 
 import psutil
 
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.target import BenchError, BenchRequest, Target
 
 HERE = Path(__file__).resolve().parent
 PORT = "{port}"  # among a server's arguments
@@ -59,7 +59,7 @@ class Server:
     def is_starting(self) -> bool:
         if not self.ready and self._process.poll() is None:
             try:
-                Target(self.target.url, timeout=0.1).call(Request(path="/health/ready", method="GET"))
+                Target(self.target.url, timeout=0.1).call(BenchRequest(path="/health/ready", method="GET"))
             except BenchError:
                 return True
             self.ready = True
@@ -115,7 +115,7 @@ class Server:
 def metrics(target: Target) -> Counter[str]:
     """Each name's sum over its labels."""
     sums: Counter[str] = Counter()
-    for line in target.call(Request(path="/metrics", method="GET")).decode().splitlines():
+    for line in target.call(BenchRequest(path="/metrics", method="GET")).decode().splitlines():
         if not line.startswith("#"):
             series, _, value = line.rpartition(" ")
             sums[series.partition("{")[0]] += int(float(value))

@@ -11,12 +11,12 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import orjson
 import torch
 
-from attnd.bench.target import Request, Target
+from attnd.bench.target import BenchRequest, Target
 from benchmarks.serving.servers import PORT, Server, metrics, wait_ready
 from benchmarks.soak import gauges, stateful, stateless
-from benchmarks.soak.caller import Caller
+from benchmarks.soak.client import SoakClient
 
-WEIGHTS: dict[Callable[[Caller], None], int] = {
+WEIGHTS: dict[Callable[[SoakClient], None], int] = {
     stateless.attend: 60,
     stateless.large: 1,
     stateless.resident: 5,
@@ -53,21 +53,21 @@ def main() -> None:
 
 def soak(target: Target, seconds: float, count: int, pause: float) -> list[str]:
     """Returns the faults. The first wrong answer ends it."""
-    info = orjson.loads(target.call(Request(path="/v1/info", method="GET")))
-    callers, ended = [Caller(target.address, seed) for seed in range(count)], threading.Event()
+    info = orjson.loads(target.call(BenchRequest(path="/v1/info", method="GET")))
+    callers, ended = [SoakClient(target.address, seed) for seed in range(count)], threading.Event()
     errands: list[str] = []
     samples: list[gauges.Sample] = []
 
-    def keep_calling(caller: Caller) -> None:
+    def keep_calling(client: SoakClient) -> None:
         while not ended.wait(pause):
-            (errand,) = caller.choose.choices(list(WEIGHTS), list(WEIGHTS.values()))
-            errand(caller)
+            (errand,) = client.choose.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            errand(client)
             errands.append(errand.__name__)
 
     with ThreadPoolExecutor(count) as threads:
         for errand in WEIGHTS:  # all at once, so that the server's pools reach their size
             list(threads.map(errand, callers))
-        futures, began = [threads.submit(keep_calling, caller) for caller in callers], time.monotonic()
+        futures, began = [threads.submit(keep_calling, client) for client in callers], time.monotonic()
         try:
             while not wait(futures, max(seconds / SAMPLES, 0.5), FIRST_EXCEPTION).done:
                 samples.append(gauges.take_sample(target, info["device"] != "cpu"))
@@ -78,7 +78,7 @@ def soak(target: Target, seconds: float, count: int, pause: float) -> list[str]:
         spent = time.monotonic() - began
     faults = [repr(error) for future in futures if (error := future.exception())]
 
-    statuses = sum((caller.statuses for caller in callers), Counter[int]())
+    statuses = sum((client.statuses for client in callers), Counter[int]())
     print(f"{spent:.0f} s on {info['device']} ({info['backend']}), {count} callers")
     print(f"{statuses.total()} answers checked, by status: {dict(sorted(statuses.items()))}")
     print(f"errands: {dict(Counter(errands).most_common())}")

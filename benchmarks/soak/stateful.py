@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from benchmarks.soak.caller import ATTENTION, Caller, as_safetensors, name_of, require
+from benchmarks.soak.client import ATTENTION, SoakClient, as_safetensors, name_of, require
 from benchmarks.soak.stateless import DTYPES, HEAD_SIZES, check
 
 KV_HEADS = 2
@@ -27,95 +27,95 @@ class Cache:
         return f"/v1/caches/{self.id}"
 
 
-def generate(caller: Caller) -> None:
+def generate(client: SoakClient) -> None:
     """A prefill, then steps among forks, cuts and moves."""
-    caches = [_create(caller)]
-    _append(caller, caches, caller.choose.randint(1, 400))
-    for _ in range(caller.choose.randint(3, 12)):
-        cache, change = caller.choose.choice(caches), caller.choose.choice([_fork, _truncate, _move, _retry])
-        if new := change(caller, cache):
+    caches = [_create(client)]
+    _append(client, caches, client.choose.randint(1, 400))
+    for _ in range(client.choose.randint(3, 12)):
+        cache, change = client.choose.choice(caches), client.choose.choice([_fork, _truncate, _move, _retry])
+        if new := change(client, cache):
             caches.append(new)
         if len(caches) > MOST_CACHES:
-            _delete(caller, caches.pop(0))
-        _append(caller, caller.choose.sample(caches, caller.choose.randint(1, len(caches))), 1)
+            _delete(client, caches.pop(0))
+        _append(client, client.choose.sample(caches, client.choose.randint(1, len(caches))), 1)
     for cache in caches:
-        _delete(caller, cache)
+        _delete(client, cache)
 
 
-def forget(caller: Caller) -> None:
+def forget(client: SoakClient) -> None:
     """Leaves a cache to expire, and sees that the earlier ones have."""
-    cache = _create(caller, ttl_seconds=TTL_SECONDS)
-    fields = _step(caller, [cache], 100)
-    status, content = caller.exchange(
+    cache = _create(client, ttl_seconds=TTL_SECONDS)
+    fields = _step(client, [cache], 100)
+    status, content = client.exchange(
         "POST", ATTENTION, as_safetensors(fields), 200, 404
     )  # it may have already
     if status == 200:
         _follow([cache], fields, safetensors.torch.load(content))
-    caller.expiring.append((time.monotonic() + TTL_SECONDS + 5, cache.path))
-    while caller.expiring[0][0] < time.monotonic():
-        caller.refused("GET", caller.expiring.pop(0)[1], 404, "cache_not_found")
+    client.expiring.append((time.monotonic() + TTL_SECONDS + 5, cache.path))
+    while client.expiring[0][0] < time.monotonic():
+        client.refused("GET", client.expiring.pop(0)[1], 404, "cache_not_found")
 
 
-def _create(caller: Caller, **options: float) -> Cache:
-    size, dtype = caller.choose.choice(HEAD_SIZES), caller.choose.choice(DTYPES)
+def _create(client: SoakClient, **options: float) -> Cache:
+    size, dtype = client.choose.choice(HEAD_SIZES), client.choose.choice(DTYPES)
     shape = {"kv_heads": KV_HEADS, "head_dim": size, "dtype": name_of(dtype)}
     empty = torch.empty(0, KV_HEADS, size, dtype=dtype)
-    return Cache(caller.call("POST", "/v1/caches", 201, shape | options)["id"], empty, empty)
+    return Cache(client.call("POST", "/v1/caches", 201, shape | options)["id"], empty, empty)
 
 
-def _delete(caller: Caller, cache: Cache) -> None:
-    _require_described(cache, caller.call("GET", cache.path))
-    caller.call("DELETE", cache.path, 204)
-    caller.refused("GET", cache.path, 404, "cache_not_found")
+def _delete(client: SoakClient, cache: Cache) -> None:
+    _require_described(cache, client.call("GET", cache.path))
+    client.call("DELETE", cache.path, 204)
+    client.refused("GET", cache.path, 404, "cache_not_found")
 
 
-def _fork(caller: Caller, cache: Cache) -> Cache:
-    return _copy(cache, caller.call("POST", f"{cache.path}/fork", 201))
+def _fork(client: SoakClient, cache: Cache) -> Cache:
+    return _copy(cache, client.call("POST", f"{cache.path}/fork", 201))
 
 
-def _move(caller: Caller, cache: Cache) -> Cache:
-    caller.leave(f"GET {cache.path}/export", b"", 0, 100)
-    _, file = caller.exchange("GET", f"{cache.path}/export", None, 200)
-    caller.leave("POST /v1/caches/import", file, len(file) // 2, 0)
-    return _copy(cache, caller.call("POST", "/v1/caches/import", 201, file))
+def _move(client: SoakClient, cache: Cache) -> Cache:
+    client.leave(f"GET {cache.path}/export", b"", 0, 100)
+    _, file = client.exchange("GET", f"{cache.path}/export", None, 200)
+    client.leave("POST /v1/caches/import", file, len(file) // 2, 0)
+    return _copy(cache, client.call("POST", "/v1/caches/import", 201, file))
 
 
-def _truncate(caller: Caller, cache: Cache) -> None:
-    length = caller.choose.randint(len(cache.k) // 2, len(cache.k))
+def _truncate(client: SoakClient, cache: Cache) -> None:
+    length = client.choose.randint(len(cache.k) // 2, len(cache.k))
     keep = list(range(length, len(cache.k)))[1:9:2]
-    described = caller.call("POST", f"{cache.path}/truncate", body={"length": length, "keep": keep})
+    described = client.call("POST", f"{cache.path}/truncate", body={"length": length, "keep": keep})
     cache.k, cache.v = (torch.cat([tokens[:length], tokens[keep]]) for tokens in (cache.k, cache.v))
     _require_described(cache, described)
 
 
-def _retry(caller: Caller, cache: Cache) -> None:
+def _retry(client: SoakClient, cache: Cache) -> None:
     """An append that times out has changed nothing, and one that is repeated happens once."""
-    fields = _step(caller, [cache], caller.choose.randint(1, 8))
-    hurried = as_safetensors(fields | {"timeout_ms": 10 ** caller.choose.uniform(-1, 1)})
-    status, content = caller.exchange("POST", ATTENTION, hurried, 200, 504)
+    fields = _step(client, [cache], client.choose.randint(1, 8))
+    hurried = as_safetensors(fields | {"timeout_ms": 10 ** client.choose.uniform(-1, 1)})
+    status, content = client.exchange("POST", ATTENTION, hurried, 200, 504)
     if status == 504:
-        _require_described(cache, caller.call("GET", cache.path))
+        _require_described(cache, client.call("GET", cache.path))
     else:
         _follow([replace(cache)], fields, safetensors.torch.load(content))
-    _follow([cache], fields, caller.compute(fields))
-    caller.refused(
+    _follow([cache], fields, client.compute(fields))
+    client.refused(
         "POST", ATTENTION, 409, "position_mismatch", as_safetensors(fields | {"positions": [10**6]})
     )
 
 
-def _append(caller: Caller, caches: list[Cache], tokens: int) -> None:
-    fields = _step(caller, caches, tokens)
-    _follow(caches, fields, caller.compute(fields))
+def _append(client: SoakClient, caches: list[Cache], tokens: int) -> None:
+    fields = _step(client, caches, tokens)
+    _follow(caches, fields, client.compute(fields))
 
 
-def _step(caller: Caller, caches: list[Cache], tokens: int) -> dict[str, Any]:
+def _step(client: SoakClient, caches: list[Cache], tokens: int) -> dict[str, Any]:
     size, dtype = caches[0].k.shape[2], caches[0].k.dtype
     heads = {"q": 2 * KV_HEADS, "k": KV_HEADS, "v": KV_HEADS}
     return {
-        **{name: caller.random(len(caches) * tokens, n, size, dtype=dtype) for name, n in heads.items()},
+        **{name: client.random(len(caches) * tokens, n, size, dtype=dtype) for name, n in heads.items()},
         "layout": "thd",
         "q_lens": [tokens] * len(caches),
-        "mask": caller.choose.choice(["b", "b", "b:100,0"]),
+        "mask": client.choose.choice(["b", "b", "b:100,0"]),
         "return_lse": True,
         "caches": [cache.id for cache in caches],
         "positions": [len(cache.k) for cache in caches],

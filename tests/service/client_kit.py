@@ -8,7 +8,7 @@ import pytest
 
 from attnd import AsyncCache, AsyncClient, Client
 from attnd.client import transport
-from attnd.client.twins import AsyncCaches
+from attnd.client.clients import AsyncCaches
 from tests.service.proxy import Proxy
 
 SHAPE = {"kv_heads": 2, "head_dim": 8, "dtype": "float32"}

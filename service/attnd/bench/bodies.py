@@ -1,4 +1,4 @@
-"""Writes request bodies, and reads rows out of answers."""
+"""Writes request bodies, and reads rows of `out` from responses."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from attnd.wire import safetensors
 from attnd.wire.tensors import DTYPES, Array
 
 JSON = "application/json"
-LAYOUT = "bshd"  # of every request, with one sequence; tensors here leave out that first axis
+LAYOUT = "bshd"  # every request has one sequence; the tensors here leave out that batch axis
 
 
 def as_safetensors(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:
@@ -31,12 +31,12 @@ def as_json(tensors: Mapping[str, Array], **options: Any) -> tuple[Part, ...]:
     return (orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY),)
 
 
-def read_rows(answer: bytes, rows: Sequence[int]) -> tuple[int, Array]:
+def read_rows(response: bytes, rows: Sequence[int]) -> tuple[int, Array]:
     """How many rows `out` has, and the given ones in float64: `[rows, heads, d]`."""
-    if safetensors.recognises(answer):
-        entry = safetensors.read_header(answer)[0]["out"]
-        data = memoryview(answer)[safetensors.data_offset(answer) :][entry.start : entry.stop]
+    if safetensors.recognises(response):
+        entry = safetensors.read_header(response)[0]["out"]
+        data = memoryview(response)[safetensors.data_offset(response) :][entry.start : entry.stop]
         (out,) = np.frombuffer(data, DTYPES[entry.dtype]).reshape(entry.shape)
     else:
-        (out,) = orjson.loads(answer)["out"]
+        (out,) = orjson.loads(response)["out"]
     return len(out), np.array([out[row] for row in rows]).astype(np.float64)

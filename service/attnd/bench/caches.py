@@ -12,20 +12,20 @@ import orjson
 
 from attnd.bench.bodies import JSON, as_safetensors
 from attnd.bench.checking import Expected
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.target import BenchError, BenchRequest, Target
 from attnd.bench.workloads import Heads, Script, normal
 from attnd.wire import safetensors
 from attnd.wire.tensors import Array
 
-STEPS = 64  # between truncations
+STEPS = 64  # decode steps between two truncations
 FILL_TOKENS = 8192  # in one request
 FILL_THREADS = 8
-OFFSETS = 1024  # where a run of tokens may start in the pool that all caches are filled from
+OFFSETS = 1024  # each cache is filled from one shared pool of tokens, starting at one of this many offsets
 
 
 @dataclass
-class Cache:
-    """One of the server's caches, and what it holds."""
+class FilledCache:
+    """A cache on the server, with the keys and values sent to it, from which results are checked."""
 
     id: str
     keys: list[Array] = field(default_factory=list)
@@ -35,38 +35,38 @@ class Cache:
     def length(self) -> int:
         return sum(map(len, self.keys))
 
-    def attend(self, tensors: dict[str, Array], position: int, check: Expected | None = None) -> Request:
+    def attend(self, tensors: dict[str, Array], position: int, check: Expected | None = None) -> BenchRequest:
         body = as_safetensors(tensors, caches=[self.id], positions=[position])
         # The id is in the body, so a proxy needs the header to find the replica.
         headers = {"content-type": safetensors.MEDIA_TYPE, "x-attnd-replica": self.id.partition(".")[0]}
-        return Request(body, headers, check)
+        return BenchRequest(body, headers, check)
 
     def delete(self, target: Target) -> None:
-        target.call(Request(path=f"/v1/caches/{self.id}", method="DELETE"))
+        target.call(BenchRequest(path=f"/v1/caches/{self.id}", method="DELETE"))
 
 
 @contextlib.contextmanager
-def filled(target: Target, heads: Heads, tokens: int, count: int) -> Iterator[list[Cache]]:
-    """Caches that are deleted afterwards. None is a fork: shared pages would be read faster."""
+def filled(target: Target, heads: Heads, tokens: int, count: int) -> Iterator[list[FilledCache]]:
+    """Creates and fills caches, and deletes them on exit. No forks: shared pages would read faster."""
     rng = np.random.default_rng(0)
     pool = normal(rng, (min(tokens, FILL_TOKENS) + OFFSETS, heads.key, heads.size), heads.dtype)
     q = normal(rng, (1, heads.query, heads.size), heads.dtype)
     shape = orjson.dumps({"layers": 1, "kv_heads": heads.key, "head_dim": heads.size, "dtype": heads.dtype})
-    caches: list[Cache] = []
+    caches: list[FilledCache] = []
 
-    def fill(cache: Cache, seed: int) -> None:
+    def fill(cache: FilledCache, seed: int) -> None:
         offsets = np.random.default_rng(seed)
         for start in range(0, tokens, FILL_TOKENS):
             run = min(FILL_TOKENS, tokens - start)
             k, v = (pool[offset : offset + run] for offset in offsets.choice(OFFSETS, 2, replace=False))
-            _call_patiently(target, cache.attend({"q": q, "k": k, "v": v}, start))
+            _call_with_retries(target, cache.attend({"q": q, "k": k, "v": v}, start))
             cache.keys.append(k)
             cache.values.append(v)
 
     try:
         for _ in range(count):
-            answer = target.call(Request((shape,), {"content-type": JSON}, path="/v1/caches"))
-            caches.append(Cache(orjson.loads(answer)["id"]))
+            response = target.call(BenchRequest((shape,), {"content-type": JSON}, path="/v1/caches"))
+            caches.append(FilledCache(orjson.loads(response)["id"]))
         with ThreadPoolExecutor(FILL_THREADS) as threads:
             list(threads.map(fill, caches, itertools.count()))
         yield caches
@@ -74,29 +74,29 @@ def filled(target: Target, heads: Heads, tokens: int, count: int) -> Iterator[li
         _delete(target, caches)
 
 
-def steps(heads: Heads, caches: list[Cache]) -> list[Script]:
+def steps(heads: Heads, caches: list[FilledCache]) -> list[Script]:
     """For each cache, steps of one token each, then a truncation back to its present length."""
     rng = np.random.default_rng(1)
     q = normal(rng, (STEPS, heads.query, heads.size), heads.dtype)
     v = normal(rng, (STEPS, heads.key, heads.size), heads.dtype)
-    # One token among thousands would not show in the answer. So each new key leans towards one of its own
-    # queries, until it weighs about as much as the cache.
+    # One token among thousands would barely change the output, so a lost append would pass the check.
+    # Each new key is therefore a multiple of its own query, and weighs about as much as the whole cache.
     lean = np.log(caches[0].length + 1) / np.sqrt(heads.size)
     k = np.ascontiguousarray(q[:, :: heads.query // heads.key].astype(np.float32) * lean, q.dtype)
 
-    def script(cache: Cache) -> Iterator[Request]:
+    def script(cache: FilledCache) -> Iterator[BenchRequest]:
         length = cache.length
         for n in range(STEPS):
             token = {"q": q[n : n + 1], "k": k[n : n + 1], "v": v[n : n + 1]}
             check = Expected(token["q"], [*cache.keys, k[: n + 1]], [*cache.values, v[: n + 1]])
             yield cache.attend(token, length + n, check)
-        body = orjson.dumps({"length": length})
-        yield Request((body,), {"content-type": JSON}, path=f"/v1/caches/{cache.id}/truncate", upkeep=True)
+        body, path = orjson.dumps({"length": length}), f"/v1/caches/{cache.id}/truncate"
+        yield BenchRequest((body,), {"content-type": JSON}, path=path, upkeep=True)
 
     return [list(script(cache)) for cache in caches]
 
 
-def _call_patiently(target: Target, request: Request) -> None:
+def _call_with_retries(target: Target, request: BenchRequest) -> None:
     deadline = time.monotonic() + target.timeout
     while True:
         try:
@@ -108,7 +108,7 @@ def _call_patiently(target: Target, request: Request) -> None:
         time.sleep(0.05)
 
 
-def _delete(target: Target, caches: list[Cache]) -> None:
+def _delete(target: Target, caches: list[FilledCache]) -> None:
     for cache in caches:
         try:
             cache.delete(target)

@@ -1,4 +1,4 @@
-"""What an answer should be, in float64 NumPy. It shares no code with the kernels."""
+"""Checks a response against attention in float64 NumPy. It shares no code with the kernels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from attnd.bench.bodies import read_rows
 from attnd.errors import ServiceError
 from attnd.wire.tensors import Array
 
-ROWS, HEADS = 16, 3  # the most that are compared in one answer
-# Of a row's largest number. Rounding stays well inside, and a wrong mask, key or caller far outside.
+ROWS, HEADS = 16, 3  # the most that are compared in one response
+# Relative to a row's largest value. Rounding stays well inside; a wrong mask or key is far outside.
 TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8, "float32": 1e-4}
 
 
 class Mask(NamedTuple):
-    """The keys that a row sees to each side of its position, aligned bottom-right; -1 for all."""
+    """A window of keys on each side of a row's position, aligned bottom-right; -1 is unbounded."""
 
     left: int = -1
     right: int = -1
@@ -34,13 +34,13 @@ class Expected:
     """A check of one request. The first and last rows and heads are compared, and some between."""
 
     q: Array  # [rows, heads, d]
-    keys: Sequence[Array]  # the sequence in runs, each [tokens, key heads, d]
+    keys: Sequence[Array]  # the sequence's keys in chunks, each [tokens, key heads, d]
     values: Sequence[Array]
     mask: Mask = NO_MASK
 
-    def __call__(self, answer: bytes) -> str | None:
+    def __call__(self, response: bytes) -> str | None:
         try:
-            count, out = read_rows(answer, self._rows)
+            count, out = read_rows(response, self._rows)
         except (ServiceError, ValueError, LookupError, TypeError):
             return f"it holds no readable `out` of shape {[1, *self.q.shape]}"
         if (count, *out.shape[1:]) != self.q.shape:
@@ -69,7 +69,7 @@ class Expected:
         positions = np.array(self._rows)[:, None] + sum(map(len, self.keys)) - rows
         out, total, start = np.zeros((len(q), size)), np.zeros((len(q), 1)), 0
         for keys, values in zip(self.keys, self.values, strict=True):
-            # The workloads' scores are far too small to overflow float64, so no maximum is taken off.
+            # The workloads' scores are far too small to overflow float64, so no maximum is subtracted.
             weights = np.exp(q @ keys[:, key_head].astype(np.float64).T)
             indexes = np.arange(start, start + len(keys))
             if self.mask.left >= 0:

@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 from attnd.bench import caches, report, workloads
 from attnd.bench.load import Load
-from attnd.bench.options import OPEN_LOOP_CALLERS, PRESETS, Options
+from attnd.bench.options import OPEN_LOOP_CALLERS, PRESETS, BenchOptions
 from attnd.bench.result import Result
-from attnd.bench.target import BenchError, Request, Target
+from attnd.bench.target import BenchError, BenchRequest, Target
 from attnd.bench.workloads import Heads, Script
 
 
-def bench(options: Options) -> None:
-    """Raises BenchError if the load cannot run, if an answer is wrong, or if none is good."""
+def bench(options: BenchOptions) -> None:
+    """Raises BenchError if the load cannot run, if a result is wrong, or if no request succeeds."""
     if options.plot and importlib.util.find_spec("matplotlib") is None:  # before a load that may be long
         raise BenchError("--plot needs matplotlib: install it, or attnd with its extra, as 'attnd[bench]'")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the caches are deleted
@@ -27,7 +27,7 @@ def bench(options: Options) -> None:
     target, preset = Target(options.url, options.api_key, options.timeout), PRESETS[options.workload]
     heads, tokens = Heads(*preset.heads, options.dtype), options.tokens or preset.tokens
     callers = options.callers or (OPEN_LOOP_CALLERS if options.rate else 1)
-    target.call(Request(path="/health/ready", method="GET"))
+    target.call(BenchRequest(path="/health/ready", method="GET"))
 
     pace = f"{options.rate:g} a second over {callers} connections" if options.rate else f"{callers} caller"
     pace += "s" if callers > 1 and not options.rate else ""
@@ -68,7 +68,7 @@ def _scripts(
         scripts = workloads.mixed(heads, tokens, callers)
     else:
         scripts = [[workloads.attention(heads, tokens, tokens, json=workload == "json")]] * callers
-    # A refusal then comes with its reason, and a kernel is compiled before the clock starts.
+    # One untimed request first: an error then shows its message, and any kernel is compiled already.
     try:
         target.call(max(scripts[0], key=lambda request: request.size))
     except BenchError as error:

@@ -26,7 +26,7 @@ TICK_SECONDS = 0.25
 @dataclass(frozen=True, slots=True)
 class Load:
     target: Target
-    scripts: Sequence[Script]  # one a caller
+    scripts: Sequence[Script]  # one for each client
     seconds: float
     warmup: float = 0
     rate: float | None = None  # requests a second, for an open loop

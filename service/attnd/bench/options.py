@@ -22,7 +22,7 @@ OPEN_LOOP_CALLERS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class BenchOptions:
     url: str
     workload: str = "mixed"
     tokens: int | None = None  # by default, the workload's

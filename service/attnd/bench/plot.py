@@ -6,9 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from attnd.bench.recorder import NOT_SENT
 from attnd.bench.report import status_name
-from attnd.bench.result import GOOD, Result
+from attnd.bench.result import GOOD, NOT_SENT, Result
 
 DOTS = 5000  # the most for one status, beside its slowest
 BINS = 20

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from attnd.bench.recorder import NO_ANSWER, NOT_SENT
-from attnd.bench.result import Result
+from attnd.bench.result import NO_RESPONSE, NOT_SENT, Result
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 
 
 def status_name(status: int) -> str:
-    return {NO_ANSWER: "no answer", NOT_SENT: "not sent"}.get(status, str(status))
+    return {NO_RESPONSE: "no answer", NOT_SENT: "not sent"}.get(status, str(status))
 
 
 def stages_text(result: Result) -> str:

@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 import orjson
 
 Part = bytes | memoryview
-Check = Callable[[bytes], str | None]  # says what is wrong with an answer's body, if anything is
+Check = Callable[[bytes], str | None]  # says what is wrong with a response's body, or returns None
 
 
 class BenchError(Exception):
-    """The load cannot run. `status` is the server's, if it answered."""
+    """The load cannot run. `status` is the HTTP status, if the server responded."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -21,13 +21,13 @@ class BenchError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class BenchRequest:
     body: tuple[Part, ...] = ()  # in parts, so that requests can share their tensors
     headers: Mapping[str, str] = field(default_factory=dict)
     check: Check | None = None
     path: str = "/v1/attention"
     method: str = "POST"
-    upkeep: bool = False  # is sent during the load, but counts only if it fails
+    upkeep: bool = False  # housekeeping, such as a truncation: recorded only if it fails
 
     @property
     def size(self) -> int:
@@ -49,8 +49,8 @@ class Target:
         parts = urlsplit(self.url)
         return parts.hostname or "", parts.port or (443 if self.secure else 80)
 
-    def head(self, request: Request) -> bytes:
-        """All that precedes the request's body on the wire."""
+    def head(self, request: BenchRequest) -> bytes:
+        """The request line and the headers."""
         parts = urlsplit(self.url)
         headers = {"host": parts.netloc, "content-length": request.size, **request.headers}
         if self.api_key:
@@ -58,29 +58,29 @@ class Target:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"{request.method} {parts.path.rstrip('/')}{request.path} HTTP/1.1\r\n{lines}\r\n".encode()
 
-    def call(self, request: Request) -> bytes:
-        """The body of a good answer, on a connection of its own. Anything else is a BenchError."""
+    def call(self, request: BenchRequest) -> bytes:
+        """Sends a request on a new connection, and returns the body of a 2xx. Else raises BenchError."""
         kind = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
         try:
             with contextlib.closing(kind(*self.address, timeout=self.timeout)) as connection:
                 connection.connect()
-                with contextlib.suppress(ConnectionError):  # a refusal may come before the body is through
+                with contextlib.suppress(ConnectionError):  # an error may come before the body is sent
                     for part in self.head(request), *request.body:
                         connection.send(part)
-                with http.client.HTTPResponse(connection.sock) as answer:
-                    answer.begin()
-                    body = answer.read()
+                with http.client.HTTPResponse(connection.sock) as response:
+                    response.begin()
+                    body = response.read()
         except (OSError, http.client.HTTPException) as error:
             raise BenchError(f"no answer from {self.url}: {error}") from None
-        if not 200 <= answer.status < 300:
-            advice = " (pass --api-key, or set ATTND_API_KEY)" if answer.status == 401 else ""
-            came = f"{request.method} {request.path} got {answer.status}: {error_text(body)}{advice}"
-            raise BenchError(came, answer.status)
+        if not 200 <= response.status < 300:
+            advice = " (pass --api-key, or set ATTND_API_KEY)" if response.status == 401 else ""
+            message = f"{request.method} {request.path} got {response.status}: {error_text(body)}{advice}"
+            raise BenchError(message, response.status)
         return body
 
 
 def error_text(body: bytes) -> str:
-    """The sentence of an error answer, fit for a terminal."""
+    """The message of an error response, with control characters removed for the terminal."""
     try:
         text = str(orjson.loads(body)["error"])
     except (ValueError, KeyError, TypeError):

@@ -5,8 +5,8 @@ import sys
 
 from attnd.bench.target import BenchError
 from attnd.cli.flags import BENCH_FLAGS, FLAGS, Flag
+from attnd.cli.invocation import Invocation
 from attnd.cli.parser import parse_settings
-from attnd.commands.invocation import Invocation
 from attnd.errors import StartupError
 from attnd.settings import Settings
 

@@ -31,7 +31,7 @@ FLAGS = {
         matching(r"auto|cpu|cuda(:[0-9]{1,3})?", "auto, cpu, cuda or cuda:N"),
         "auto, cpu, cuda or cuda:N (auto)",
     ),
-    "max_body_bytes": Flag(_BYTES, "largest body and answer; JSON is at most 256 MiB (1 GiB)"),
+    "max_body_bytes": Flag(_BYTES, "largest request or response; JSON is at most 256 MiB (1 GiB)"),
     "max_flops": Flag(integer(1, 10**30), "most work in one request (2^50 on a GPU, 2^42 on a CPU)"),
     "max_queue_bytes": Flag(_BYTES, "most memory that admitted requests hold together (4 GiB)"),
     "max_queue_requests": Flag(integer(1, 1 << 24), "most requests admitted at once (4096)"),
@@ -43,13 +43,10 @@ FLAGS = {
         matching(r"[A-Za-z0-9_-]{1,128}", "1 to 128 letters, digits, hyphens and underscores"),
         "this server's name in X-Attnd-Replica (the host's name, a hyphen and the port)",
     ),
-    "api_key": Flag(
-        api_key,
-        "require 'Authorization: Bearer API_KEY' (none)",
-    ),
+    "api_key": Flag(api_key, "require 'Authorization: Bearer API_KEY' (none)"),
     "api_key_file": Flag(key_from_file, "the same, with the key in this file"),
     "workers": Flag(integer(1, 64), "HTTP processes (half of the cores, up to 8)"),
-    "stall_seconds": Flag(number(0.5, 86400), "cut off a caller that stalls in sending or reading (30)"),
+    "stall_seconds": Flag(number(0.5, 86400), "cut off a client that stalls in sending or reading (30)"),
     "hang_seconds": Flag(number(1, 86400), "restart an engine or a worker that makes no progress (20)"),
     "spin_seconds": Flag(number(0, 1), "stay awake after a request (0.002 with a GPU and 8 cores; else 0)"),
     "drain_notice_seconds": Flag(
@@ -60,7 +57,7 @@ FLAGS = {
     ),
     "shared_memory": Flag(
         one_of("off", "system", "cuda", "all"),
-        "let /v2 callers register shared memory: off, system, cuda or all (off)",
+        "let /v2 clients register shared memory: off, system, cuda or all (off)",
     ),
     "log_level": Flag(
         lambda text: one_of(*LEVELS)(text.lower()),
@@ -82,7 +79,7 @@ BENCH_FLAGS = {
     "rate": Flag(number(0.01, 1e6), "an open loop: requests a second, at random times (a closed loop)"),
     "seconds": Flag(number(0.1, 86400), "how long to measure (10)"),
     "warmup": Flag(number(0, 86400), "seconds of load before that (1)"),
-    "timeout": Flag(number(0.1, 86400), "seconds to wait for an answer before and after the load (60)"),
+    "timeout": Flag(number(0.1, 86400), "seconds to wait for a response before and after the load (60)"),
     "processes": Flag(integer(1, 256), "processes that share the callers (a quarter of the cores, up to 8)"),
     "api_key": FLAGS["api_key"]._replace(help="the server's key; also ATTND_API_KEY (none)"),
     "json": Flag(new_file(), "also save the figures in this file"),
@@ -90,7 +87,7 @@ BENCH_FLAGS = {
 }
 
 _LENGTH = integer(0, (1 << 30) - 1)
-# A request's options stay text here. They are read as the server reads its query string.
+# A request's options stay text here, and are later parsed like the server's query string.
 _OPTION_FLAGS = {
     "mask": Flag(str, "such as b, t:127,0 or an object's JSON text (none)"),
     "bias": Flag(str, "such as alibi or e:1 (as the tensors imply)"),

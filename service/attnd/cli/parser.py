@@ -1,18 +1,18 @@
-"""Reads a command line and the environment."""
+"""Parses the command line and the ATTND_* environment variables."""
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
 
 from attnd import __version__
-from attnd.bench.options import Options
+from attnd.bench.options import BenchOptions
 from attnd.cli.flags import BENCH_FLAGS, CHECK_FLAGS, EXPLAIN_FLAGS, FLAGS, RUN_FLAGS, Flag
+from attnd.cli.invocation import Invocation
 from attnd.cli.values import new_file, server_url
-from attnd.commands.invocation import Invocation
 from attnd.settings import Settings
 
 
 def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
-    """The commands in `attnd.commands`."""
+    """Adds `explain`, `run` and `check`, which are in `attnd.cli.commands`."""
     explain = add_command(
         "explain", EXPLAIN_FLAGS, "draw a mask", "Draws a mask and counts what it shows, with no server."
     )
@@ -39,7 +39,7 @@ def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
 
 def parse_settings(
     arguments: Sequence[str], environment: Mapping[str, str]
-) -> Settings | Options | Invocation:
+) -> Settings | BenchOptions | Invocation:
     """What a command line asks for. Flags win over the environment. Exits with status 2 on a bad one."""
     parser = argparse.ArgumentParser(prog="attnd", description="Attention as a service.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"attnd {__version__}")
@@ -63,7 +63,7 @@ def parse_settings(
         "bench",
         BENCH_FLAGS,
         "put a server under load",
-        "Puts a server under load, measures its latency and checks a sample of its answers.",
+        "Puts a server under load, measures its latency and checks a sample of its responses.",
     )
     bench.add_argument(
         "url", type=server_url, metavar="URL", help="the server, such as http://127.0.0.1:8000"
@@ -91,4 +91,4 @@ def parse_settings(
         values["api_key"] = values.pop("api_key_file")
     if command not in ("serve", "bench"):
         return Invocation(command, values)
-    return Settings(**values) if serving else Options(**values)
+    return Settings(**values) if serving else BenchOptions(**values)

@@ -71,7 +71,7 @@ _MAX_KEY_FILE_BYTES = 1 << 16
 
 
 def key_from_file(path: str) -> str:
-    """Editors and shells add a line end, and on Windows a byte-order mark or UTF-16."""
+    """Accepts what editors and shells add: a line end and, on Windows, a byte-order mark or UTF-16."""
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_KEY_FILE_BYTES + 1)

@@ -1,5 +1,6 @@
-"""The Python client. It imports no torch, and takes torch tensors all the same."""
+"""The Python client. It accepts torch tensors, but never imports torch."""
 
+from attnd.client.clients import AsyncCache, AsyncClient, Cache, Client
 from attnd.client.errors import (
     AttndError,
     BadAnswer,
@@ -20,7 +21,6 @@ from attnd.client.errors import (
     WrongReplica,
 )
 from attnd.client.tensors import Resident
-from attnd.client.twins import AsyncCache, AsyncClient, Cache, Client
 
 __all__ = [
     "AsyncCache",

@@ -1,31 +1,32 @@
-"""The calls on a cache, for both twins."""
+"""The methods of a cache handle, each written once as an `IoCall` for `Cache` and `AsyncCache`."""
 
 import contextlib
 import os
 import re
 from collections.abc import Sequence
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 from urllib.parse import quote
 
 from attnd.client import computing
 from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
-from attnd.client.options import as_text, layout_name, plain
-from attnd.client.positions import Claim, Tracked
+from attnd.client.io_drivers import Blocking, IoCall
+from attnd.client.options import as_text
+from attnd.client.positions import LayerLock, TrackedCache, layout_name
 from attnd.client.streams import Path, Sink
-from attnd.client.tensors import Tensor, as_array
-from attnd.client.transport import Request
-from attnd.client.waits import Blocking, Steps
-
-if TYPE_CHECKING:
-    from attnd.client.core import Core
+from attnd.client.tensors import Tensor, as_array, plain
+from attnd.client.transport import HttpRequest, Transport
 
 JSON = "content-type: application/json\r\n"
 
-C = TypeVar("C", bound="CacheCore")
+C = TypeVar("C", bound="BaseCache")
 
 
-class CacheCore(Tracked):
-    def __init__(self, client: "Core[Any]", description: dict[str, Any]) -> None:
+class _Owner(Protocol):
+    _transport: Transport
+
+
+class BaseCache(TrackedCache):
+    def __init__(self, client: _Owner, description: dict[str, Any]) -> None:
         super().__init__(description["id"], description["lengths"])
         self.client = client
         self.layers: int = description["layers"]
@@ -39,19 +40,19 @@ class CacheCore(Tracked):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.replica}: {self.layers} layers, {max(self._lengths)} tokens>"
 
-    def _call(self, method: str, action: str = "", **fields: Any) -> Steps[dict[str, Any]]:
+    def _call(self, method: str, action: str = "", **fields: Any) -> IoCall[dict[str, Any]]:
         body = [as_text(action[1:], fields).encode()] if fields else []
-        request = Request(method, path_of(self.id) + action, body, self.replica, JSON if body else "")
-        answer = yield from self.client._transport.call(request)
-        return {} if answer.status == 204 else answer.json()
+        request = HttpRequest(method, path_of(self.id) + action, body, self.replica, JSON if body else "")
+        response = yield from self.client._transport.call(request)
+        return {} if response.status == 204 else response.json()
 
 
 def path_of(cache_id: str) -> str:
     return f"/v1/caches/{quote(cache_id, '')}"
 
 
-def attention(self: CacheCore, q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any) -> Steps[Any]:
-    """Appends `k` and `v`, if they come, to `layer`. Then `q` attends to all of that layer."""
+def attention(self: BaseCache, q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any) -> IoCall[Any]:
+    """Appends `k` and `v`, if given, to `layer`. Then `q` attends to all of that layer's keys."""
     if "caches" in options:
         raise InvalidRequest("caches came, but this call is for one cache: use client.attention")
     if isinstance(q, list | tuple) and options.get("dtype") is None:
@@ -60,56 +61,56 @@ def attention(self: CacheCore, q: Tensor, k: Tensor = None, v: Tensor = None, **
 
 
 def append(
-    self: CacheCore, k: Tensor, v: Tensor, *, layer: int = 0, layout: str | None = None
-) -> Steps[None]:
+    self: BaseCache, k: Tensor, v: Tensor, *, layer: int = 0, layout: str | None = None
+) -> IoCall[None]:
     """Appends tokens, and computes nothing."""
     k, named = as_array("k", k, self.dtype), layout_name(layout)
     axes = named.replace("t", "s") if named else "s".rjust(k.ndim - 1)
-    q = k[tuple(slice(0 if axis == "s" else None) for axis in axes[: k.ndim])]  # with no rows
+    q = k[tuple(slice(0 if axis == "s" else None) for axis in axes[: k.ndim])]  # a query with zero rows
     lengths = {"q_lens": [0], "kv_lens": k.shape[:1]} if named == "thd" else {}
     try:
         yield from attention(self, q, k, as_array("v", v, self.dtype), layer=layer, layout=layout, **lengths)
-    except InvalidRequest as refusal:
-        refusal.args = (re.sub(r"\bq\b", "k", str(refusal)),)  # the caller gave no q, and ours is like k
+    except InvalidRequest as error:
+        error.args = (re.sub(r"\bq\b", "k", str(error)),)  # the user passed no q: ours was cut from k
         raise
 
 
-def refresh(self: CacheCore) -> Steps[list[int]]:
-    """Takes the server's lengths for its own, and returns them. It also restarts `ttl_seconds`."""
-    with _whole(self):
+def refresh(self: BaseCache) -> IoCall[list[int]]:
+    """Replaces `lengths` with the server's, and returns them. It also restarts `ttl_seconds`."""
+    with _lock_all_layers(self):
         self._lengths = (yield from self._call("GET"))["lengths"]
     return self.lengths
 
 
-def fork(self: C) -> Steps[C]:
+def fork(self: C) -> IoCall[C]:
     """A new cache with the same tokens. The two share memory until either writes."""
     lengths = self.lengths
     description = yield from self._call("POST", "/fork")
-    # If this one holds a step that raised, so does the fork, and neither may pass over it.
+    # Our lengths, not the server's: if a step raised here but was appended, the fork must notice it too.
     return type(self)(self.client, description | {"lengths": lengths})
 
 
-def truncate(self: CacheCore, length: int, keep: Sequence[int] | Tensor | None = None) -> Steps[None]:
+def truncate(self: BaseCache, length: int, keep: Sequence[int] | Tensor | None = None) -> IoCall[None]:
     """Cuts every layer to at most `length` tokens. Those at the ascending positions `keep` then follow."""
     length, keep = plain(length), plain(keep)
-    with _whole(self):
+    with _lock_all_layers(self):
         try:
             yield from self._call("POST", "/truncate", length=length, keep=keep)
-        except InvalidRequest as refusal:
-            # Once tokens have moved, the last of `keep` is past the end. So a repeat is always refused.
-            if not (refusal.status and _fits(length, keep, min(self._lengths))):
+        except InvalidRequest as error:
+            # A retry of a truncate that succeeded is refused, as `keep` is then past the end. Detect that.
+            if not (error.status and _was_valid(length, keep, min(self._lengths))):
                 raise
             if set((yield from self._call("GET"))["lengths"]) != {length + len(keep)}:
                 raise
-        length = int(length)  # the server takes 2.0 too
+        length = int(length)  # the server also accepts 2.0
         self._lengths = [length + len(keep) if keep else min(held, length) for held in self._lengths]
 
 
-def export(self: CacheCore, target: Path | IO[bytes]) -> Steps[None]:
-    """Streams a snapshot to a path or a binary file. A path is replaced only by a whole one."""
+def export(self: BaseCache, target: Path | IO[bytes]) -> IoCall[None]:
+    """Streams a snapshot to a path or a binary file. A path is replaced atomically, once it is complete."""
 
-    def write(sink: Sink) -> Steps[Any]:
-        request = Request("GET", f"{path_of(self.id)}/export", replica=self.replica, sink=sink)
+    def write(sink: Sink) -> IoCall[Any]:
+        request = HttpRequest("GET", f"{path_of(self.id)}/export", replica=self.replica, sink=sink)
         return self.client._transport.call(request)
 
     if not isinstance(target, str | os.PathLike):
@@ -130,16 +131,16 @@ def export(self: CacheCore, target: Path | IO[bytes]) -> Steps[None]:
             os.remove(partial)
 
 
-def delete(self: CacheCore) -> Steps[None]:
-    """Frees it on the server. That it is gone already is no error."""
+def delete(self: BaseCache) -> IoCall[None]:
+    """Frees the cache on the server. It is no error if the cache is already gone."""
     if not self._is_deleted:
         with contextlib.suppress(CacheNotFound):
             yield from self._call("DELETE")
         self._is_deleted = True
 
 
-def delete_all(caches: Sequence[CacheCore], raised: BaseException | None = None) -> Steps[None]:
-    """A failure to delete does not hide an exception that is being `raised`."""
+def delete_all(caches: Sequence[BaseCache], raised: BaseException | None = None) -> IoCall[None]:
+    """`raised` is an exception in flight, if any. A failure to delete becomes a note on it."""
     try:
         for cache in caches:
             yield from delete(cache)
@@ -149,12 +150,12 @@ def delete_all(caches: Sequence[CacheCore], raised: BaseException | None = None)
         raised.add_note(f"A cache was not deleted, and stays for its ttl_seconds: {error}")
 
 
-def _whole(cache: CacheCore) -> Claim:
-    return Claim((cache, layer) for layer in range(cache.layers))
+def _lock_all_layers(cache: BaseCache) -> LayerLock:
+    return LayerLock((cache, layer) for layer in range(cache.layers))
 
 
-def _fits(length: Any, keep: Any, held: int) -> bool:
-    """Whether the server would have taken these from a cache that holds so many tokens."""
+def _was_valid(length: Any, keep: Any, held: int) -> bool:
+    """Whether `length` and `keep` were valid arguments of truncate for a cache of `held` tokens."""
     if not (isinstance(keep, Sequence) and keep and type(length) is int):
         return False
     tokens = [plain(token) for token in keep]

@@ -1,4 +1,4 @@
-"""The calls that send tensors: attention, merge, and the upload of resident ones."""
+"""The calls that send tensors: attention, merge, and the upload of resident tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,13 +6,13 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from attnd.client.answer import Answer
 from attnd.client.errors import InvalidRequest, RefNotFound
+from attnd.client.io_drivers import IoCall
 from attnd.client.options import Options, as_text, dtype_name, require_flag
-from attnd.client.positions import Appending
+from attnd.client.positions import AppendLock
+from attnd.client.response import HttpResponse
 from attnd.client.tensors import Resident, Tensor, as_array, decode, deliver, device_of, dtype_of, encode
-from attnd.client.transport import Request, Transport
-from attnd.client.waits import Steps
+from attnd.client.transport import HttpRequest, Transport
 from attnd.wire.safetensors import MEDIA_TYPE
 from attnd.wire.tensor_ids import describe
 from attnd.wire.tensors import FLOATS, Array
@@ -23,17 +23,17 @@ _EXTRAS = ("bias_values", "alibi_slopes", "mask_values", "sink_logits")
 _KNOWN = {*Options.__annotations__, "return_lse", "return_probs"}
 
 
-def attention(transport: Transport, q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any]) -> Steps[Any]:
+def attention(transport: Transport, q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any]) -> IoCall[Any]:
     options = {name: value for name, value in given.items() if value is not None}
-    _refuse_slips(options)
+    _refuse_common_mistakes(options)
     tensors = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in _EXTRAS if name in options}
     body, replica = _Body(tensors, options), options.pop("replica", None)
     if "caches" in options:
         new = body.shape_of("k")
-        with Appending(options, replica, new is not None) as appending:
-            answer = yield from body.post(transport, "/v1/attention", appending.replica)
-            results = decode(answer, *_outputs(options))
-            appending.advance(new)
+        with AppendLock(options, replica, new is not None) as lock:
+            response = yield from body.post(transport, "/v1/attention", lock.replica)
+            results = decode(response, *_outputs(options))
+            lock.advance(new)
     else:
         results = decode((yield from body.post(transport, "/v1/attention", replica)), *_outputs(options))
     device = device_of(q)
@@ -42,7 +42,7 @@ def attention(transport: Transport, q: Tensor, k: Tensor, v: Tensor, given: Mapp
 
 def merge(
     transport: Transport, out: Tensor, lse: Tensor, timeout_ms: float | None
-) -> Steps[tuple[Tensor, Tensor]]:
+) -> IoCall[tuple[Tensor, Tensor]]:
     device = device_of(out[0] if isinstance(out, list | tuple) and out else out)
     options = {} if timeout_ms is None else {"timeout_ms": timeout_ms}
     body = _Body({"out": _stacked("out", out), "lse": _stacked("lse", lse)}, options)
@@ -50,16 +50,16 @@ def merge(
     return deliver(out, device), deliver(lse, device)
 
 
-def upload(transport: Transport, tensor: Tensor, replica: str | None) -> Steps[Resident]:
-    array = as_array("tensor", tensor).copy()  # the caller's may change
+def upload(transport: Transport, tensor: Tensor, replica: str | None) -> IoCall[Resident]:
+    array = as_array("tensor", tensor).copy()  # the user may change the original
     array.flags.writeable = False
-    request = Request("POST", "/v1/tensors", encode({"tensor": array}, {}), replica, BINARY)
+    request = HttpRequest("POST", "/v1/tensors", encode({"tensor": array}, {}), replica, BINARY)
     refs = (yield from transport.call(request)).json()["refs"]
     return Resident(refs["tensor"], array.shape, dtype_of(array), array, device_of(tensor))
 
 
 class _Body:
-    """`options` is read when it is posted."""
+    """A request's tensors and options. It keeps `options` by reference: `post` sees later changes."""
 
     def __init__(self, tensors: Mapping[str, Tensor], options: dict[str, Any]) -> None:
         self._options = options
@@ -70,15 +70,13 @@ class _Body:
             lists = options["dtype"] = dtype_name(options["dtype"])
             if lists not in FLOATS:
                 raise InvalidRequest(f"dtype is {lists}, but must be one of {', '.join(FLOATS)}")
-        scores = "float32"  # as the server reads JSON: never narrower, and as wide as q
+        scores = "float32"  # of lists added to the scores: as on the server, float64 only if q is
         for name, tensor in tensors.items():
             if isinstance(tensor, Resident):
                 self._residents[name] = tensor
             elif tensor is not None:
-                wanted = (
-                    None if name == "mask_values" else lists if name in ("q", "k", "v", "out") else scores
-                )
-                self._arrays[name] = array = as_array(name, tensor, wanted)
+                dtype = lists if name in ("q", "k", "v", "out") else scores
+                self._arrays[name] = array = as_array(name, tensor, None if name == "mask_values" else dtype)
                 if name in ("q", "out") and array.itemsize == 8:
                     scores = "float64"
         if self._residents:
@@ -95,34 +93,30 @@ class _Body:
         described = describe(self._options.get("refs", {}).get(name) or "")
         return described[0] if described else None
 
-    def post(self, transport: Transport, path: str, replica: str | None) -> Steps[Answer]:
+    def post(self, transport: Transport, path: str, replica: str | None) -> IoCall[HttpResponse]:
         if unknown := self._options.keys() - _KNOWN:
-            # The server knows other libraries' names, and which of ours to suggest.
-            yield from transport.call(
-                Request("POST", f"{path}?{urlencode(dict.fromkeys(unknown, 1))}", [b"{}"])
-            )
+            # Let the server word the error: it knows other libraries' names, and which of ours to suggest.
+            query = urlencode(dict.fromkeys(unknown, 1))
+            yield from transport.call(HttpRequest("POST", f"{path}?{query}", [b"{}"]))
             raise InvalidRequest(f"{min(unknown)} is not an option that this client knows")
         metadata = {name: as_text(name, value) for name, value in self._options.items()}
+        parts = encode(self._arrays, metadata)
         try:
-            return (
-                yield from transport.call(
-                    Request("POST", path, encode(self._arrays, metadata), replica, BINARY)
-                )
-            )
+            return (yield from transport.call(HttpRequest("POST", path, parts, replica, BINARY)))
         except RefNotFound as error:
             missing = {
                 name: held.array for name, held in self._residents.items() if held.id in (error.ids or ())
             }
             if not missing:
                 raise
-            if len(missing) < len(self._residents):  # another replica may lack the others
+            if len(missing) < len(self._residents):  # resend to this replica, which has the other residents
                 replica = replica or error.replica
         parts = encode(self._arrays | missing, metadata)
-        return (yield from transport.call(Request("POST", path, parts, replica, BINARY)))
+        return (yield from transport.call(HttpRequest("POST", path, parts, replica, BINARY)))
 
 
-def _refuse_slips(options: Mapping[str, Any]) -> None:
-    """Those that the server would take in another sense, or would see only as a long text."""
+def _refuse_common_mistakes(options: Mapping[str, Any]) -> None:
+    """Mistakes that the server would misread, or could not explain once they are encoded as text."""
     for name in "mask", "bias":
         if getattr(options.get(name), "shape", ()):
             raise InvalidRequest(f"{name} is a tensor, but must be text or a dict: pass it as {name}_values")
@@ -136,7 +130,7 @@ def _outputs(options: Mapping[str, Any]) -> list[str]:
 
 
 def _stacked(name: str, parts: Tensor) -> Tensor:
-    """A list of tensors as one. Anything else is stacked already."""
+    """Stacks a list of tensors into one. Any other value is taken to be stacked already."""
     if not (isinstance(parts, list | tuple) and parts and hasattr(parts[0], "shape")):
         return parts
     arrays = [as_array(f"{name}[{index}]", part) for index, part in enumerate(parts)]

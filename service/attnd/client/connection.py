@@ -1,4 +1,7 @@
-"""HTTP/1.1 on one non-blocking socket. Tensors go out from, and come into, the memory where they stay."""
+"""HTTP/1.1 on one non-blocking socket, with tensors sent from and received into their own memory.
+
+Written by hand because a decode step is short: a call costs 435 µs of CPU here, and 1,446 µs with httpx.
+"""
 
 import errno
 import os
@@ -12,16 +15,17 @@ from typing import NamedTuple
 import httptools
 import numpy as np
 
-from attnd.client.answer import Answer
 from attnd.client.errors import AttndError, BadAnswer, ConnectionFailed, TimedOut
-from attnd.client.waits import READ, WRITE, Blocking, Ready, Steps
+from attnd.client.io_drivers import READ, WRITE, Blocking, IoCall, Ready
+from attnd.client.response import HttpResponse
 
 Part = bytes | memoryview
 
-CONNECT_SECONDS = 10.0  # for each of a name's addresses, at most
-PIECE_BYTES = 1 << 20  # of a stream; also what TLS encrypts, or decrypts, between two waits
-_FIRST_BYTES = 64 << 10  # pass through the parser, and so are copied
-_RECORD_BYTES = 16 << 10  # of TLS
+CONNECT_SECONDS = 10.0  # the longest wait for each address that a host name resolves to
+PIECE_BYTES = 1 << 20  # chunk size of a streamed file, and the most that TLS handles between two waits
+_FIRST_BYTES = 64 << 10  # the first read: it goes through the HTTP parser, so it is copied
+_FRAMING_HEADERS = b"content-length", b"transfer-encoding"
+_RECORD_BYTES = 16 << 10  # one TLS record
 
 
 class Address(NamedTuple):
@@ -34,17 +38,17 @@ class Address(NamedTuple):
 
 
 class Connection:
-    """After any exception, or an answer that does not keep it alive, it must be closed."""
+    """One socket. Its owner must close it after any exception, or a response without keep-alive."""
 
     def __init__(self, address: Address, timeout: float | None) -> None:
         self._address, self._timeout = address, timeout
         self._socket: socket.socket | None = None
         self._fd = -1
         self._incoming = select.poll()
-        self.answer = Answer()
+        self.response = HttpResponse()
         self.idle_since = 0.0
 
-    def open(self) -> Steps[None]:
+    def open(self) -> IoCall[None]:
         host, port, tls = self._address
         try:
             found = yield Blocking(partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM))
@@ -58,7 +62,7 @@ class Connection:
                         raise
             self._incoming.register(self._fd, READ)
             if tls:
-                yield from self._shake_hands(tls)
+                yield from self._handshake(tls)
         except AttndError:
             raise
         except OSError as error:
@@ -68,74 +72,74 @@ class Connection:
         if self._socket:
             self._socket.close()
 
-    def is_quiet(self) -> bool:
-        """An idle connection that has something to read has been closed, or has had a proxy's 408."""
+    def is_reusable(self) -> bool:
+        """Whether an idle connection is reusable. If it is readable, the peer closed it or sent a 408."""
         return not self._incoming.poll(0)
 
     def begin(self) -> None:
-        self._parser = _Parser(self.answer)
+        self._parser = _Parser(self.response)
         self._has_sent_all = True
 
-    def send(self, parts: Sequence[Part]) -> Steps[bool]:
-        """Returns False if it stopped short, since the server has answered or will read no more."""
+    def send(self, parts: Sequence[Part]) -> IoCall[bool]:
+        """Returns False if it stopped early, because the server has responded or has stopped reading."""
         left = list(parts)
         while True:
             try:
                 sent = self._write(left)
-            except OSError:  # a refusal may still be there to read
+            except OSError:  # an error response may still be waiting to be read
                 break
             if sent == sum(map(len, left)):
                 return True
             while sent >= len(left[0]):
                 sent -= len(left.pop(0))
             left[0] = memoryview(left[0])[sent:]
-            if (yield from self._wait(READ | WRITE)) != WRITE and self.has_answered():
+            if (yield from self._wait(READ | WRITE)) != WRITE and self.has_responded():
                 break
         self._has_sent_all = False
         return False
 
-    def has_answered(self) -> bool:
-        """Takes in what has come, without waiting. TLS's own messages are no answer."""
+    def has_responded(self) -> bool:
+        """Parses what has arrived, without waiting. A readable socket may hold only TLS messages."""
         self._feed(_FIRST_BYTES)
-        self._has_sent_all = self._has_sent_all and not self.answer.has_head
-        return self.answer.has_head
+        self._has_sent_all = self._has_sent_all and not self.response.has_headers
+        return self.response.has_headers
 
-    def receive(self, sink: Callable[[bytes], object] | None = None) -> Steps[Answer]:
-        """`sink` takes the body of a 200, a piece at a time."""
-        answer = self.answer
-        while not answer.has_head:
+    def receive(self, sink: Callable[[bytes], object] | None = None) -> IoCall[HttpResponse]:
+        """If `sink` is given, the body of a 200 is streamed to it in chunks instead of being kept."""
+        response = self.response
+        while not response.has_headers:
             yield from self._readable()
             self._feed(_FIRST_BYTES)
-        if answer.status != 200:
+        if response.status != 200:
             sink = None
-        if not (answer.is_whole or sink) and (length := answer.header(b"content-length")):
+        if not (response.is_complete or sink) and (length := response.header(b"content-length")):
             yield from self._receive_in_place(int(length))
         else:
             while True:
-                while sink and answer.pieces:
-                    yield Blocking(partial(sink, answer.pieces.pop(0)))
-                if answer.is_whole:
+                while sink and response.chunks:
+                    yield Blocking(partial(sink, response.chunks.pop(0)))
+                if response.is_complete:
                     break
                 yield from self._readable()
                 self._feed(PIECE_BYTES)
-            answer.body = memoryview(bytearray().join(answer.pieces))
-        answer.keeps_alive &= self._has_sent_all
-        answer.pieces.clear()
-        self.answer = Answer()  # or an idle connection would hold the body
+            response.body = memoryview(bytearray().join(response.chunks))
+        response.keeps_alive &= self._has_sent_all
+        response.chunks.clear()
+        self.response = HttpResponse()  # or an idle connection would keep the body alive
         self._parser.end()
-        return answer
+        return response
 
-    def _receive_in_place(self, size: int) -> Steps[None]:
-        body, first = np.empty(size, np.uint8).data, b"".join(self.answer.pieces)
+    def _receive_in_place(self, size: int) -> IoCall[None]:
+        body, first = np.empty(size, np.uint8).data, b"".join(self.response.chunks)
         body[: len(first)], at = first, len(first)
-        if at < size:  # a small body is right behind its headers, and a wait costs more than a try
+        if at < size:  # a small body follows its headers at once, so try a read before polling
             at += self._read_into(body[at:])
         while at < size:
             yield from self._readable()
             at += self._read_into(body[at:])
-        self.answer.body = body
+        self.response.body = body
 
-    def _connect(self, family: int, target: tuple[str, int]) -> Steps[None]:
+    def _connect(self, family: int, target: tuple[str, int]) -> IoCall[None]:
         self._socket = plain = socket.socket(family, socket.SOCK_STREAM)
         self._fd = plain.fileno()
         plain.setblocking(False)
@@ -148,7 +152,7 @@ class Connection:
         if number:
             raise OSError(number, os.strerror(number))
 
-    def _shake_hands(self, tls: ssl.SSLContext) -> Steps[None]:
+    def _handshake(self, tls: ssl.SSLContext) -> IoCall[None]:
         assert self._socket
         self._socket = secure = tls.wrap_socket(
             self._socket, server_hostname=self._address.host, do_handshake_on_connect=False
@@ -162,13 +166,13 @@ class Connection:
                 events = WRITE
             yield from self._wait(events)
 
-    def _wait(self, events: int) -> Steps[int]:
+    def _wait(self, events: int) -> IoCall[int]:
         happened: int = yield Ready(self._fd, events, self._timeout)
         if not happened:
             raise TimedOut(f"{self._address} was silent for {self._timeout:g} s, the client's timeout")
         return happened
 
-    def _readable(self) -> Steps[None]:
+    def _readable(self) -> IoCall[None]:
         if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
             yield from self._wait(READ)
 
@@ -189,10 +193,10 @@ class Connection:
             pass
         return sent
 
-    def _read_into(self, room: memoryview) -> int:
+    def _read_into(self, buffer: memoryview) -> int:
         assert self._socket
         try:
-            if count := self._socket.recv_into(room):
+            if count := self._socket.recv_into(buffer):
                 return count
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
             return 0
@@ -208,26 +212,26 @@ class Connection:
             return
         except OSError as error:
             raise self._lost(error) from error
-        answer = self.answer
+        response = self.response
         if data:
-            answer.has_begun = True
+            response.has_begun = True
             self._parser.feed(data, self._address)
-        elif answer.has_head and not any(map(answer.header, (b"content-length", b"transfer-encoding"))):
-            answer.is_whole = True  # such a body ends with the connection
+        elif response.has_headers and not any(map(response.header, _FRAMING_HEADERS)):
+            response.is_complete = True  # a body with no framing ends when the connection closes
         else:
             raise self._lost()
 
     def _lost(self, cause: OSError | None = None) -> ConnectionFailed:
-        when = "in the middle of its answer" if self.answer.has_begun else "before it answered"
+        when = "in the middle of its answer" if self.response.has_begun else "before it answered"
         return ConnectionFailed(
             f"{self._address} closed the connection {when}" + (f": {cause}" if cause else "")
         )
 
 
 class _Parser:
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
-        self.on_header, self.on_body = answer.headers.__setitem__, answer.pieces.append
+    def __init__(self, response: HttpResponse) -> None:
+        self.response = response
+        self.on_header, self.on_body = response.headers.__setitem__, response.chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes, address: Address) -> None:
@@ -237,13 +241,14 @@ class _Parser:
             raise BadAnswer(f"{address} answered {data[:40]!r}, which is not HTTP: check the URL") from None
 
     def end(self) -> None:
-        """It and httptools refer to each other, so the body would stay until cycles are collected."""
-        del self._parser, self.answer
+        """Breaks the reference cycle with httptools, which would keep the body until the next GC pass."""
+        del self._parser, self.response
 
     def on_headers_complete(self) -> None:
-        answer = self.answer
-        answer.status, answer.keeps_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
-        answer.has_head = answer.status >= 200  # a 1xx is followed by the answer itself
+        response = self.response
+        response.status = self._parser.get_status_code()
+        response.keeps_alive = self._parser.should_keep_alive()
+        response.has_headers = response.status >= 200  # a 1xx is followed by the final response
 
     def on_message_complete(self) -> None:
-        self.answer.is_whole = self.answer.has_head
+        self.response.is_complete = self.response.has_headers

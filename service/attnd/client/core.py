@@ -1,4 +1,4 @@
-"""The calls on a client, for both twins."""
+"""The methods of a client, each written once as an `IoCall` for `Client` and `AsyncClient`."""
 
 import contextlib
 import io
@@ -13,11 +13,11 @@ from urllib.parse import quote, urlencode
 from attnd.client import caches, computing, sdpa
 from attnd.client.caches import JSON, C
 from attnd.client.errors import AttndError, InvalidRequest, RefNotFound, Unavailable
+from attnd.client.io_drivers import IoCall
 from attnd.client.options import Spec, as_text, dtype_name
 from attnd.client.streams import Path, Source
 from attnd.client.tensors import Resident, Tensor, deliver, device_of
-from attnd.client.transport import Request, Transport
-from attnd.client.waits import Steps
+from attnd.client.transport import HttpRequest, Transport
 
 T = TypeVar("T")
 
@@ -29,13 +29,13 @@ class NewCache(TypedDict):
 
     kv_heads: int
     head_dim: int
-    dtype: Any  # a name, or NumPy's or torch's
+    dtype: Any  # a name, or a NumPy or torch dtype
     layers: NotRequired[int | None]
     v_head_dim: NotRequired[int | None]
     ttl_seconds: NotRequired[float | None]
 
 
-class Core(Generic[C]):
+class BaseClient(Generic[C]):
     _cache_type: type[C]
 
     def __init__(
@@ -67,23 +67,22 @@ class Core(Generic[C]):
             headers["authorization"] = f"Bearer {api_key.strip()}"
         if (timeout or math.inf) > MAX_TIMEOUT_SECONDS:
             timeout = None
-        self._settings: dict[str, Any] = {
-            "timeout": timeout,
-            "retries": retries,
-            "headers": headers,
-            "ssl_context": ssl_context,
-        }
+        self._settings = dict[str, Any](
+            timeout=timeout, retries=retries, headers=headers, ssl_context=ssl_context
+        )
         self._transport = Transport(self.url, headers, timeout, retries, ssl_context)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the settings, and makes its own connections."""
+        """Pickles the settings alone: the receiving process opens its own connections."""
         return partial(type(self), self.url, **self._settings), ()
 
 
-def attention(self: Core[Any], q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any) -> Steps[Any]:
+def attention(
+    self: BaseClient[Any], q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any
+) -> IoCall[Any]:
     """`POST /v1/attention`, whose tensors and options it takes by name.
 
     Returns `out`; or a tuple of `out`, then `lse` and `probs` as asked for. They are torch tensors on `q`'s
@@ -93,7 +92,7 @@ def attention(self: Core[Any], q: Tensor, k: Tensor = None, v: Tensor = None, **
 
 
 def scaled_dot_product_attention(
-    self: Core[Any],
+    self: BaseClient[Any],
     query: T,
     key: T,
     value: T,
@@ -103,7 +102,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Steps[T]:
+) -> IoCall[T]:
     """As `torch.nn.functional.scaled_dot_product_attention`, so `is_causal` is aligned top-left."""
     if dropout_p:
         raise InvalidRequest(f"dropout_p is {dropout_p}, but must be 0: attnd computes inference only")
@@ -113,98 +112,101 @@ def scaled_dot_product_attention(
 
 
 def merge(
-    self: Core[Any], out: Tensor, lse: Tensor, *, timeout_ms: float | None = None
-) -> Steps[tuple[Any, Any]]:
+    self: BaseClient[Any], out: Tensor, lse: Tensor, *, timeout_ms: float | None = None
+) -> IoCall[tuple[Any, Any]]:
     """Joins attention over disjoint sets of keys. `out` and `lse` each list the parts, or stack them."""
     return computing.merge(self._transport, out, lse, timeout_ms)
 
 
 def explain(
-    self: Core[Any], mask: Spec | None = None, bias: Spec | None = None, *, sq: int, sk: int
-) -> Steps[dict[str, Any]]:
+    self: BaseClient[Any], mask: Spec | None = None, bias: Spec | None = None, *, sq: int, sk: int
+) -> IoCall[dict[str, Any]]:
     """What a mask and a bias mean: their canonical forms, and the visible `area` with its `picture`."""
-    return (yield from self._transport.call(Request("GET", _explaining(mask, bias, sq, sk)))).json()
+    return (yield from self._transport.call(HttpRequest("GET", _explain_path(mask, bias, sq, sk)))).json()
 
 
-def draw(self: Core[Any], mask: Spec | None = None, *, sq: int, sk: int) -> Steps[str]:
+def draw(self: BaseClient[Any], mask: Spec | None = None, *, sq: int, sk: int) -> IoCall[str]:
     """A mask as SVG."""
-    request = Request("GET", _explaining(mask, None, sq, sk), headers="accept: image/svg+xml\r\n")
+    request = HttpRequest("GET", _explain_path(mask, None, sq, sk), headers="accept: image/svg+xml\r\n")
     return str((yield from self._transport.call(request)).body, "utf-8")
 
 
-def info(self: Core[Any], *, replica: str | None = None) -> Steps[dict[str, Any]]:
-    """The server's version, device, back end and limits; and the name of the `replica` that answered."""
-    answer = yield from self._transport.call(Request("GET", "/v1/info", replica=replica))
-    return answer.json() | {"replica": answer.header(b"x-attnd-replica")}
+def info(self: BaseClient[Any], *, replica: str | None = None) -> IoCall[dict[str, Any]]:
+    """The server's version, device, back end and limits; and the name of the `replica` that responded."""
+    response = yield from self._transport.call(HttpRequest("GET", "/v1/info", replica=replica))
+    return response.json() | {"replica": response.header(b"x-attnd-replica")}
 
 
-def is_ready(self: Core[Any]) -> Steps[bool]:
-    """Asks once. A server that cannot be reached is not ready."""
+def is_ready(self: BaseClient[Any]) -> IoCall[bool]:
+    """Probes readiness once, with no retry. A server that cannot be reached is not ready."""
     try:
-        yield from self._transport.call(Request("GET", "/health/ready"), retries=0)
+        yield from self._transport.call(HttpRequest("GET", "/health/ready"), retries=0)
     except (Unavailable, ConnectionError, TimeoutError):
         return False
     return True
 
 
-def upload(self: Core[Any], tensor: Tensor, *, replica: str | None = None) -> Steps[Resident]:
+def upload(self: BaseClient[Any], tensor: Tensor, *, replica: str | None = None) -> IoCall[Resident]:
     """Leaves a tensor on the server. The result stands in for it in `attention` and `merge`."""
     return computing.upload(self._transport, tensor, replica)
 
 
-def drop(self: Core[Any], resident: Resident | str, *, replica: str | None = None) -> Steps[None]:
-    """Frees a resident tensor on one replica. That it is gone already is no error."""
+def drop(self: BaseClient[Any], resident: Resident | str, *, replica: str | None = None) -> IoCall[None]:
+    """Frees a resident tensor on one replica. It is no error if the tensor is already gone."""
     name = resident.id if isinstance(resident, Resident) else resident
     if not (isinstance(name, str) and name and name.isascii()):
         raise InvalidRequest(f"resident is a {type(name).__name__}, but must be what upload gave, or its id")
+    request = HttpRequest("DELETE", f"/v1/tensors/{quote(name, '')}", replica=replica)
     with contextlib.suppress(RefNotFound):
-        yield from self._transport.call(Request("DELETE", f"/v1/tensors/{quote(name, '')}", replica=replica))
+        yield from self._transport.call(request)
 
 
-def create_cache(self: Core[C], *, replica: str | None = None, **fields: Unpack[NewCache]) -> Steps[C]:
+def create_cache(self: BaseClient[C], *, replica: str | None = None, **fields: Unpack[NewCache]) -> IoCall[C]:
     """An empty cache of `layers` (default 1), `kv_heads`, `head_dim` and `dtype`."""
     named = {**fields, "dtype": dtype_name(fields["dtype"]) if fields.get("dtype") is not None else None}
-    return _cache(self, Request("POST", "/v1/caches", [as_text("a cache", named).encode()], replica, JSON))
+    body = as_text("a cache", named).encode()
+    return _cache(self, HttpRequest("POST", "/v1/caches", [body], replica, JSON))
 
 
-def create_caches(self: Core[C], count: int, replica: str | None, fields: NewCache) -> Steps[list[C]]:
+def create_caches(self: BaseClient[C], count: int, replica: str | None, fields: NewCache) -> IoCall[list[C]]:
     if type(count) is not int or count < 0:
         raise InvalidRequest(f"count is {count!r}, but must be an integer from 0 up")
     made: list[C] = []
     try:
         for _ in range(count):
-            made.append(
-                (yield from create_cache(self, replica=made[0].replica if made else replica, **fields))
-            )
+            made.append((yield from create_cache(self, replica=replica, **fields)))
+            replica = made[0].replica
     except AttndError as error:
         yield from caches.delete_all(made, error)
         raise
     return made
 
 
-def cache(self: Core[C], cache_id: str) -> Steps[C]:
+def cache(self: BaseClient[C], cache_id: str) -> IoCall[C]:
     """The cache with this id, which another client may have made."""
     if not (isinstance(cache_id, str) and "." in cache_id and cache_id.isascii()):
         raise InvalidRequest(f"cache_id is {cache_id!r}, but must be a replica's name, a dot and a secret")
-    return _cache(self, Request("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
+    return _cache(self, HttpRequest("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
 
 
-def import_cache(self: Core[C], source: Path | IO[bytes] | bytes, *, replica: str | None = None) -> Steps[C]:
+def import_cache(
+    self: BaseClient[C], source: Path | IO[bytes] | bytes, *, replica: str | None = None
+) -> IoCall[C]:
     """A new cache from an export, which is streamed from a path, a binary file or bytes."""
     with contextlib.ExitStack() as stack:
         if isinstance(source, str | os.PathLike):
             source = stack.enter_context(open(source, "rb"))
         elif isinstance(source, bytes | bytearray | memoryview):
             source = io.BytesIO(source)
-        request = Request("POST", "/v1/caches/import", Source(source), replica, computing.BINARY)
+        request = HttpRequest("POST", "/v1/caches/import", Source(source), replica, computing.BINARY)
         return (yield from _cache(self, request))
 
 
-def _cache(client: Core[C], request: Request) -> Steps[C]:
+def _cache(client: BaseClient[C], request: HttpRequest) -> IoCall[C]:
     return client._cache_type(client, (yield from client._transport.call(request)).json())
 
 
-def _explaining(mask: Spec | None, bias: Spec | None, sq: int, sk: int) -> str:
+def _explain_path(mask: Spec | None, bias: Spec | None, sq: int, sk: int) -> str:
     given = {"mask": mask, "bias": bias, "sq": sq, "sk": sk}
     texts = {name: as_text(name, value) for name, value in given.items()}
     return "/v1/explain?" + urlencode(texts, errors="replace")

@@ -1,26 +1,26 @@
-"""The client's exceptions: one class for each `code` of the API, and two for calls that got none."""
+"""The client's exceptions: one class for each error `code` of the API, and two for transport failures."""
 
 from attnd.errors import Code
 
 
 class AttndError(Exception):
-    """`status` and `code` are None unless an answer had them."""
+    """The base class. `status` and `code` are None unless they came in a response."""
 
     status: int | None = None
     code: str | None = None
     request_id: str | None = None  # as in the server's log
-    replica: str | None = None  # that answered
+    replica: str | None = None  # the one that responded
     retry_after: float | None = None  # seconds
     ids: list[str] | None = None  # of the missing caches or resident tensors
-    lengths: list[int] | None = None  # the caches' true ones
+    lengths: list[int] | None = None  # after a position mismatch: each cache's length on the server
 
 
 class ConnectionFailed(AttndError, ConnectionError):
-    """No connection could be made, or it ended before the answer did. A proxy's 502 is one too."""
+    """Connecting failed, or the connection closed before the response ended. Also a proxy's 502."""
 
 
 class BadAnswer(AttndError):
-    """What came is not an answer of attnd's."""
+    """The response is not one that attnd sends: the URL may be another server's."""
 
 
 class TimedOut(AttndError, TimeoutError):
@@ -32,7 +32,7 @@ class InvalidRequest(AttndError, ValueError):
 
 
 class UnreadableBody(AttndError):
-    """400: a cache file is cut or altered, or a body came too slowly."""
+    """400: a cache file is truncated or altered, or a body arrived too slowly."""
 
 
 class Unauthorized(AttndError):
@@ -48,15 +48,15 @@ class CacheNotFound(NotFound):
 
 
 class RefNotFound(NotFound):
-    """The resident tensors in `ids` are not there."""
+    """The server does not hold the resident tensors in `ids`."""
 
 
 class PositionMismatch(AttndError):
-    """409: a cache is not as long as the caller believes. `lengths` has the truth."""
+    """409: a cache's length differs from the request's `positions`. `lengths` has the server's."""
 
 
 class TooLarge(AttndError):
-    """413: it can never fit."""
+    """413: the request is over a limit of the server, so a retry cannot help."""
 
 
 class WrongReplica(AttndError):
@@ -76,7 +76,7 @@ class Unavailable(AttndError):
 
 
 class CacheFull(AttndError):
-    """507: nothing has changed."""
+    """507: the KV cache pool is full. The request changed nothing."""
 
 
 BY_CODE: dict[Code, type[AttndError]] = {
@@ -96,7 +96,7 @@ BY_CODE: dict[Code, type[AttndError]] = {
     "cache_full": CacheFull,
 }
 
-# For the answers of a proxy, which have no code.
+# For a proxy's error responses, which have no `code`.
 BY_STATUS: dict[int, type[AttndError]] = {
     401: Unauthorized,
     403: Unauthorized,

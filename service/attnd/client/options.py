@@ -1,15 +1,13 @@
-"""The options of attention: their types, and their text. The server checks them."""
+"""The types of attention's options, and their encoding as text. The server validates them."""
 
 import json
 from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from attnd.client.errors import InvalidRequest
-from attnd.client.tensors import Resident, Tensor
-
-if TYPE_CHECKING:
-    from attnd.client.positions import Tracked
+from attnd.client.positions import TrackedCache
+from attnd.client.tensors import Resident, Tensor, plain
 
 T = TypeVar("T")
 Spec = str | int | Mapping[str, Any]
@@ -33,11 +31,11 @@ class Options(TypedDict, total=False):
     dtype: str | None
     timeout_ms: float | None
     refs: Mapping[str, str] | None
-    caches: "Sequence[Tracked] | None"
+    caches: Sequence[TrackedCache] | None
     layer: int | None
     positions: Sequence[int] | None
     mask_span: Literal["new"] | None
-    replica: str | None  # behind a proxy, the one to send it to
+    replica: str | None  # behind a proxy: the replica that must get the request
 
 
 class Attend(Protocol):
@@ -80,28 +78,18 @@ class AsyncAttend(Protocol):
     ) -> Any: ...
 
 
-def plain(value: Any) -> Any:
-    """NumPy's and torch's numbers and vectors as Python's."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def layout_name(layout: Any) -> str | None:
-    """As the server reads it: spaces around it do not count, and "null" is absent."""
-    return layout.strip() if isinstance(layout, str) and layout.strip() != "null" else None
-
-
 def require_flag(name: str, value: Any) -> None:
     if plain(value) not in (False, True):
         raise InvalidRequest(f"{name} is a {type(value).__name__}, but must be True or False")
 
 
 def as_text(name: str, value: Any) -> str:
-    """As in a query string. Not orjson, which would turn NaN into null, and that means absent."""
+    """Encodes an option as in a query string. Not with orjson: it writes NaN as null, meaning absent."""
     if isinstance(value, str):
         return value
     if type(value) is int:
         return str(value)
-    if type(value) is list:  # two quick ways, for `positions` and `caches`
+    if type(value) is list:  # fast paths for `positions` and `caches`, which every decode step has
         kinds = set(map(type, value))
         if kinds == {int}:
             return str(value).replace(" ", "")
@@ -129,5 +117,5 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=_simpler).encode
 
 
 def dtype_name(dtype: Any) -> Any:
-    """Of torch's dtype, NumPy's, or a name."""
+    """The name of a torch or NumPy dtype. A name is returned as it is."""
     return getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")

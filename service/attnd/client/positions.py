@@ -1,22 +1,22 @@
-"""What the client believes of its caches' lengths.
+"""Tracks each cache's lengths on the client, to fill in the `positions` that make appends idempotent.
 
-They move only when a call succeeds. So a step that raised, and may or may not have been appended, is safe to
-make again: the server takes it for a repeat. Any other step would then get a 409, and never a wrong answer.
+Lengths advance only when a call succeeds. So a step that raised, and may or may not have been appended, is
+safe to retry: the server recognises the repeat. A different step would get a 409, never a wrong result.
 """
 
 from collections.abc import Iterable
 from typing import Any, Self
 
 from attnd.client.errors import InvalidRequest, WrongReplica
-from attnd.client.options import layout_name, plain
+from attnd.client.tensors import plain
 
 
-class Tracked:
+class TrackedCache:
     def __init__(self, cache_id: str, lengths: list[int]) -> None:
         self.id = cache_id
         self.replica = cache_id.partition(".")[0]
         self._lengths = lengths
-        self._users: dict[int, object] = {}  # by layer
+        self._locks: dict[int, object] = {}  # the `LayerLock` that holds each layer, by layer index
 
     @property
     def lengths(self) -> list[int]:
@@ -24,15 +24,15 @@ class Tracked:
         return list(self._lengths)
 
 
-class Claim:
-    """Two calls that change one layer at once would take the same position. The second is refused."""
+class LayerLock:
+    """Two concurrent appends to a layer would use the same position, so the second raises, not waits."""
 
-    def __init__(self, places: Iterable[tuple[Tracked, int]]) -> None:
+    def __init__(self, places: Iterable[tuple[TrackedCache, int]]) -> None:
         self._places = list(places)
 
     def __enter__(self) -> Self:
         for cache, layer in self._places:
-            if cache._users.setdefault(layer, self) is not self:  # atomic
+            if cache._locks.setdefault(layer, self) is not self:  # atomic under the GIL
                 self.__exit__()
                 raise InvalidRequest(
                     f"another call is changing layer {layer} of the cache {cache.id}: let that one end first"
@@ -41,16 +41,16 @@ class Claim:
 
     def __exit__(self, *_: object) -> None:
         for cache, layer in self._places:
-            if cache._users.get(layer) is self:
-                del cache._users[layer]
+            if cache._locks.get(layer) is self:
+                del cache._locks[layer]
 
 
-class Appending(Claim):
-    """Inside, the options name the caches by their ids, and have `positions`."""
+class AppendLock(LayerLock):
+    """Locks the layer of an attention call. On entry it puts cache ids and `positions` in the options."""
 
     def __init__(self, options: dict[str, Any], replica: str | None, appends: bool) -> None:
         for name in "positions", "q_lens", "kv_lens":
-            if isinstance(options.get(name), str):  # the server would read it as JSON, and we would not
+            if isinstance(options.get(name), str):  # the server would parse it as JSON, but `advance` cannot
                 raise InvalidRequest(f"{name} is text, but must be a list of integers")
         self._options, self._caches = options, _listed(options["caches"])
         self._layer = layer = plain(options.get("layer", 0))
@@ -76,7 +76,7 @@ class Appending(Claim):
         return self
 
     def advance(self, k: tuple[int, ...] | None) -> None:
-        """Call it with k's shape once the server has taken the step, and so has found the options right."""
+        """Advances the lengths, given k's shape. Call it only after the server has accepted the request."""
         if k is None:
             return
         options = self._options
@@ -88,11 +88,16 @@ class Appending(Claim):
             cache._lengths[self._layer] = int(position) + int(count)
 
 
-def _listed(caches: Any) -> list[Tracked]:
+def layout_name(layout: Any) -> str | None:
+    """Normalises `layout` as the server does: surrounding spaces are dropped, and "null" means absent."""
+    return layout.strip() if isinstance(layout, str) and layout.strip() != "null" else None
+
+
+def _listed(caches: Any) -> list[TrackedCache]:
     if not isinstance(caches, list | tuple):
         raise InvalidRequest(f"caches is a {type(caches).__name__}, but must be a list of caches")
     for cache in caches:
-        if not isinstance(cache, Tracked):
+        if not isinstance(cache, TrackedCache):
             raise InvalidRequest(
                 f"caches holds a {type(cache).__name__}, but must hold caches: client.cache(id) gives one"
             )

@@ -1,4 +1,4 @@
-"""PyTorch's `scaled_dot_product_attention`, put in the service's terms."""
+"""Translates the arguments of PyTorch's `scaled_dot_product_attention` into an attnd request."""
 
 import math
 import sys
@@ -43,7 +43,7 @@ def translate(
             f"query, key and value have shapes {shapes}, "
             f"but all axes before the last two must broadcast{advice}"
         ) from None
-    # Heads that only repeat are grouped, not copied.
+    # Broadcast KV heads are sent as grouped-query attention, not copied for each query head.
     kv_heads = math.lcm(k.shape[-3], v.shape[-3])
     if heads and (not kv_heads or heads % kv_heads):
         raise InvalidRequest(
@@ -53,7 +53,7 @@ def translate(
     scores = (*batch, heads, q.shape[-2], k.shape[-2])
     options = _mask(attn_mask, is_causal, scores, rank)
     shape = (*scores[:-1], v.shape[-1])[-rank:]
-    if not heads:  # the service takes an empty batch, but not an empty set of heads
+    if not heads:  # the service accepts an empty batch, but not zero heads
         q, k, v = (np.empty((0, 1, *array.shape[-2:]), array.dtype) for array in (q, k, v))
         return Translated(q, k, v, {}, shape)
     return Translated(
@@ -65,7 +65,7 @@ def _mask(attn_mask: Tensor, is_causal: bool, scores: Shape, rank: int) -> dict[
     options: dict[str, Any] = {"mask": "t"} if is_causal else {}
     if attn_mask is None:
         return options
-    if type(attn_mask).__name__ == "CausalBias":  # of torch.nn.attention.bias: a tensor with no values
+    if type(attn_mask).__name__ == "CausalBias":  # from torch.nn.attention.bias: a tensor with no values
         sizes = attn_mask.seq_len_q, attn_mask.seq_len_kv
         if is_causal or sizes != scores[-2:]:
             raise InvalidRequest(
@@ -106,7 +106,7 @@ def _with_rank(array: Array, rank: int) -> Array:
 
 
 def _fold(array: Array, batch: Shape, heads: int) -> Array:
-    """With one axis for the batch, and with its heads repeated up to that many."""
+    """Flattens the batch axes into one, and repeats the heads until there are `heads` of them."""
     if array.shape[-3] != heads:
         array = array.repeat(heads // array.shape[-3], axis=-3)
     if array.shape[:-3] != batch:

@@ -4,14 +4,15 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import orjson
 
-from attnd.client.answer import Answer
 from attnd.client.connection import Part
 from attnd.client.errors import InvalidRequest
+from attnd.client.response import HttpResponse
 from attnd.errors import ServiceError
 from attnd.wire import safetensors
 from attnd.wire.safetensors import PREFIX_BYTES
@@ -26,17 +27,17 @@ _BFLOAT16 = DTYPES["bfloat16"]
 
 @dataclass(frozen=True, eq=False)
 class Resident:
-    """Stands in for a tensor that the server keeps. It holds a copy, to send again if the server has not."""
+    """A handle to a tensor that the server keeps. It holds a copy, to resend if the server lost it."""
 
     id: str
     shape: Shape
     dtype: str
     array: Array = field(repr=False)
-    device: Device = field(repr=False)  # whence it came
+    device: Device = field(repr=False)  # of the uploaded tensor
 
 
 def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    torch = sys.modules.get("torch")  # if torch was never imported, no value can be a torch tensor
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -49,7 +50,7 @@ def dtype_of(array: Array) -> str:
 
 
 def as_array(name: str, value: Tensor, lists: str | None = "float32") -> Array:
-    """On the host, with any strides. `lists` is the dtype of nested lists, or None for NumPy's choice."""
+    """A host array, with any strides. `lists` is the dtype for nested lists; None lets NumPy infer it."""
     if type(value) is not np.ndarray:
         value = _from_torch(name, value) if is_torch(value) else _from_other(name, value, lists)
     if value.dtype not in _NAMES:
@@ -59,8 +60,13 @@ def as_array(name: str, value: Tensor, lists: str | None = "float32") -> Array:
     return value  # type: ignore[no-any-return]
 
 
+def plain(value: Any) -> Any:
+    """Converts a NumPy or torch scalar or vector to Python numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def unbroadcast(value: Tensor) -> Tensor:
-    """With size 1 on the axes that only repeat."""
+    """Undoes `expand`: each axis of stride 0 gets size 1, so that repeats are not sent."""
     strides = value.stride() if is_torch(value) else value.strides
     if 0 not in strides:
         return value
@@ -85,12 +91,12 @@ def encode(arrays: Mapping[str, Array], metadata: dict[str, str]) -> list[Part]:
 
 @lru_cache(256)  # a decode loop repeats its shapes
 def _described(*tensors: tuple[str, Shape, Any]) -> tuple[bytes, list[tuple[str, Any]]]:
-    """The header's members for the tensors; and those that have bytes, in the file's order."""
+    """The header's JSON members for these tensors, and the non-empty tensors in the file's order."""
     header, entries = safetensors.write_header(
         {name: (shape, _NAMES[dtype]) for name, shape, dtype in tensors}
     )
     members = b"," + header[PREFIX_BYTES:].rstrip()[1:-1] if entries else b""
-    # As integers, since NumPy would copy bfloat16 a number at a time, and has no buffer for it.
+    # Sent as integers: NumPy copies bfloat16 one element at a time, and exposes no buffer for it.
     return members, [
         (name, np.dtype(f"u{DTYPES[entry.dtype].itemsize}"))
         for name, entry in entries.items()
@@ -98,14 +104,14 @@ def _described(*tensors: tuple[str, Shape, Any]) -> tuple[bytes, list[tuple[str,
     ]
 
 
-def decode(answer: Answer, *names: str) -> list[Array]:
-    """Views of the answer's body."""
-    body = answer.body
+def decode(response: HttpResponse, *names: str) -> list[Array]:
+    """The named tensors of a safetensors response, as views of its body."""
+    body = response.body
     try:
         data = safetensors.data_offset(body)
         places = _places(bytes(body[PREFIX_BYTES:data]), len(body) - data, names)
     except (ServiceError, KeyError, ValueError):
-        raise answer.foreign(f"a safetensors file with {' and '.join(names)}") from None
+        raise response.unexpected(f"a safetensors file with {' and '.join(names)}") from None
     return [np.ndarray(shape, dtype, body, data + start) for shape, dtype, start in places]
 
 
@@ -121,12 +127,19 @@ def _places(header: bytes, size: int, names: tuple[str, ...]) -> list[tuple[Shap
 def deliver(array: Array, device: Device) -> Tensor:
     if device is None:
         return array
-    torch = sys.modules["torch"]
+    return to_torch(array) if device.type == "cpu" else to_torch(array).to(device)
+
+
+def to_torch(array: Array) -> Tensor:
+    """With no copy. bfloat16 goes as int16, since neither library knows the other's."""
+    torch = sys.modules.get("torch") or import_module("torch")
     if array.dtype == _BFLOAT16:
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return as_array("tensor", tensor)
 
 
 def _from_torch(name: str, tensor: Tensor) -> Array:
@@ -161,7 +174,7 @@ def _from_other(name: str, value: Tensor, lists: str | None) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise InvalidRequest(f"{name} is ragged, but its lists must have one length at each depth") from None
-    except (TypeError, RuntimeError) as error:  # torch's, for tensors inside a list
+    except (TypeError, RuntimeError) as error:  # raised by torch, for tensors inside a list
         raise InvalidRequest(f"{name} must be one tensor, or lists of numbers: {error}") from None
     if not (is_list and lists and array.dtype.kind in "iuf"):
         return array

@@ -1,4 +1,4 @@
-"""Kept-alive connections to one URL, and retries."""
+"""A pool of keep-alive connections to one URL, and the retry policy."""
 
 import os
 import random
@@ -13,41 +13,35 @@ from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 from attnd import __version__
-from attnd.client.answer import Answer
 from attnd.client.connection import Address, Connection, Part
 from attnd.client.errors import AttndError, ConnectionFailed, InvalidRequest, Overloaded, Unavailable
+from attnd.client.io_drivers import Blocking, IoCall, Sleep
+from attnd.client.response import HttpResponse
 from attnd.client.streams import Sink, Source
-from attnd.client.waits import Blocking, Sleep, Steps
 
-IDLE_SECONDS = 30.0  # less than the server, proxies and address translators keep a connection
+IDLE_SECONDS = 30.0  # below the idle timeouts of the server, proxies and NAT gateways
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.1, 5.0
-MAX_RETRY_AFTER_SECONDS = 60.0  # past it, the caller is told at once
+MAX_RETRY_AFTER_SECONDS = 60.0  # a longer Retry-After raises at once
 
 _NAME, _VALUE = re.compile(r"[A-Za-z0-9_.-]+"), re.compile(r"[\t -~]*")
-_OWN_HEADERS = (
-    "content-length",
-    "transfer-encoding",
-    "content-type",
-    "accept",
-    "x-attnd-replica",
-    "x-request-id",
-)
-_jitter = random.SystemRandom()  # the caller's seeded numbers are left alone
+_BODY_HEADERS = "content-length", "transfer-encoding", "content-type"
+_OWN_HEADERS = *_BODY_HEADERS, "accept", "x-attnd-replica", "x-request-id"
+_jitter = random.SystemRandom()  # its own generator, so that a user's seeded `random` is not disturbed
 
 
-class Request(NamedTuple):
-    """Any of them may be sent twice."""
+class HttpRequest(NamedTuple):
+    """Every request must be idempotent, since the transport may send it twice."""
 
     method: str
     path: str
     body: Sequence[Part] | Source = ()
     replica: str | None = None
-    headers: str = ""  # whole lines
+    headers: str = ""  # complete lines, each ending in CRLF
     sink: Sink | None = None
 
 
 class Transport:
-    """It takes no lock, so threads, finalizers and forked processes may all use it."""
+    """Lock-free, so that threads, finalizers and forked processes may all use it."""
 
     def __init__(
         self,
@@ -65,39 +59,39 @@ class Transport:
                 raise InvalidRequest(f"headers has {name}, but the client sets that itself: drop it")
             lines[name.lower()] = value
         self._headers = "".join(_line(name, value) for name, value in lines.items())
-        self._idle: deque[Connection] = deque()  # the latest last
+        self._idle: deque[Connection] = deque()  # most recently used last
         weakref.finalize(self, _close_all, self._idle)
         _transports.add(self)
 
     def close(self) -> None:
         _close_all(self._idle)
 
-    def call(self, request: Request, retries: int | None = None) -> Steps[Answer]:
-        """Raises the exception of an answer that is not a success."""
+    def call(self, request: HttpRequest, retries: int | None = None) -> IoCall[HttpResponse]:
+        """Sends a request, with retries and backoff. An error response is raised as its exception."""
         retries = self._retries if retries is None else retries
         request_id, tries = os.urandom(8).hex(), 0
         while True:
             try:
-                answer = yield from self._attempt(request, request_id)
-                if answer.status < 300:
-                    return answer
-                raise answer.error()
+                response = yield from self._attempt(request, request_id)
+                if response.status < 300:
+                    return response
+                raise response.error()
             except AttndError as error:
                 error.request_id = error.request_id or request_id
-                if tries >= retries or not _may_pass(error) or not _rewind(request):
+                if tries >= retries or not _is_retryable(error) or not _rewind(request):
                     raise
                 backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(tries, 16), MAX_BACKOFF_SECONDS)
                 seconds = (error.retry_after or 0) + backoff * _jitter.uniform(0.5, 1)
             tries += 1
             yield Sleep(seconds)
 
-    def _attempt(self, request: Request, request_id: str) -> Steps[Answer]:
-        if kept := self._take():
+    def _attempt(self, request: HttpRequest, request_id: str) -> IoCall[HttpResponse]:
+        if kept := self._take_idle():
             try:
                 return (yield from self._exchange(kept, request, request_id))
             except ConnectionFailed:
-                # The server may have closed it just as the request left, which is nobody's failure.
-                if kept.answer.has_begun or not _rewind(request):
+                # The server may have closed the idle connection as we reused it. That uses up no retry.
+                if kept.response.has_begun or not _rewind(request):
                     raise
         connection = Connection(self._address, self._timeout)
         try:
@@ -107,17 +101,19 @@ class Transport:
             raise
         return (yield from self._exchange(connection, request, request_id))
 
-    def _take(self) -> Connection | None:
+    def _take_idle(self) -> Connection | None:
         while True:
             try:
                 connection = self._idle.pop()
             except IndexError:
                 return None
-            if time.monotonic() - connection.idle_since < IDLE_SECONDS and connection.is_quiet():
+            if time.monotonic() - connection.idle_since < IDLE_SECONDS and connection.is_reusable():
                 return connection
             connection.close()
 
-    def _exchange(self, connection: Connection, request: Request, request_id: str) -> Steps[Answer]:
+    def _exchange(
+        self, connection: Connection, request: HttpRequest, request_id: str
+    ) -> IoCall[HttpResponse]:
         method, path, body, replica, headers, sink = request
         try:
             if replica:
@@ -133,33 +129,33 @@ class Transport:
                 yield from _stream(connection, head, body)
             else:
                 yield from connection.send([head, *body])
-            answer = yield from connection.receive(sink.write if sink else None)
-        except BaseException:  # a cancelled task too. The server then drops what it has not begun.
+            response = yield from connection.receive(sink.write if sink else None)
+        except BaseException:  # also on cancellation: the server then drops the request if it has not begun
             connection.close()
             raise
-        if answer.keeps_alive:
+        if response.keeps_alive:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
         else:
             connection.close()
-        return answer
+        return response
 
 
-def _stream(connection: Connection, head: bytes, source: Source) -> Steps[None]:
-    parts, piece = [head], None
-    while (yield from connection.send(parts)) and piece != b"" and not connection.has_answered():
-        piece = yield Blocking(source.read)
-        parts = [b"%x\r\n" % len(piece), piece, b"\r\n"] if source.size is None else [piece]
+def _stream(connection: Connection, head: bytes, source: Source) -> IoCall[None]:
+    parts, chunk = [head], None
+    while (yield from connection.send(parts)) and chunk != b"" and not connection.has_responded():
+        chunk = yield Blocking(source.read)
+        parts = [b"%x\r\n" % len(chunk), chunk, b"\r\n"] if source.size is None else [chunk]
 
 
-def _may_pass(error: AttndError) -> bool:
+def _is_retryable(error: AttndError) -> bool:
     if isinstance(error.__cause__, ssl.SSLCertVerificationError):
         return False
     is_soon = (error.retry_after or 0) <= MAX_RETRY_AFTER_SECONDS
     return is_soon and isinstance(error, ConnectionFailed | Overloaded | Unavailable)
 
 
-def _rewind(request: Request) -> bool:
+def _rewind(request: HttpRequest) -> bool:
     return all(end.rewind() for end in (request.body, request.sink) if isinstance(end, Source | Sink))
 
 
@@ -175,7 +171,7 @@ def _line(name: str, value: str) -> str:
 
 
 def _split(url: str, tls: ssl.SSLContext | None) -> tuple[Address, str, str]:
-    """The address, the Host header, and what precedes every path."""
+    """Parses a URL into the address, the Host header and the path prefix."""
     try:
         parts = urlsplit(url)
         port, host = parts.port, parts.netloc.encode("idna").decode()
@@ -191,11 +187,8 @@ def _split(url: str, tls: ssl.SSLContext | None) -> tuple[Address, str, str]:
         tls = tls or ssl.create_default_context()
     elif tls:
         raise InvalidRequest(f"ssl_context came, but url is {url!r}: use https")
-    return (
-        Address(parts.hostname, port or (443 if tls else 80), tls),
-        host,
-        quote(parts.path.rstrip("/"), "/%"),
-    )
+    address = Address(parts.hostname, port or (443 if tls else 80), tls)
+    return address, host, quote(parts.path.rstrip("/"), "/%")
 
 
 def _close_all(idle: deque[Connection]) -> None:
@@ -206,11 +199,11 @@ def _close_all(idle: deque[Connection]) -> None:
             return
 
 
-def _leave_to_parent() -> None:
-    """Closing a copy of a socket sends nothing."""
+def _close_after_fork() -> None:
+    """A forked child drops the parent's connections. Closing its copy of a socket sends nothing."""
     for transport in _transports:
         transport.close()
 
 
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_close_after_fork)

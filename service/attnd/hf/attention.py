@@ -1,4 +1,4 @@
-"""The attention function, and its registration."""
+"""The attention function that Transformers calls for each layer, and its registration."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,15 +12,15 @@ from transformers.utils import output_capturing
 import attnd_kernels
 from attnd.client import Client, InvalidRequest
 from attnd.hf import packing
+from attnd.hf.cache_layer import RemoteTensor
 from attnd.hf.fitting import fit, fit_documents
-from attnd.hf.masks import Pattern, make_mask, read_mask
+from attnd.hf.masks import MaskPattern, make_mask, read_mask
 from attnd.hf.packing import Attend, Result
-from attnd.hf.rules import Rule
-from attnd.hf.stored import Stored
+from attnd.hf.rules import MaskRule
 
 NAME = "attnd"
 
-# What some models ask of their attention function, and the service has no term for.
+# Arguments that some models pass to their attention function, and that attnd cannot compute.
 _UNSUPPORTED = {
     "indices": "keys chosen for each row",
     "block_indices": "blocks of keys chosen for each row",
@@ -28,7 +28,7 @@ _UNSUPPORTED = {
     "head_mask": "a weight for each head",
 }
 
-clients: dict[str, Client | None] = {}  # by the name of the implementation
+clients: dict[str, Client | None] = {}  # keyed by `attn_implementation`
 
 
 def register(client: Client | None = None, *, name: str = NAME) -> None:
@@ -68,16 +68,16 @@ def forward(
             )
     compute = partial(_compute, attend, module, query, key, value, attention_mask, scaling, kwargs)
     inputs = query, key, value, attention_mask, kwargs.get("position_bias"), kwargs.get("s_aux")
-    needing = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    if not (needing and torch.is_grad_enabled()):
+    with_grad = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    if not (with_grad and torch.is_grad_enabled()):
         return compute()
     if module.training:
         raise _no_gradients()
-    return _Inference.apply(compute, *needing)  # type: ignore[no-any-return, no-untyped-call]
+    return _Inference.apply(compute, *with_grad)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Inference(torch.autograd.Function):
-    """A model in `eval()` runs without `torch.no_grad()`, but no gradient is left silently wrong."""
+    """Lets a model in `eval()` run without `torch.no_grad()`. A backward pass raises, not gives zeros."""
 
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Result], *_: torch.Tensor) -> Result:
@@ -127,28 +127,28 @@ def _compute(
     dtype = q.dtype
     if torch.is_autocast_enabled(q.device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(q.device.type)
-    with torch.autocast(q.device.type, enabled=False):  # which would also narrow the CPU back end's sums
+    with torch.autocast(q.device.type, enabled=False):  # autocast would also narrow the CPU back end's sums
         q = q.to(dtype).expand(batch, -1, -1, -1)
-        if isinstance(k, Stored) or isinstance(v, Stored):
-            return Stored.layer_of(k, v).attend(q, pattern, options)
+        if isinstance(k, RemoteTensor) or isinstance(v, RemoteTensor):
+            return RemoteTensor.layer_of(k, v).attend(q, pattern, options)
         k, v = (part.to(dtype).expand(batch, -1, -1, -1) for part in (k, v))
         if bias is None and "return_probs" not in options and (documents := fit_documents(pattern, sq, sk)):
             return packing.call_documents(attend, (q, k, v), *documents, options)
         return packing.call(attend, q, (k, v), fit(pattern, batch, sq, sk), options)
 
 
-def _implied(module: torch.nn.Module, sq: int, sk: int, kwargs: dict[str, Any]) -> Pattern:
-    """With no mask, as for Transformers' other fused implementations."""
+def _implied(module: torch.nn.Module, sq: int, sk: int, kwargs: dict[str, Any]) -> MaskPattern:
+    """The pattern when the model passes no mask: from `is_causal` and `sliding_window`, as for flash."""
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", False)
     if not is_causal:
-        return Pattern(Rule(), 0, None, None)
+        return MaskPattern(MaskRule(), 0, None, None)
     width = kwargs.get("sliding_window")
-    return Pattern(Rule(width - 1 if width else None, 0), sk - sq, None, None)
+    return MaskPattern(MaskRule(width - 1 if width else None, 0), sk - sq, None, None)
 
 
 def _wants_probs(kwargs: dict[str, Any]) -> bool:
-    """Many models do not pass `output_attentions` down, and collect what their layers return."""
+    """Many models do not pass `output_attentions` to their layers, and collect the outputs with hooks."""
     collector = getattr(output_capturing, "_active_collector", None)
     collected = (collector.get() if collector else None) or ()
     return bool(kwargs.get("output_attentions")) or any(name.endswith("attentions") for name in collected)

@@ -1,4 +1,4 @@
-"""Transformers' caches, with the keys and values on the server."""
+"""Implementations of Transformers' `Cache` that keep the keys and values on the server."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -11,17 +11,17 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
 from attnd.hf import attention
-from attnd.hf.sequences import Sequences
-from attnd.hf.stored import Layer
+from attnd.hf.cache_layer import CacheLayer
+from attnd.hf.sequences import SequenceCaches
 
-_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # that hold only keys and values
+_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # hold nothing but K and V
 
 
-class _Freed:
+class _Closing:
     def reset(self) -> None: ...
 
     def close(self) -> None:
-        """Frees the server's memory, as collecting this object would. It is then empty."""
+        """Frees the server's memory now, not at garbage collection. The cache is then empty."""
         self.reset()
 
     def __enter__(self) -> Self:
@@ -31,10 +31,10 @@ class _Freed:
         self.close()
 
 
-class ServerCache(Cache, _Freed):
+class ServerCache(Cache, _Closing):
     """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one."""
 
-    layers: list[Layer]  # type: ignore[assignment]
+    layers: list[CacheLayer]  # type: ignore[assignment]
 
     def __init__(
         self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
@@ -44,21 +44,21 @@ class ServerCache(Cache, _Freed):
         self._begin(_sequences(config, client, ttl_seconds))
 
     @classmethod
-    def _over(cls, sequences: Sequences) -> Self:
+    def _wrap(cls, sequences: SequenceCaches) -> Self:
         cache = cls.__new__(cls)
         cache._begin(sequences)
         return cache
 
-    def _begin(self, sequences: Sequences) -> None:
+    def _begin(self, sequences: SequenceCaches) -> None:
         self._sequences = sequences
-        super().__init__(layers=[Layer(sequences, index) for index in range(sequences.layers)])
+        super().__init__(layers=[CacheLayer(sequences, index) for index in range(sequences.layers)])
 
     def __repr__(self) -> str:
         return f"<ServerCache at {self._sequences.client.url}: {self.get_seq_length()} tokens>"
 
     @property
     def caches(self) -> list[ClientCache]:
-        """The client's caches, one for each sequence; and for each shape, where the layers differ."""
+        """The client's cache handles: one for each sequence, and for each KV shape if layers differ."""
         return [cache for caches in self._sequences.by_shape.values() for cache in caches]
 
     def reset(self) -> None:
@@ -70,7 +70,7 @@ class ServerCache(Cache, _Freed):
         """A negative number takes that many tokens off the end. A positive one is the length to keep."""
         if not (count := int(tokens_to_remove)):
             return
-        longest = self._settled()
+        longest = self._stored_mask()
         length = count if count > 0 else max(longest.shape[1] + count, 0)
         self._sequences.truncate(longest[:, :length].sum(1).tolist())
         for layer in self.layers:
@@ -80,49 +80,49 @@ class ServerCache(Cache, _Freed):
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor | Sequence[int]) -> None:
-        """A sequence that is named twice is forked, and one that is not named is deleted."""
-        if batch := len(self._settled()):
-            self._choose(self, torch.arange(batch)[torch.as_tensor(indices).cpu()].tolist())
+        """An index that is repeated forks its sequence, and one that is left out deletes it."""
+        if batch := len(self._stored_mask()):
+            self._select(self, torch.arange(batch)[torch.as_tensor(indices).cpu()].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._choose(self, np.arange(len(self._settled())).repeat(repeats).tolist())
+        self._select(self, np.arange(len(self._stored_mask())).repeat(repeats).tolist())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A fork, which shares the server's memory until either goes on."""
+        """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        twin = self._over(Sequences(own.client, own.layers, own.ttl_seconds))
-        twin._choose(self, list(range(len(self._settled()))))
-        return twin
+        fork = self._wrap(SequenceCaches(own.client, own.layers, own.ttl_seconds))
+        fork._select(self, list(range(len(self._stored_mask()))))
+        return fork
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise InvalidRequest("a ServerCache cannot be pickled: use copy.deepcopy, or export its caches")
 
-    def _choose(self, source: "ServerCache", indices: list[int]) -> None:
-        self._sequences.choose(source._sequences, indices)
+    def _select(self, source: "ServerCache", indices: list[int]) -> None:
+        self._sequences.select(source._sequences, indices)
         for layer, origin in zip(self.layers, source.layers, strict=True):
             if origin.is_initialized:
                 layer.stored, layer.empty, layer.is_initialized = origin.stored[indices], origin.empty, True
 
-    def _settled(self) -> Any:
-        """`stored` of the longest layer."""
+    def _stored_mask(self) -> Any:
+        """Raises if a forward pass failed midway. Returns the longest layer's `stored` mask."""
         for layer in self.layers:
-            layer.require_settled()
+            layer.require_no_pending()
         return max((layer.stored for layer in self.layers), key=lambda stored: stored.shape[::-1])
 
 
-class EncoderDecoderServerCache(EncoderDecoderCache, _Freed):
-    """As `ServerCache`. The encoder's keys and values are sent once, and then stay on the server too."""
+class EncoderDecoderServerCache(EncoderDecoderCache, _Closing):
+    """Like `ServerCache`. The cross-attention keys and values are sent once, and stay there too."""
 
     def __init__(
         self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
     ) -> None:
-        super().__init__(*(ServerCache._over(_sequences(config, client, ttl_seconds)) for _ in range(2)))
+        super().__init__(*(ServerCache._wrap(_sequences(config, client, ttl_seconds)) for _ in range(2)))
 
     def check_dynamic_cache(self, method: str) -> None:
-        """Both halves can do all that a DynamicCache can."""
+        """Allows crop and batch selection, which the base class limits to a DynamicCache."""
 
 
-def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None) -> Sequences:
+def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None) -> SequenceCaches:
     if not isinstance(config, PreTrainedConfig):
         raise InvalidRequest(
             f"config is a {type(config).__name__}, but must be the model's: pass model.config"
@@ -140,5 +140,5 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
             f"the model's cache has a {min(other)}, but the server holds only keys and values: "
             "use a DynamicCache"
         )
-    # For T5, Transformers counts the encoder's layers.
-    return Sequences(client, getattr(config, "num_decoder_layers", None) or len(kinds), ttl_seconds)
+    # T5's config counts the encoder's layers as `num_hidden_layers`.
+    return SequenceCaches(client, getattr(config, "num_decoder_layers", None) or len(kinds), ttl_seconds)

@@ -1,6 +1,6 @@
-"""Puts a pattern in the service's terms: a structured mask over the keys that are not padding.
+"""Converts a `MaskPattern` to attnd's options: a structured mask over the keys that are not padding.
 
-Every row is kept, padding too, since `generate` reads the last row of a right-padded prompt.
+Padding rows of q are kept, since `generate` reads the last row of a right-padded prompt.
 """
 
 from typing import Any, NamedTuple
@@ -8,37 +8,37 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnd.hf.masks import Pattern
-from attnd.hf.rules import Rule
+from attnd.hf.masks import MaskPattern
+from attnd.hf.rules import MaskRule
 from attnd.wire.tensors import Array
 
 
-class Fit(NamedTuple):
-    keys: Array | None  # [b, sk]: those that the server gets or has. None is all.
+class FittedMask(NamedTuple):
+    keys: Array | None  # bool [b, sk]: the keys to send, or that the server's cache has. None is all.
     mask: str | dict[str, Any] | None
-    mask_values: torch.Tensor | None = None  # over all the keys
+    mask_values: torch.Tensor | None = None  # the fallback when no structured mask fits; covers all sk keys
 
 
-def fit(pattern: Pattern, batch: int, sq: int, sk: int, stored: Array | None = None) -> Fit:
-    """`stored` marks the keys of a server's cache, which cannot be left out."""
+def fit(pattern: MaskPattern, batch: int, sq: int, sk: int, stored: Array | None = None) -> FittedMask:
+    """`stored`, bool [b, sk], marks the keys in a server's cache, all of which take part in the call."""
     rule, shift = pattern.rule, pattern.shift
     seen = np.ones((batch, sk), bool) if pattern.keys is None else pattern.keys
     if rule and rule.documents is None:
         keys = _reached(rule, shift, sq, seen) if stored is None else stored
         if stored is None or np.array_equal(stored, seen):
             if rule.is_full:
-                return Fit(_unless_all(keys), None)
+                return FittedMask(_unless_all(keys), None)
             if mask := _structured(rule, shift, sq, keys):
-                return Fit(_unless_all(keys), mask)
+                return FittedMask(_unless_all(keys), mask)
         if rule.chunk is None and (stored is None or stored.all()):
             mask = None if rule.is_full else _band(rule, np.array([shift]), sq, np.array([sk]))
-            return Fit(None, mask, torch.tensor(seen)[:, None, None])
+            return FittedMask(None, mask, torch.tensor(seen)[:, None, None])
     visible = pattern.visible() if pattern.visible else _evaluated(pattern, sq, seen)
-    return Fit(None if stored is None else _unless_all(stored), None, visible)
+    return FittedMask(None if stored is None else _unless_all(stored), None, visible)
 
 
-def fit_documents(pattern: Pattern, sq: int, sk: int) -> tuple[str | None, list[int]] | None:
-    """The mask of each document, and their lengths through the whole batch; if that says all."""
+def fit_documents(pattern: MaskPattern, sq: int, sk: int) -> tuple[str | None, list[int]] | None:
+    """For packed sequences: the mask within a document, and all documents' lengths. None if it is not so."""
     rule = pattern.rule
     if not rule or rule.documents is None or rule.chunk or pattern.keys is not None or pattern.shift:
         return None
@@ -49,27 +49,27 @@ def fit_documents(pattern: Pattern, sq: int, sk: int) -> tuple[str | None, list[
     return None if rule.left is rule.right is None else _window("b", rule), lengths
 
 
-def _reached(rule: Rule, shift: int, sq: int, seen: Array) -> Array:
-    """Without the keys after the last row's reach, as in a static cache; or before the first row's chunk."""
+def _reached(rule: MaskRule, shift: int, sq: int, seen: Array) -> Array:
+    """Drops the keys that no row can reach: a static cache's unused tail, or those of earlier chunks."""
     places = np.arange(seen.shape[1])
     if rule.right is not None and shift + sq + rule.right < len(places):
         seen = seen & (places < shift + sq + rule.right)
     return seen & (places >= _chunk_starts(rule, shift)[:, None]) if rule.chunk else seen
 
 
-def _chunk_starts(rule: Rule, shift: int) -> Array:
-    """Of the first row that is not padding."""
+def _chunk_starts(rule: MaskRule, shift: int) -> Array:
+    """For each sequence, where the chunk of its first non-padding row begins."""
     assert rule.chunk and rule.origins is not None
     return rule.origins + np.maximum(shift - rule.origins, 0) // rule.chunk * rule.chunk  # type: ignore[no-any-return]
 
 
-def _structured(rule: Rule, shift: int, sq: int, keys: Array) -> str | dict[str, Any] | None:
+def _structured(rule: MaskRule, shift: int, sq: int, keys: Array) -> str | dict[str, Any] | None:
     batch, sk = keys.shape
     if rule.chunk is None and keys.all():
         return _band(rule, np.array([shift]), sq, np.array([sk]))
     if not sk or (rule.chunk and (rule.left, rule.right) != (None, 0)):
         return None
-    # From `edge` on, what a row sees depends on a key's place. So padding there may only lead or trail.
+    # From `edge` on, visibility depends on a key's position, so padding there must lead or trail.
     edge = _chunk_starts(rule, shift) if rule.chunk else np.full(batch, max(shift - (rule.left or 0), 0))
     near = keys & (np.arange(sk) >= edge[:, None])
     counts, near_counts = keys.sum(1), near.sum(1)
@@ -78,7 +78,7 @@ def _structured(rule: Rule, shift: int, sq: int, keys: Array) -> str | dict[str,
     earlier = counts - near_counts
     if (stop - first != near_counts).any() or ((first > edge) & (earlier > 0)).any():
         return None
-    shifts = shift - first + earlier  # the first row's position once the padding is out
+    shifts = shift - first + earlier  # the first row's position once the padding is removed
     if not rule.chunk:
         return _band(rule, shifts, sq, counts)
     if ((earlier + edge - first) % rule.chunk).any() or not (align := _alignment(shifts, sq, counts)):
@@ -86,7 +86,7 @@ def _structured(rule: Rule, shift: int, sq: int, keys: Array) -> str | dict[str,
     return {"type": "chunked", "size": rule.chunk, "align": "top_left" if align == "t" else "bottom_right"}
 
 
-def _band(rule: Rule, shifts: Array, sq: int, counts: Array) -> str | None:
+def _band(rule: MaskRule, shifts: Array, sq: int, counts: Array) -> str | None:
     if align := _alignment(shifts, sq, counts):
         return _window(align, rule)
     if (shifts != (shift := int(shifts[0]))).any():
@@ -100,13 +100,13 @@ def _alignment(shifts: Array, sq: int, counts: Array) -> str | None:
     return "b" if (shifts == counts - sq).all() else None if shifts.any() else "t"
 
 
-def _window(align: str, rule: Rule) -> str:
+def _window(align: str, rule: MaskRule) -> str:
     left, right = (-1 if side is None else side for side in (rule.left, rule.right))
     return align if (left, right) == (-1, 0) else f"{align}:{left},{right}"
 
 
-def _evaluated(pattern: Pattern, sq: int, seen: Array) -> torch.Tensor:
-    """For a band that came with no mask."""
+def _evaluated(pattern: MaskPattern, sq: int, seen: Array) -> torch.Tensor:
+    """Builds the boolean mask of a band rule, for a model that passed no mask tensor."""
     assert pattern.rule
     left, right = pattern.rule[:2]
     distance = np.arange(seen.shape[1]) - np.arange(pattern.shift, pattern.shift + sq)[:, None]

@@ -1,4 +1,4 @@
-"""The mask function. It builds no [sq, sk] tensor unless the model computes with one."""
+"""The mask function that Transformers calls. It builds no [sq, sk] tensor unless the model needs one."""
 
 import sys
 import warnings
@@ -13,30 +13,30 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from attnd.hf import rules
-from attnd.hf.rules import Rule
+from attnd.hf.rules import MaskRule
 from attnd.wire.tensors import Array
 
 
 @dataclass(frozen=True)
-class Pattern:
+class MaskPattern:
     """Which keys each row sees. Positions count from the first key."""
 
-    rule: Rule | None  # None if only `visible` can tell
+    rule: MaskRule | None  # None if the mask has no known structure: then use `visible`
     shift: int  # the first row's position
     keys: Array | None  # [b, sk]: false for those that no row sees
     visible: Callable[[], torch.Tensor] | None  # bool, broadcasts to [b, h, sq, sk]
-    is_padding: bool = True  # whether no later row will see those keys either
+    is_padding: bool = True  # whether the hidden keys are padding, which no later step will see either
 
 
 class LazyMask(torch.Tensor):
-    """To a model it is eager attention's mask, which is added to the scores. It is built on first use."""
+    """To a model, eager attention's additive mask. Its values are built only if an operator reads them."""
 
-    pattern: Pattern
+    pattern: MaskPattern
     values: torch.Tensor | None  # type: ignore[assignment]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
+    def __new__(cls, pattern: MaskPattern, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
         mask: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.pattern, mask.values = pattern, None
         return mask
@@ -76,14 +76,14 @@ def make_mask(
     **_: Any,
 ) -> LazyMask | None:
     _warn_if_unused(config)
-    q_offset, kv_offset = int(q_offset), int(kv_offset)  # a static cache's are tensors, which it changes
+    q_offset, kv_offset = int(q_offset), int(kv_offset)  # a static cache passes tensors that it later mutates
     rule, keys = rules.read(mask_function), None
     if rule and rule.origins is not None:
         rule = rule._replace(origins=rule.origins - kv_offset)
     if attention_mask is not None and attention_mask.ndim == 2:
-        came = attention_mask[:, kv_offset : kv_offset + kv_length].cpu().numpy()
+        given = attention_mask[:, kv_offset : kv_offset + kv_length].cpu().numpy()
         keys = np.zeros((batch_size, kv_length), bool)
-        keys[:, : came.shape[1]] = came
+        keys[:, : given.shape[1]] = given
     elif attention_mask is not None:
         rule = None
     if allow_is_bidirectional_skip and rule and rule.is_full and (keys is None or keys.all()):
@@ -105,21 +105,21 @@ def make_mask(
         )
         return values
 
-    pattern = Pattern(rule, q_offset - kv_offset, keys, visible)
+    pattern = MaskPattern(rule, q_offset - kv_offset, keys, visible)
     dtype = dtype if dtype.is_floating_point else torch.float32
     return LazyMask(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
 
 
 def _warn_if_unused(config: object) -> None:
-    """Transformers accepts any implementation for a model that has only its own attention."""
+    """Transformers accepts any `attn_implementation` even for a model that never calls one."""
     name = type(config).__module__.replace(".configuration_", ".modeling_")
     module = sys.modules.get(name) if name.startswith("transformers.models.") else None
     if module and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
         warnings.warn(f"{name} computes attention by itself, so attnd is not used", stacklevel=1)
 
 
-def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[Pattern, torch.Tensor | None]:
-    """What any mask hides; and what it adds to the scores, if it does more than hide."""
+def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[MaskPattern, torch.Tensor | None]:
+    """Splits any mask tensor into a pattern and, if it holds more than 0 and -inf, an additive bias."""
     if isinstance(mask, LazyMask):
         if mask.values is None and mask.shape == (batch, 1, sq, sk):  # else the model may have changed it
             return mask.pattern, None
@@ -128,14 +128,14 @@ def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[Pattern
     if mask.is_floating_point():
         visible = mask == 0
         if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
-            return Pattern(Rule(), 0, None, None), mask
+            return MaskPattern(MaskRule(), 0, None, None), mask
     else:
         visible = mask.bool()
     if visible.shape[0] in (1, batch) and visible.shape[2:] in ((1, sk), (sq, sk)):
         keys = visible.any(2, keepdim=True).any(1, keepdim=True)
         causal = torch.ones(sq, sk, dtype=torch.bool, device=mask.device).tril_(sk - sq)
-        for rule, wanted in (Rule(), keys), (rules.CAUSAL, keys & causal):
+        for rule, wanted in (MaskRule(), keys), (rules.CAUSAL, keys & causal):
             if (visible == wanted).all():
                 seen = np.broadcast_to(keys[:, 0, 0].cpu().numpy(), (batch, sk))
-                return Pattern(rule, sk - sq, seen, lambda: visible, is_padding=False), None
-    return Pattern(None, sk - sq, None, lambda: visible), None
+                return MaskPattern(rule, sk - sq, seen, lambda: visible, is_padding=False), None
+    return MaskPattern(None, sk - sq, None, lambda: visible), None

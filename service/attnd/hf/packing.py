@@ -1,4 +1,4 @@
-"""One layer's attention as one call, with the padding taken out of its keys."""
+"""Makes one attnd call for one layer's attention, with the padding removed from its keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from attnd.client.tensors import unbroadcast
-from attnd.hf.fitting import Fit
+from attnd.hf.fitting import FittedMask
 from attnd.wire.tensors import Array
 
 Attend = Callable[..., Any]  # `Client.attention` or `attnd_kernels.attention`
@@ -15,13 +15,9 @@ Result = tuple[torch.Tensor, torch.Tensor | None]  # out [b, sq, h, d] and probs
 
 
 def call(
-    attend: Attend,
-    q: torch.Tensor,
-    kv: tuple[torch.Tensor, ...],
-    fit: Fit,
-    options: dict[str, Any],
+    attend: Attend, q: torch.Tensor, kv: tuple[torch.Tensor, ...], fit: FittedMask, options: dict[str, Any]
 ) -> Result:
-    """`q` is [b, h, sq, d]. `kv` is k and v for the last of `fit.keys`, or empty if a cache has them all."""
+    """`q` is [b, h, sq, d]. `kv` is the newest keys and values, or empty if a cache has them all."""
     batch, heads, sq, _ = q.shape
     options = options | {"mask": fit.mask, "mask_values": fit.mask_values}
     for name in "bias_values", "mask_values":
@@ -39,7 +35,7 @@ def call(
         layout, options["q_lens"] = "thd", [sq] * batch
         where = torch.tensor(sent, device=q.device)
         tensors = [q.transpose(1, 2).flatten(0, 1), *(part.transpose(1, 2)[where] for part in kv)]
-    elif (kv or (q,))[0].is_contiguous():  # the layout that copies the least
+    elif (kv or (q,))[0].is_contiguous():  # choose the layout that needs the fewest copies
         layout, tensors = "bhsd", [q, *kv]
     else:
         layout, tensors = "bshd", [part.transpose(1, 2) for part in (q, *kv)]
@@ -71,7 +67,7 @@ def _only_trails(keys: Array) -> bool:
 
 
 def _order(keys: Array, device: torch.device) -> torch.Tensor:
-    """[b, the most keys]: where each key that the server has stands among all. Padding's places fill up."""
+    """[b, most keys]: each sent key's index among all keys. Shorter rows are filled with padding's."""
     return torch.from_numpy(np.argsort(~keys, axis=1, kind="stable")[:, : keys.sum(1).max()]).to(device)
 
 

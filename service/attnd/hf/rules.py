@@ -1,4 +1,4 @@
-"""Reads what Transformers' mask functions mean from how they were put together, without calling them."""
+"""Recognises Transformers' mask functions from their closures, without evaluating them."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -10,48 +10,48 @@ from transformers import masking_utils
 from attnd.wire.tensors import Array
 
 
-class Rule(NamedTuple):
+class MaskRule(NamedTuple):
     """The row at position `p` sees key `j` if `p - left <= j <= p + right`. None is unbounded."""
 
     left: int | None = None
     right: int | None = None
-    chunk: int | None = None  # and if both lie in one run of this many positions
+    chunk: int | None = None  # if set, `p` and `j` must also lie in the same chunk of this size
     origins: Array | None = None  # [b]: where each sequence's first chunk begins
-    documents: Array | None = None  # [b, s]: and if both have the same number here
+    documents: Array | None = None  # [b, s] document ids: if set, `p` and `j` must have the same one
 
     @property
     def is_full(self) -> bool:
         return all(part is None for part in self)
 
 
-CAUSAL = Rule(right=0)
+CAUSAL = MaskRule(right=0)
 
 
-def read(function: Callable[..., Any]) -> Rule | None:
-    """None for a function of the model's own."""
+def read(function: Callable[..., Any]) -> MaskRule | None:
+    """The rule of a mask function, or None if it is not built from `masking_utils`' own parts."""
     match _origin(function):
         case "causal_mask_function", _:
             return CAUSAL
         case "bidirectional_mask_function", _:
-            return Rule()
+            return MaskRule()
         case "sliding_window_overlay", {"sliding_window": int(width)} if width > 0:
-            return Rule(left=width - 1)
+            return MaskRule(left=width - 1)
         case "sliding_window_bidirectional_overlay", {"sliding_window": int(reach)} if reach >= 0:
-            return Rule(reach, reach)
+            return MaskRule(reach, reach)
         case "chunked_overlay", {"chunk_size": int(size), "left_padding": origins} if size > 0:
-            return Rule(chunk=size, origins=origins.cpu().numpy())
+            return MaskRule(chunk=size, origins=origins.cpu().numpy())
         case "packed_sequence_mask_function", {"packed_sequence_mask": documents}:
-            return Rule(documents=documents.cpu().numpy())
+            return MaskRule(documents=documents.cpu().numpy())
         case "and_masks", {"mask_functions": functions}:
             return _all_of(functions)
     return None
 
 
-def _all_of(functions: tuple[Callable[..., Any], ...]) -> Rule | None:
+def _all_of(functions: tuple[Callable[..., Any], ...]) -> MaskRule | None:
     rules = [read(function) for function in functions]
     if len(rules) == 2 and rules[1] and rules[1].documents is not None and rules[0] is None:
         rules[0] = _within_documents(functions[0], rules[1].documents)
-    parts: list[Any] = [None] * len(Rule._fields)
+    parts: list[Any] = [None] * len(MaskRule._fields)
     for rule in rules:
         if rule is None:
             return None
@@ -60,11 +60,11 @@ def _all_of(functions: tuple[Callable[..., Any], ...]) -> Rule | None:
                 if parts[index] is not None:
                     return None
                 parts[index] = part
-    return Rule(*parts)
+    return MaskRule(*parts)
 
 
-def _within_documents(function: Any, documents: Array) -> Rule | None:
-    """Counting by `position_ids` changes no band, where they rise by one in each document."""
+def _within_documents(function: Any, documents: Array) -> MaskRule | None:
+    """Remapping by `position_ids` leaves a band unchanged if they rise by one within each document."""
     match _origin(function):
         case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
             rule = read(inner)
@@ -74,7 +74,7 @@ def _within_documents(function: Any, documents: Array) -> Rule | None:
 
 
 def _origin(function: object) -> tuple[str, dict[str, Any]] | None:
-    """The function of `masking_utils` that it is or that made it, and the arguments that it holds."""
+    """The name of the `masking_utils` function that is or made `function`, and its closure's values."""
     if not isinstance(function, FunctionType) or function.__globals__ is not vars(masking_utils):
         return None
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

@@ -1,4 +1,4 @@
-"""The server's caches behind one of Transformers': one for each sequence of the batch."""
+"""The server-side caches behind one Transformers cache: one for each sequence of the batch."""
 
 import logging
 import os
@@ -9,27 +9,27 @@ from typing import NamedTuple
 import torch
 
 from attnd.client import AttndError, Cache, Client
-from attnd.client.twins import Caches
+from attnd.client.clients import Caches
 
 log = logging.getLogger("attnd.hf")
 
 
-class Shape(NamedTuple):
+class KVShape(NamedTuple):
     kv_heads: int
     head_dim: int
     v_head_dim: int
     dtype: torch.dtype
 
 
-class Sequences:
-    """They are deleted when it is collected, if not before."""
+class SequenceCaches:
+    """Owns the server's caches, and deletes any that are left when it is garbage collected."""
 
     def __init__(self, client: Client, layers: int, ttl_seconds: float | None) -> None:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
-        self.by_shape: dict[Shape, list[Cache]] = {}  # some models' layers differ
+        self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
         weakref.finalize(self, _collect, self.by_shape, os.getpid())
 
-    def of(self, shape: Shape, batch: int) -> list[Cache]:
+    def of(self, shape: KVShape, batch: int) -> list[Cache]:
         if shape not in self.by_shape:
             kv_heads, head_dim, v_head_dim, dtype = shape
             self.by_shape[shape] = self.client.create_caches(
@@ -43,9 +43,9 @@ class Sequences:
             )
         return self.by_shape[shape]
 
-    def choose(self, source: "Sequences", indices: Sequence[int]) -> None:
-        """Becomes those of `source`, which may be itself; or raises, and stays as it is."""
-        chosen: dict[Shape, list[Cache]] = {}
+    def select(self, source: "SequenceCaches", indices: Sequence[int]) -> None:
+        """Selects the sequences of `source` (which may be `self`) by index. On an error, nothing changes."""
+        chosen: dict[KVShape, list[Cache]] = {}
         with Caches() as forks:
             for shape, caches in source.by_shape.items():
                 chosen[shape], free = [], set(range(len(caches)) if source is self else ())
@@ -54,7 +54,7 @@ class Sequences:
                         forks.append(caches[index].fork())
                     chosen[shape].append(caches[index] if index in free else forks[-1])
                     free.discard(index)
-            forks.clear()  # they are to stay
+            forks.clear()  # success: keep the `with` from deleting them
         unused = set(_each(self.by_shape)).difference(_each(chosen))
         self.by_shape.update(chosen)
         _delete(unused)
@@ -72,7 +72,7 @@ class Sequences:
 
 
 def _delete(caches: Iterable[Cache]) -> None:
-    """A failure costs only memory, for a time, so it stops no generation."""
+    """A failure only holds server memory until the TTL, so it is logged and generation goes on."""
     try:
         for cache in caches:
             cache.delete()
@@ -80,10 +80,10 @@ def _delete(caches: Iterable[Cache]) -> None:
         log.warning("caches were not deleted, and stay for their ttl_seconds: %s", error)
 
 
-def _each(by_shape: dict[Shape, list[Cache]]) -> Iterable[Cache]:
+def _each(by_shape: dict[KVShape, list[Cache]]) -> Iterable[Cache]:
     return (cache for caches in by_shape.values() for cache in caches)
 
 
-def _collect(by_shape: dict[Shape, list[Cache]], owner: int) -> None:
-    if os.getpid() == owner:  # a forked process leaves them to its parent
+def _collect(by_shape: dict[KVShape, list[Cache]], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must not delete its parent's caches
         _delete(_each(by_shape))

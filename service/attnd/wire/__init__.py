@@ -1,1 +1,1 @@
-"""Bodies to tensors and back, one module an encoding. Knows nothing of attention, and imports no torch."""
+"""The wire formats, shared by server and client. It knows nothing of attention, and imports no torch."""

@@ -1,6 +1,6 @@
 """The file that holds an exported cache. docs/caches.md defines it.
 
-Only its header and its checksum are handled here: the tokens stream past.
+Only its header and its checksum are handled here: the K and V data is streamed by the routes.
 """
 
 import hashlib
@@ -15,8 +15,8 @@ from attnd.wire.tensors import FLOATS, Shape
 
 FORMAT = "attnd-cache"
 VERSION = 1
-CHECKSUM = "sha256"  # the tensor's name
-MAX_HEADER_BYTES = 4 << 20  # 1,024 layers take a twentieth of it
+CHECKSUM = "sha256"  # the name of the tensor that holds it
+MAX_HEADER_BYTES = 4 << 20  # a cache of 1,024 layers needs a twentieth of this
 
 Part = Literal["k", "v"]
 
@@ -27,7 +27,7 @@ _SECONDS = re.compile(r"[0-9]{1,32}(\.[0-9]{1,32})?(e[+-]?[0-9]{1,3})?")
 
 
 class Cache(NamedTuple):
-    """All that the file says but its tokens."""
+    """A cache's shape, dtype, TTL and lengths: everything in the file but the K and V data."""
 
     kv_heads: int
     head_dim: int
@@ -47,14 +47,14 @@ class Header(NamedTuple):
         return max(entry.stop for entry in self.entries.values())
 
     def checksum(self, digests: Mapping[str, str]) -> bytes:
-        """Given each k and v tensor's SHA-256 in hex. It does not depend on their order in the file."""
+        """`digests` has each K and V tensor's SHA-256 in hex. Their order in the file does not matter."""
         lines = [f"{name}={self.metadata[name]}\n" for name in _FIELDS]
         lines += [f"{name}={shape[0]},{digests[name]}\n" for name, shape in _token_shapes(self.cache)]
         return hashlib.sha256("".join(lines).encode()).digest()
 
 
 def place_of(name: str) -> tuple[int, Part]:
-    """The layer and the part that a tensor other than the checksum holds."""
+    """Parses a tensor's name, such as "k.3", into its layer and "k" or "v"."""
     return int(name[2:]), "k" if name[0] == "k" else "v"
 
 
@@ -66,7 +66,7 @@ def write_header(cache: Cache) -> tuple[bytes, Header]:
 
 
 def header_size(prefix: bytes) -> int:
-    """The bytes of header that follow a file's first `safetensors.PREFIX_BYTES`."""
+    """The header's size in bytes, from the first `safetensors.PREFIX_BYTES` of the file."""
     size = int.from_bytes(prefix, "little")
     if size > MAX_HEADER_BYTES:
         kind = foreign.kind_of(prefix)
@@ -80,7 +80,7 @@ def read_header(text: bytes) -> Header:
     if metadata.get("format") != FORMAT:
         came = shown(metadata["format"]) if "format" in metadata else "missing"
         raise invalid(_not_a_cache(f'the format in its metadata is {came}, but must be "{FORMAT}"'))
-    # Before all else, since a newer file may differ in any other way.
+    # The version is checked first, since a newer file may differ in any other way.
     if (version := int(_field(metadata, "version", _COUNT))) > VERSION:
         raise invalid(
             f"the cache file has version {version}, which is newer than this server reads "

@@ -1,4 +1,4 @@
-"""Names the files that people send by mistake, for a refusal."""
+"""Recognises file formats that people send by mistake, so that the error can name the format."""
 
 _KINDS = {
     b"\x1f\x8b": "compressed with gzip",
@@ -11,5 +11,5 @@ _KINDS = {
 
 
 def kind_of(start: bytes) -> str | None:
-    """Given a file's first eight bytes or more."""
+    """`start` is at least the first eight bytes of the file."""
     return next((kind for magic, kind in _KINDS.items() if start.startswith(magic)), None)

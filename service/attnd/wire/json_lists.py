@@ -1,4 +1,4 @@
-"""Lazy JSON lists to arrays, without a Python object for each number."""
+"""Converts simdjson's lazy arrays to NumPy arrays, without a Python object for each number."""
 
 import math
 import re
@@ -27,7 +27,7 @@ _SPELLINGS = {  # in lower case, each with its index in _NON_FINITE
 
 
 def shape_of(name: str, node: simdjson.Array) -> Shape:
-    """The shape that the first entries give, checked against every list down to the innermost.
+    """Infers the shape from the first entry at each depth, and checks every nested list against it.
 
     Lists hidden among the innermost entries are not seen here: compare `list_count` with the text.
     """
@@ -44,7 +44,7 @@ def shape_of(name: str, node: simdjson.Array) -> Shape:
 
 
 def list_count(shape: Shape) -> int:
-    """How many lists spell a tensor of this shape."""
+    """How many JSON lists a nested tensor of this shape has."""
     return sum(math.prod(shape[:axis]) for axis in range(len(shape)))
 
 
@@ -58,7 +58,7 @@ def floats(name: str, node: simdjson.Array, allowed: str = _FLOATS_ALLOWED) -> A
         return _flat(node, "d")
     except TypeError:
         zeroed = coded = _text(node).lower()
-    # Read twice, with the strings as 0 and as codes: no number can be mistaken for one of them.
+    # Parse twice, with the strings as 0 and as codes. The entries that differ are the non-finite ones.
     for spelling, code in _SPELLINGS.items():
         zeroed, coded = zeroed.replace(spelling, b"0"), coded.replace(spelling, code)
     _refuse_others(name, zeroed, allowed)

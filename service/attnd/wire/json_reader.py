@@ -60,7 +60,7 @@ def read(
 
 class ListReader:
     def __init__(self) -> None:
-        self.lists = 0  # that are accounted for
+        self.lists = 0  # how many JSON lists the values read so far account for
         self._read: list[tuple[str, Any, Shape]] = []
 
     def tensor(self, name: str, node: Any, as_floats: bool) -> tuple[Array, Form]:
@@ -72,14 +72,14 @@ class ListReader:
         return (json_lists.floats if as_floats else json_lists.integers)(name, alone).reshape(()), "nested"
 
     def require_flat(self, text: bytes) -> None:
-        """One count over the text shows that no list hides among the numbers. A surplus needs a search."""
+        """Refuses a list nested among a tensor's numbers. Counting "[" in the text usually rules it out."""
         if np.count_nonzero(np.frombuffer(text, np.uint8) == ord("[")) != self.lists:
             for name, node, shape in self._read:
                 if node.mini.count(b"[") != json_lists.list_count(shape):
                     raise json_lists.ragged(name)
 
     def values(self, name: str, data: simdjson.Array, shape: Shape, dtype: str, may_nest: bool) -> Array:
-        """Of a tensor whose shape and dtype are stated."""
+        """Reads the `data` list of a tensor whose shape and dtype are stated."""
         values = self._listed(f"{name}.data", data, dtype in FLOATS)
         if values.shape != (math.prod(shape),) and not (may_nest and values.shape == shape):
             raise invalid(

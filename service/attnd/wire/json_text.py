@@ -1,4 +1,4 @@
-"""JSON as people and their libraries write it, brought to the one fast parser."""
+"""Parses JSON with simdjson, first normalising what it refuses: other encodings, NaN, huge integers."""
 
 import json
 import math
@@ -12,11 +12,11 @@ from attnd.errors import ServiceError, invalid, shown, too_large, unreadable
 from attnd.wire import foreign
 
 MAX_DEPTH = 32
-MAX_MEMBERS = 64  # of one object: each look-up is a linear search
-# Of a value that is no tensor, and so becomes Python objects. The longest has an item for each sequence.
+MAX_MEMBERS = 64  # of one object: simdjson finds a member by linear search
+# Limits on an option's value, which becomes Python objects. The longest has an item for each sequence.
 MAX_ITEMS, MAX_CONTAINERS = 1 << 22, 1 << 16
 
-_MAX_DIAGNOSED = 1 << 21  # brackets and quotes
+_MAX_DIAGNOSED = 1 << 21  # brackets and quotes: with more, locating a syntax error would take too much memory
 _RUN_BYTES = 1 << 20
 _BREAK = re.compile(rb'[,"]')
 _LONG_INTEGER = re.compile(rb"(?<![0-9.eE+-])(?:-[0-9]{19,}+|[0-9]{20,}+)(?![.eE])")
@@ -57,7 +57,7 @@ def members(node: simdjson.Object, where: str) -> dict[str, Any]:
 
 
 def plain(node: Any, name: str, depth: int = 1) -> Any:
-    """A lazy value, found `depth` levels down, as Python objects. To JSON, 3.0 is the integer 3."""
+    """Converts a lazy value at nesting level `depth` to Python objects. In JSON, 3.0 equals 3."""
     if isinstance(node, simdjson.Array | simdjson.Object):
         text: Any = node.mini
         if text.count(b",") > MAX_ITEMS + MAX_MEMBERS:
@@ -108,13 +108,13 @@ def _widen_integers(text: bytes) -> bytes:
 
 
 def _outside_strings(text: bytes, respell: Callable[[bytes], bytes]) -> bytes:
-    # With escaped quotes spelled another way, every second piece lies outside the strings.
+    # Once escaped quotes are respelled, splitting at quotes puts every second piece outside the strings.
     text = text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b"\\u0022")
     runs, start, first = [], 0, 0
-    while start < len(text):  # a run at a time, since each piece is an object
+    while start < len(text):  # in bounded runs, since each piece is a Python object
         stop = found.end() if (found := _BREAK.search(text, start + _RUN_BYTES)) else len(text)
         pieces = text[start:stop].split(b'"')
-        if outside := pieces[first::2]:  # in one call, parted by a byte that no sound JSON has
+        if outside := pieces[first::2]:  # one call for all, joined by NUL, which valid JSON never has
             pieces[first::2] = respell(b"\0".join(outside)).split(b"\0", len(outside) - 1)
         runs.append(b'"'.join(pieces))
         start, first = stop, (first + len(pieces) - 1) % 2
@@ -122,7 +122,7 @@ def _outside_strings(text: bytes, respell: Callable[[bytes], bytes]) -> bytes:
 
 
 def _diagnosis(text: bytes, failure: str) -> ServiceError:
-    """The fast parser does not say where it failed. The slow one does, and here it keeps no number."""
+    """Locates a syntax error, which simdjson does not, by parsing again with `json` and no numbers kept."""
     if kind := foreign.kind_of(text):
         return unreadable(f"the body is {kind}, but must be JSON or safetensors (with curl, --data-binary)")
     if sum(map(text.count, (b"[", b"{", b'"'))) > _MAX_DIAGNOSED:
@@ -163,7 +163,7 @@ def _infinite_or_zero(digits: str) -> float:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """Names the usual slips, for which the parser says only what it expected."""
+    """Names the common mistakes, for which the parser says only what it expected."""
     ahead = error.doc[error.pos : error.pos + 8]
     if not ahead:
         return "it ends early"

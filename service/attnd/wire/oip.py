@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's inference request and answer: a JSON header, then any binary tensors."""
+"""The Open Inference Protocol's inference request and response: a JSON header, then binary tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from attnd.wire.tensors import Array, Shape, byte_size, check_extent, is_shape
 
 MODEL, VERSION = "attention", "1"
 HEADER_LENGTH = "Inference-Header-Content-Length"
-MAX_NAME_LENGTH = 256  # of a request's id and of a region
+MAX_NAME_LENGTH = 256  # of a request's id, and of a shared-memory region's name
 
 DATATYPES = {
     "float32": "FP32",
@@ -31,7 +31,7 @@ _MOST_ENTRIES = 16  # of inputs or outputs: more than there are names for
 
 
 class Span(NamedTuple):
-    """Bytes of a registered region."""
+    """A byte range of a registered shared-memory region."""
 
     region: str
     offset: int
@@ -41,10 +41,10 @@ class Span(NamedTuple):
 class Input(NamedTuple):
     shape: Shape
     dtype: str
-    place: Array | int | Span  # its values; where they start after the header; or in shared memory
+    place: Array | int | Span  # JSON values, an offset into the binary data, or a shared-memory span
 
 
-Place = bool | Span  # of an output: whether it is binary, or where it goes in shared memory
+Place = bool | Span  # of an output: True for binary, False for JSON, or a shared-memory span
 
 
 @dataclass(slots=True)
@@ -52,8 +52,8 @@ class Request:
     id: str | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Input] = field(default_factory=dict)
-    outputs: dict[str, Place] = field(default_factory=dict)  # those that it lists
-    is_binary: bool = False  # any other output
+    outputs: dict[str, Place] = field(default_factory=dict)  # only those that the request lists
+    is_binary: bool = False  # the default for outputs that it does not list
 
 
 class Output(NamedTuple):
@@ -177,7 +177,7 @@ def _entries(fields: dict[str, Any], key: str, known: Sequence[str]) -> list[tup
 
 
 def _fields(node: Any, where: str, known: Sequence[str] | None) -> dict[str, Any]:
-    """Those that are not null."""
+    """An object's members, without those that are null. `known` lists the allowed names."""
     if not isinstance(node, simdjson.Object):
         raise invalid(
             f"{where} must be an object" + (f" with the fields {', '.join(known)}" if known else "")

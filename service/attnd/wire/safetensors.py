@@ -1,6 +1,6 @@
 """The safetensors format: a length, a JSON header, then the tensors' bytes end to end.
 
-Only headers are handled here, so that tensors stay where they were received. The library would copy them.
+Written by hand, and only for headers, so that tensors stay where they were received: the library copies.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 
 def recognises(body: bytes | memoryview) -> bool:
-    """Whether a body starts with a header's length. JSON has no four zero bytes there, even as UTF-32."""
+    """Whether a body is safetensors. Bytes 4 to 7 of its length are zero, as in no JSON, even UTF-32."""
     return body[4:PREFIX_BYTES] == b"\0\0\0\0"
 
 
@@ -85,7 +85,7 @@ def parse_header(text: bytes | memoryview) -> tuple[dict[str, Any], dict[str, st
 
 
 def read_entries(header: Mapping[str, Any]) -> dict[str, Entry]:
-    """The tensors, checked to lie end to end."""
+    """Parses the tensors' entries, and checks that their data is contiguous."""
     entries = {name: _entry(name, fields) for name, fields in header.items()}
     _check_coverage(entries)
     return entries

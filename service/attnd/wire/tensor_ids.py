@@ -1,7 +1,7 @@
 """The ids of resident tensors.
 
 An id is the hex of: a SHA-256 of the tensor's description and bytes; that description; a CRC-32 of both.
-So a request that names a tensor can be checked without asking whoever holds it.
+So a request that names a resident tensor can be validated without asking the engine for its shape.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import zlib
 
 from attnd.wire.tensors import MAX_AXES, MAX_EXTENT, Shape
 
-# A dtype's code is its place here, so new ones go last.
+# A dtype's code is its index here, so add new ones at the end.
 _DTYPES = (
     *("float32", "float16", "bfloat16", "float64", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.soak import gauges, stateless
-from benchmarks.soak.caller import WrongAnswer
+from benchmarks.soak.client import WrongResponse
 from tests.service.harness import environment, expected, random_qkv
 
 
@@ -26,7 +26,7 @@ def test_it_notices_a_wrong_answer():
     stateless.check(answer, fields)
     for error in 0.01, torch.nan:
         answer["out"][0, 1, 7, 3] += error
-        with pytest.raises(WrongAnswer):
+        with pytest.raises(WrongResponse):
             stateless.check(answer, fields)
 
 

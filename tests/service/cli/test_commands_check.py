@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnd.commands.checking import blocks
+from attnd.cli.commands.checking import blocks
 from attnd_kernels import reference
 from tests.kernels.draws import Draw
 from tests.kernels.targets import CPU, named
@@ -35,9 +35,9 @@ def check(tmp_path):
     return checked
 
 
-def computed(request, **slip):
+def computed(request, **bug):
     """The request, with the results of a kernel that took it for another."""
-    out, lse = reference.attention(**request | slip, return_lse=True)
+    out, lse = reference.attention(**request | bug, return_lse=True)
     return request | {"out": out.to(request["q"].dtype), "lse": lse.float()}
 
 
@@ -75,7 +75,7 @@ def test_the_verdict_turns_at_the_promised_bound(check, dtype):
 
 PREFIX = {"type": "prefix", "length": 50, "align": "bottom_right"}
 CHUNKED = {"type": "chunked", "size": 16, "align": "top_left"}
-SLIPS = [
+BUGS = [
     (
         {"mask": "b"},
         {"mask": "t"},
@@ -112,10 +112,10 @@ SLIPS = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("asked", "slip", "cause"), SLIPS, ids=[str(slip[2])[:30] for slip in SLIPS])
-def test_a_slip_is_named_only_if_it_explains_everything(check, asked, slip, cause, dtype):
+@pytest.mark.parametrize(("asked", "bug", "cause"), BUGS, ids=[str(bug[2])[:30] for bug in BUGS])
+def test_a_bug_is_named_only_if_it_explains_everything(check, asked, bug, cause, dtype):
     request = {name: tensor.to(dtype) for name, tensor in QKV.items()} | asked
-    found = check(computed(request, **slip))
+    found = check(computed(request, **bug))
     assert not found["ok"] and len(found["explanation"]) == bool(cause)
     assert (cause or "") in causes(found)
 
@@ -130,7 +130,7 @@ def test_pytorchs_is_causal_is_found_to_be_top_left(tmp_path):
     assert attnd("check", file, "--mask", "t").out.endswith("Within the promised accuracy.\n")
 
 
-def test_other_conventions_are_named_alone_and_beside_a_slip(check):
+def test_other_conventions_are_named_alone_and_beside_a_bug(check):
     right = computed(TALL | {"mask": "b"})
     found = check(right | {"lse": right["lse"] / math.log(2)})
     assert found["results"]["out"]["ok"] and causes(found) == "lse_form: lse is in base 2, not e"
@@ -272,7 +272,7 @@ def test_a_damaged_file_gets_a_verdict_or_a_refusal(tmp_path, count):
 
 
 @pytest.mark.gpu
-def test_a_gpu_runs_a_file_and_names_its_slip(check, tmp_path):
+def test_a_gpu_runs_a_file_and_names_its_bug(check, tmp_path):
     request = Draw(6).qkv(torch.bfloat16, heads=4, kv_heads=2, sq=300, sk=500, dim=64) | {"bias": "alibi"}
     file, flags = write(tmp_path / "in", request), ["--mask", "b:99,0", "--device", "cuda"]
     assert "computed on cuda" in attnd("run", file, "-o", file, "--return-lse", *flags).err

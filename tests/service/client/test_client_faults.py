@@ -17,8 +17,8 @@ import uvloop
 
 import attnd
 from attnd import AsyncClient, Client
-from attnd.client import transport, twins
-from attnd.client.waits import Sleep
+from attnd.client import clients, transport
+from attnd.client.io_drivers import Sleep
 from tests.service import client_kit
 from tests.service import proxy as faults
 from tests.service.client_kit import SHAPE, attention_of, tokens, url_of
@@ -166,7 +166,7 @@ def test_many_tasks_take_turns(proxy, monkeypatch, run):
     async def main():
         return await asyncio.gather(*(client.attention(*step) for step in steps))
 
-    monkeypatch.setattr(twins, "MAX_CALLS", 8)
+    monkeypatch.setattr(clients, "MAX_CALLS", 8)
     client, steps = AsyncClient(proxy.url), [tokens(2, seed) for seed in range(40)]
     assert run(main()) == [attention_of(step[0], step) for step in steps]
     assert len({seen.port for seen in proxy.seen}) == 8

@@ -13,7 +13,7 @@ OK, FAILED, BAD_INPUT = 0, 1, 2
 
 
 class Failure(Exception):
-    """The input was sound, but the work could not be done."""
+    """The input was valid, but the work could not be done."""
 
 
 class Invocation(NamedTuple):
@@ -23,11 +23,11 @@ class Invocation(NamedTuple):
     def execute(self) -> int:
         from attnd_kernels import InvalidRequest
 
-        # From `check`, 1 is a verdict, and so must never mean that there is none.
+        # For `check`, status 1 means "outside the accuracy", so a failure to check must not use it.
         no_result = BAD_INPUT if self.command == "check" else FAILED
         try:
-            # By name, since only some commands need torch.
-            main = import_module(f"attnd.commands.{self.command}").main
+            # Imported by name, so that only the commands that need torch load it.
+            main = import_module(f"attnd.cli.commands.{self.command}").main
             status: int = main(**self.arguments)
             sys.stdout.flush()
             return status
@@ -38,7 +38,7 @@ class Invocation(NamedTuple):
             message, status = error.message, BAD_INPUT
         except (InvalidRequest, StartupError) as error:
             message, status = str(error), BAD_INPUT
-        except (Failure, MemoryError, RuntimeError, OSError) as error:  # torch's lack of memory is the third
+        except (Failure, MemoryError, RuntimeError, OSError) as error:  # torch's OOM is a RuntimeError
             message = str(error).strip().partition("\n")[0] or "there is not enough memory"
             status = no_result
         except Exception:  # Python itself would exit with 1

@@ -1,4 +1,4 @@
-"""The usual mistakes in a kernel, each as the case that such a kernel would get right."""
+"""Common bugs in attention kernels, each as the changed `Case` that such a kernel computes correctly."""
 
 import math
 from collections.abc import Iterator
@@ -9,40 +9,38 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnd.commands.checking.case import Case
+from attnd.cli.commands.checking.case import Case
 from attnd_kernels.spec.masks import NO_MASK, Chunked, Full, Generic, Mask, Prefix, Window
 
 _ALIGNMENTS = {"top_left": "top-left", "bottom_right": "bottom-right"}
 
 
-class Slip(NamedTuple):
-    kind: str  # for programs
+class Bug(NamedTuple):
+    kind: str  # a stable identifier, for the JSON report
     text: str
     case: Case
 
 
-def slips(case: Case, tile_keys: int) -> Iterator[Slip]:
-    """The likeliest first."""
+def common_bugs(case: Case, tile_keys: int) -> Iterator[Bug]:
+    """Yields the bugs that could apply to this case, the likeliest first."""
     seen = [case.ranges]
-    for slip in _of_masks(case, tile_keys):
-        if not any(np.array_equal(slip.case.ranges, ranges) for ranges in seen):
-            seen.append(slip.case.ranges)
-            yield slip
+    for bug in _of_masks(case, tile_keys):
+        if not any(np.array_equal(bug.case.ranges, ranges) for ranges in seen):
+            seen.append(bug.case.ranges)
+            yield bug
     yield from _of_scales(case)
     yield from _of_others(case)
 
 
-def _of_masks(case: Case, tile_keys: int) -> Iterator[Slip]:
+def _of_masks(case: Case, tile_keys: int) -> Iterator[Bug]:
     mask, ranges = case.mask, case.ranges
 
-    def masked(kind: str, text: str, other: Mask) -> Slip:
+    def masked(kind: str, text: str, other: Mask) -> Bug:
         its_ranges = other.ranges(ranges.sq, ranges.sk, case.problem.batch)
-        return Slip(
-            kind, f"{text}, as with --mask {quote(_written(other))}", replace(case, ranges=its_ranges)
-        )
+        return Bug(kind, f"{text}, as with --mask {quote(_written(other))}", replace(case, ranges=its_ranges))
 
-    def changed(kind: str, text: str, **fields: Any) -> Slip:
-        return Slip(kind, text, replace(case, ranges=ranges._replace(**fields)))
+    def changed(kind: str, text: str, **fields: Any) -> Bug:
+        return Bug(kind, text, replace(case, ranges=ranges._replace(**fields)))
 
     # With no mask, the alignment still places ALiBi and T5's buckets.
     aligned = Window("bottom_right", -1, -1) if isinstance(mask, Full) else mask
@@ -104,14 +102,14 @@ def _off_by_one(mask: Mask) -> Iterator[tuple[str, Mask]]:
 
 
 def _written(mask: Mask) -> str:
-    """As people type it. A shell would take the canonical form's brackets."""
+    """A mask in the short form that people type. The canonical form's brackets need quoting in a shell."""
     text = mask.canonical()
     if text.startswith("{") or text == "n":
         return text
     return text[0] if text[1:] == "(-1:0)" else f"{text[0]}:{text[2:-1].replace(':', ',')}"
 
 
-def _of_scales(case: Case) -> Iterator[Slip]:
+def _of_scales(case: Case) -> Iterator[Bug]:
     dim, seen = case.problem.head_dim, [case.scale]
     for text, scale in {
         "the scores are not scaled": 1,
@@ -126,25 +124,23 @@ def _of_scales(case: Case) -> Iterator[Slip]:
     }.items():
         if not any(math.isclose(scale, other) for other in seen):
             seen.append(scale)
-            yield Slip("scale", f"{text}, as with --scale {scale:.9g}", replace(case, scale=scale))
+            yield Bug("scale", f"{text}, as with --scale {scale:.9g}", replace(case, scale=scale))
 
 
-def _of_others(case: Case) -> Iterator[Slip]:
+def _of_others(case: Case) -> Iterator[Bug]:
     problem, tensors = case.problem, case.tensors
     if 1 < problem.kv_heads < problem.heads:
         text = f"head h reads key head h % {problem.kv_heads}, not h // {problem.heads // problem.kv_heads}"
-        yield Slip(
+        yield Bug(
             "head_grouping", text, replace(case, key_heads=torch.arange(problem.heads) % problem.kv_heads)
         )
     if problem.kv_heads > 1:
-        yield Slip(
-            "head_grouping", "every head reads key head 0", replace(case, key_heads=case.key_heads * 0)
-        )
+        yield Bug("head_grouping", "every head reads key head 0", replace(case, key_heads=case.key_heads * 0))
     if (out := _written_transposed(tensors["out"])) is not None:
         text = "out was written with heads and rows exchanged, and then reshaped and not transposed"
-        yield Slip("out_order", text, replace(case, tensors=tensors | {"out": out}))
+        yield Bug("out_order", text, replace(case, tensors=tensors | {"out": out}))
     if case.softcap:
-        yield Slip("softcap", "the softcap is left out", replace(case, softcap=0))
+        yield Bug("softcap", "the softcap is left out", replace(case, softcap=0))
     if problem.bias != "none":
         for text, factor in {
             "is left out": 0,
@@ -152,13 +148,13 @@ def _of_others(case: Case) -> Iterator[Slip]:
             "is added before the scale, and so is scaled too": case.scale,
             "lacks a factor of log2(e), as when exp2 stands for exp": math.log(2),
         }.items():
-            yield Slip("bias", f"the bias {text}", replace(case, bias_factor=factor))
+            yield Bug("bias", f"the bias {text}", replace(case, bias_factor=factor))
     if "mask_values" in tensors:
-        yield Slip("mask_values", "true in mask_values hides a key", replace(case, mask_values_mean=False))
+        yield Bug("mask_values", "true in mask_values hides a key", replace(case, mask_values_mean=False))
     for name in "mask_values", "sink_logits":
         if name in tensors:
             others = {other: tensor for other, tensor in tensors.items() if other != name}
-            yield Slip(name, f"{name} is left out", replace(case, tensors=others))
+            yield Bug(name, f"{name} is left out", replace(case, tensors=others))
 
 
 def _written_transposed(out: torch.Tensor) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Writes a file so that a reader finds the old one or the whole new one."""
+"""Writes a file atomically: a reader finds either the old file or the complete new one."""
 
 import os
 import secrets
@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from attnd.commands.invocation import Failure
+from attnd.cli.invocation import Failure
 
 
 def save(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
@@ -21,14 +21,14 @@ def save(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
 
 
 def _replace(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    draft = path.with_name(f".attnd-{secrets.token_hex(8)}.part")
+    temporary = path.with_name(f".attnd-{secrets.token_hex(8)}.part")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if path.exists():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -22,11 +22,11 @@ TIMEOUT_SECONDS = 120
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-class WrongAnswer(Exception):
+class WrongResponse(Exception):
     pass
 
 
-class Caller:
+class SoakClient:
     def __init__(self, address: tuple[str, int], seed: int) -> None:
         self.choose, self._generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.statuses: Counter[int] = Counter()
@@ -83,13 +83,13 @@ class Caller:
 
 def require(condition: bool, otherwise: str) -> None:
     if not condition:
-        raise WrongAnswer(otherwise)
+        raise WrongResponse(otherwise)
 
 
 def require_near(name: str, came: Tensor, exact: Tensor, dtype: torch.dtype) -> None:
     require(came.shape == exact.shape, f"{name} has shape {list(came.shape)}, not {list(exact.shape)}")
     if not torch.allclose(came.double(), exact, TOLERANCE[dtype], TOLERANCE[dtype]):
-        raise WrongAnswer(f"{name} is off by {(came - exact).nan_to_num().abs().max():.3g} in {dtype}")
+        raise WrongResponse(f"{name} is off by {(came - exact).nan_to_num().abs().max():.3g} in {dtype}")
 
 
 def name_of(dtype: torch.dtype) -> str:

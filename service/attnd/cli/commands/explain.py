@@ -1,11 +1,11 @@
-"""`attnd explain`: what GET /v1/explain and GET /v1/tiles answer, with no server."""
+"""`attnd explain`: prints what GET /v1/explain and GET /v1/tiles return, with no server."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 
-from attnd.commands.invocation import OK
-from attnd.commands.saving import save
+from attnd.cli.commands.saving import save
+from attnd.cli.invocation import OK
 from attnd.errors import invalid
 from attnd_kernels.spec.explain import Explanation, explain, svg
 from attnd_kernels.spec.tiles import Tiling, tiling

@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from attnd.commands.checking.findings import Json
+from attnd.cli.commands.checking.findings import Json
 
-MOST_RUNS, MOST_LINES, MOST_TILES = 8, 16, 96  # that are shown; JSON has them all
+MOST_RUNS, MOST_LINES, MOST_TILES = 8, 16, 96  # limits of the text report; JSON has everything
 
 
 def as_text(found: Json) -> str:
@@ -49,13 +49,13 @@ def _request(request: Json) -> list[str]:
 def _where(name: str, result: Json) -> list[str]:
     worst = result["worst"]
     column = f", {'key' if name == 'probs' else 'column'} {worst['column']}" if "column" in worst else ""
-    came, wanted = (f"{float(worst[number]):.9g}" for number in ("came", "wanted"))
+    actual, expected = (f"{float(worst[number]):.9g}" for number in ("came", "wanted"))
     return [
         f"{name} is wrong in {result['wrong_rows']:,} of {_counted(result['all_rows'], 'row')}",
         *(f"  {axis:11}{_listed(result[axis])}" for axis in ("sequences", "heads", "rows")),
         f"  {'tiles':11}{_listed(result['tiles'])} (of {_counted(result['tile_rows'], 'row')} each)",
         f"  {'worst':11}sequence {worst['sequence']}, head {worst['head']}, row {worst['row']}{column}: "
-        f"{came}, but must be {wanted}",
+        f"{actual}, but must be {expected}",
     ]
 
 

@@ -1,4 +1,4 @@
-"""An HTTP answer, as it comes in and once it is whole."""
+"""An HTTP response: the state of its parsing, and then its status, headers and body."""
 
 import email.utils
 import time
@@ -9,13 +9,13 @@ import orjson
 from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer
 
 
-class Answer:
+class HttpResponse:
     def __init__(self) -> None:
-        self.status = 0  # until the headers have come
-        self.headers: dict[bytes, bytes] = {}  # in any letter case: most answers' are never read
-        self.pieces: list[bytes] = []  # of the body, as the parser finds them
-        self.body = memoryview(b"")  # writable, once it is whole
-        self.has_begun = self.has_head = self.is_whole = self.keeps_alive = False
+        self.status = 0  # 0 until the headers have arrived
+        self.headers: dict[bytes, bytes] = {}  # as received, not lowercased: most are never read
+        self.chunks: list[bytes] = []  # body chunks, as the parser yields them
+        self.body = memoryview(b"")  # set once complete; writable, as tensors will view it
+        self.has_begun = self.has_headers = self.is_complete = self.keeps_alive = False
 
     def header(self, name: bytes) -> str | None:
         return next(
@@ -24,15 +24,15 @@ class Answer:
 
     def json(self) -> dict[str, Any]:
         if (fields := self._object()) is None:
-            raise self.foreign("a JSON object")
+            raise self.unexpected("a JSON object")
         return fields
 
-    def foreign(self, wanted: str) -> AttndError:
+    def unexpected(self, wanted: str) -> AttndError:
         message = f"the answer is {self._excerpt()}, but must be {wanted}: is this the URL of attnd?"
         return self._stamp(BadAnswer(message))
 
     def error(self) -> AttndError:
-        """What an answer with an error's status says."""
+        """The exception for a response with an error status, from attnd or from a proxy."""
         fields = self._object() or {}
         code, message = fields.get("code"), fields.get("error")
         if isinstance(code, str) and isinstance(message, str):
@@ -63,7 +63,7 @@ class Answer:
 
 
 def _seconds(retry_after: str | None) -> float | None:
-    """The header holds a number of seconds or a date."""
+    """Parses Retry-After, which holds either a number of seconds or an HTTP date."""
     if retry_after is None:
         return None
     if retry_after.replace(".", "", 1).isdecimal():

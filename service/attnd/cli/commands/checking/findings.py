@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from attnd.commands.checking import diagnosis
-from attnd.commands.checking.blocks import exact_row
-from attnd.commands.checking.case import Case, Place
-from attnd.commands.checking.comparison import Comparison, Verdict
-from attnd.commands.checking.hints import hints
+from attnd.cli.commands.checking import diagnosis
+from attnd.cli.commands.checking.blocks import exact_row
+from attnd.cli.commands.checking.case import Case, Place
+from attnd.cli.commands.checking.comparison import Comparison, Verdict
+from attnd.cli.commands.checking.hints import hints
 from attnd.errors import invalid
 
 Json = dict[str, Any]
@@ -18,8 +18,8 @@ Json = dict[str, Any]
 LOOSE = 0.1  # of the largest value. Plain PyTorch is usually off by an epsilon or two of it.
 
 
-def examine(case: Case, tile: tuple[int, int], relaid: Case | None = None) -> Json:
-    """`relaid` is the same files with heads and rows exchanged."""
+def examine(case: Case, tile: tuple[int, int], swapped: Case | None = None) -> Json:
+    """`swapped` is the same files, read with the head and row axes swapped."""
     comparison, problem = Comparison(case), case.problem
     if comparison.spoiled.any() and _all_spoiled(comparison):
         raise invalid(
@@ -28,8 +28,8 @@ def examine(case: Case, tile: tuple[int, int], relaid: Case | None = None) -> Js
     verdicts = comparison.verdicts()
     ok = all(verdict.ok for verdict in verdicts.values())
     causes = [] if ok else diagnosis.explanation(comparison, tile[1])
-    if relaid and not ok and not causes:
-        causes = diagnosis.other_layout(relaid, verdicts["out"])
+    if swapped and not ok and not causes:
+        causes = diagnosis.other_layout(swapped, verdicts["out"])
     results = {name: _result(comparison, name, verdict, tile[0]) for name, verdict in verdicts.items()}
     sizes = ("dtype", "layout", "batch", "heads", "kv_heads", "rows", "keys", "head_dim", "v_head_dim")
     return {
@@ -45,7 +45,7 @@ def examine(case: Case, tile: tuple[int, int], relaid: Case | None = None) -> Js
 
 
 def _loose(comparison: Comparison, verdict: Verdict) -> Json | None:
-    """Where plain PyTorch is so far off that the rule would let a wrong kernel pass."""
+    """The place where plain PyTorch is so far off that the bound would pass a wrong kernel, if any."""
     if not (verdict.ok and verdict.plain):
         return None
     plain, sizes = (
@@ -81,10 +81,10 @@ def _result(comparison: Comparison, name: str, verdict: Verdict, tile_rows: int)
 
 
 def _worst_number(case: Case, name: str, place: Place) -> Json:
-    came = case.rows_of(name, place.sequence)[place.head, place.row].double().reshape(-1)
-    wanted = exact_row(case, name, place)
-    column = int((came - wanted).abs().nan_to_num(math.inf).argmax())
-    numbers = {"came": _strict(float(came[column])), "wanted": _strict(float(wanted[column]))}
+    actual = case.rows_of(name, place.sequence)[place.head, place.row].double().reshape(-1)
+    expected = exact_row(case, name, place)
+    column = int((actual - expected).abs().nan_to_num(math.inf).argmax())
+    numbers = {"came": _strict(float(actual[column])), "wanted": _strict(float(expected[column]))}
     return numbers if name == "lse" else {"column": column} | numbers
 
 
@@ -103,9 +103,5 @@ def _runs(numbers: Tensor) -> list[list[int]]:
 
 
 def _strict(number: float) -> float | str:
-    """As the server spells what JSON cannot."""
-    return (
-        number
-        if math.isfinite(number)
-        else {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[str(number)]
-    )
+    """Spells NaN and the infinities as strings, as the server's JSON does."""
+    return {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}.get(str(number), number)

@@ -5,14 +5,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from attnd.commands.files import OUTPUT_NAMES, SERVER_OPTIONS, Request, pieces, read
-from attnd.commands.invocation import OK, Failure
-from attnd.commands.saving import save
+from attnd.cli.commands.files import OUTPUT_NAMES, SERVER_OPTIONS, FileRequest, pieces, read
+from attnd.cli.commands.saving import save
+from attnd.cli.invocation import OK, Failure
+from attnd.client import AttndError, Client
+from attnd.client.tensors import to_numpy, to_torch
 from attnd.errors import invalid
 from attnd.wire.tensors import Array
 
 _OTHER_FORMATS = (".json", ".npy", ".npz", ".pt", ".pth")
-_CALLERS_FAULTS = (400, 404, 409, 413, 421, 422)
+_BAD_INPUT_STATUSES = (400, 404, 409, 413, 421, 422)
 
 
 def main(
@@ -40,21 +42,20 @@ def main(
     outputs = dict(zip(names, results, strict=True))
     options = dict.fromkeys(sorted(request.cleared)) | request.options
     options.pop("timeout_ms", None)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that no draft is left
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to remove the temp file
     save(output, pieces(outputs if outputs_only else request.inputs | outputs, options))
     made = ", ".join(f"{name} {array.dtype.name} {list(array.shape)}" for name, array in outputs.items())
     print(f"{output}: {made}, computed on {where}", file=sys.stderr)
     return OK
 
 
-def _in_process(request: Request, device: str | None, backend: str | None) -> tuple[list[Array], str]:
+def _in_process(request: FileRequest, device: str | None, backend: str | None) -> tuple[list[Array], str]:
     for name in SERVER_OPTIONS:
         if name in request.options:
             raise invalid(f"{name} came, but needs a server: give --url, or drop it")
     request.problem()  # bad input is refused before the seconds that torch takes to load
 
     import attnd_kernels
-    from attnd.commands.arrays import to_numpy, to_torch
     from attnd.engine.devices import open_device
     from attnd_kernels.functional import dispatcher_for
 
@@ -67,9 +68,7 @@ def _in_process(request: Request, device: str | None, backend: str | None) -> tu
     return [to_numpy(tensor) for tensor in _listed(results)], str(dispatcher.device_for(request.problem()))
 
 
-def _on_server(request: Request, url: str, api_key: str | None) -> tuple[list[Array], str]:
-    from attnd import AttndError, Client
-
+def _on_server(request: FileRequest, url: str, api_key: str | None) -> tuple[list[Array], str]:
     arguments: dict[str, Any] = {"q": None} | request.inputs | request.options
     try:
         with Client(url, api_key=api_key) as client:
@@ -79,7 +78,7 @@ def _on_server(request: Request, url: str, api_key: str | None) -> tuple[list[Ar
     except AttndError as error:
         if error.status == 401:
             raise invalid(f"{url} needs its API key: give it as --api-key or ATTND_API_KEY") from None
-        if isinstance(error, ValueError) or error.status in _CALLERS_FAULTS:
+        if isinstance(error, ValueError) or error.status in _BAD_INPUT_STATUSES:
             raise invalid(str(error)) from None
         raise Failure(str(error)) from None
 

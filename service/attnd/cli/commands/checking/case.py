@@ -1,4 +1,4 @@
-"""A file's request and results, with the axes in one order. A slip is the same case with a field changed."""
+"""A request and its results, with the axes in one order. A candidate bug is a copy with a field changed."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnd.commands.arrays import to_torch
-from attnd.commands.files import Request
+from attnd.cli.commands.files import FileRequest
+from attnd.client.tensors import to_torch
 from attnd_kernels import reference
 from attnd_kernels.spec.mask_syntax import parse_mask
 from attnd_kernels.spec.masks import Mask
@@ -25,18 +25,18 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    problem: Problem  # for its sizes, which no slip changes
+    problem: Problem  # used for the sizes, which no candidate bug changes
     device: torch.device
     tensors: dict[str, Tensor]  # views of the files, as [b, h, s, d], [b, h, s] or [b, h, sq, sk]
-    first_rows: Ints  # of each sequence, along s; under "thd", b is 1
+    first_rows: Ints  # each sequence's offset along s: nonzero only for "thd", where b is 1
     first_keys: Ints
     mask: Mask
     ranges: KeyRanges
     scale: float
     softcap: float
-    key_heads: Tensor  # for each query head
+    key_heads: Tensor  # the KV head that each query head reads
     bias_factor: float = 1
-    mask_values_mean: bool = True  # that a key is visible
+    mask_values_mean: bool = True  # the value in mask_values that marks a visible key
 
     @property
     def dtype(self) -> torch.dtype:
@@ -53,7 +53,7 @@ class Case:
         return self.tensors[name][0 if self.problem.packed else sequence, :, int(self.first_keys[sequence]) :]
 
 
-def make_case(request: Request, problem: Problem, device: torch.device) -> Case:
+def make_case(request: FileRequest, problem: Problem, device: torch.device) -> Case:
     tensors = {name: to_torch(array) for name, array in (request.inputs | request.outputs).items()}
     for name, tensor in tensors.items():
         if name in ("q", "k", "v", "out"):

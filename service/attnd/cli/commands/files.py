@@ -1,4 +1,4 @@
-"""Reads a request from files, as the server reads one from a body; and writes one."""
+"""Reads a request from files with the server's own parsers, and writes one as safetensors."""
 
 import contextlib
 import json
@@ -35,26 +35,26 @@ _REWORDINGS = {
 
 
 @dataclass(slots=True)
-class Request:
+class FileRequest:
     inputs: dict[str, Array]
-    outputs: dict[str, Array]  # that came with them
+    outputs: dict[str, Array]  # any out, lse and probs in the files
     options: dict[str, Any]
-    cleared: set[str]  # the options that were set to null, which undoes an earlier file's
+    cleared: set[str]  # options set to null, which overrides an earlier file's value
 
     def problem(self, **changes: Any) -> Problem:
-        """Raises InvalidRequest. The options that only a server has play no part."""
+        """Validates the request, or raises InvalidRequest. `SERVER_OPTIONS` are left out."""
         try:
             return self._checked(changes)
         except InvalidRequest as error:
             other = None if "layout" in self.options else self.in_other_layout()
-            if other and other.keys > other.kv_heads:  # or it is no likelier than the default
+            if other and other.keys > other.kv_heads:  # more keys than heads, so that layout is the likelier
                 raise invalid(
                     f"{error} (if the axes are {other.layout}, give --layout {other.layout})"
                 ) from None
             raise
 
     def in_other_layout(self) -> Problem | None:
-        """With heads and rows exchanged, if the shapes allow it: PyTorch and FlashAttention differ so."""
+        """The problem with the head and row axes swapped (PyTorch against FlashAttention), if valid."""
         layout = self.options.get("layout", "bhsd")
         if "h" in layout and "s" in layout:
             with contextlib.suppress(InvalidRequest):
@@ -76,7 +76,7 @@ class _Parts:
     untyped: set[str] = field(default_factory=set)  # the tensors that are nested lists
 
 
-def read(paths: Sequence[str], flags: Mapping[str, object]) -> Request:
+def read(paths: Sequence[str], flags: Mapping[str, object]) -> FileRequest:
     """A later file wins over an earlier one, and a flag over all."""
     whole = _Parts()
     for path in paths:
@@ -85,7 +85,7 @@ def read(paths: Sequence[str], flags: Mapping[str, object]) -> Request:
         whole.tensors |= parts.tensors
         whole.options |= parts.options
     for name, value in {**whole.options, **flags}.items():
-        # A query string would take it for absent, but here it is likelier a shell variable that is not set.
+        # In a query string this means absent, but here it is more likely an unset shell variable.
         if isinstance(value, str) and not value.strip():
             raise invalid(f"{name} is empty: give it a value, or null to undo it")
     whole.options |= _from_text({name: _as_in_query(name, str(text)) for name, text in flags.items()})
@@ -95,11 +95,11 @@ def read(paths: Sequence[str], flags: Mapping[str, object]) -> Request:
     _settle_dtypes(whole)
     inputs = {name: whole.tensors[name] for name in TENSOR_NAMES if name in whole.tensors}
     outputs = {name: whole.tensors[name] for name in OUTPUT_NAMES if name in whole.tensors}
-    return Request(inputs, outputs, whole.options, cleared)
+    return FileRequest(inputs, outputs, whole.options, cleared)
 
 
 def pieces(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Iterator[bytes | memoryview]:
-    """A safetensors file that `read` takes back."""
+    """The chunks of a safetensors file that `read` accepts."""
     metadata = {name: text if isinstance(text, str) else json.dumps(text) for name, text in options.items()}
     header, entries = safetensors.write_header(
         {n: (t.shape, t.dtype.name) for n, t in tensors.items()}, metadata
@@ -110,12 +110,12 @@ def pieces(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Iterator
 
 
 def _from_text(texts: Mapping[str, str]) -> dict[str, Any]:
-    """With None for what is null."""
+    """Parses options from text. One that is "null" is kept, as None."""
     return dict.fromkeys(texts.keys() & named.OPTION_NAMES) | named.from_text(texts.items())
 
 
 def _as_in_query(name: str, text: str) -> str:
-    """A list's brackets and quotes are a nuisance in a shell."""
+    """Lets a list be typed as 3,5, since brackets and quotes are a nuisance in a shell."""
     if name not in (*_LENGTHS, "positions", "caches") or text.strip().startswith(("[", "null")):
         return text
     return json.dumps(text.split(",")) if name == "caches" else f"[{text}]"
@@ -141,7 +141,7 @@ def _read_file(path: str) -> _Parts:
 
 
 def _load(path: str) -> memoryview:
-    """Mapped where it can be, so that a file takes no memory but the page cache's."""
+    """Memory-maps a regular file, so that it takes no memory beyond the page cache."""
     if path == "-":
         return memoryview(bytearray(sys.stdin.buffer.read()))
     with open(path, "rb") as file:
@@ -188,16 +188,16 @@ def _check_option(name: str) -> None:
 
 
 def _settle_dtypes(parts: _Parts) -> None:
-    """As in a request: `dtype` is for q, k and v, and what is added to the scores is not narrowed to it."""
+    """Types the JSON lists as the server does: `dtype` is for q, k and v, and does not narrow a bias."""
     tensors, dtype = parts.tensors, parts.options.pop("dtype", None)
     for name in parts.untyped & set("qkv"):
         tensors[name] = converted(name, tensors[name], dtype or "float32")
-    came = tensors["q"].dtype.name if "q" in tensors else dtype
-    if dtype not in (None, came):
-        raise invalid(f"dtype is {dtype}, but q came as {came}: dtype is for nested lists")
+    actual = tensors["q"].dtype.name if "q" in tensors else dtype
+    if dtype not in (None, actual):
+        raise invalid(f"dtype is {dtype}, but q came as {actual}: dtype is for nested lists")
     for name in parts.untyped - {*"qkv", MASK}:
-        # JSON spells a float32 with the fewest digits that round to it.
-        if came != "float64" and (narrow := rounded(tensors[name], "float32")) is not None:
+        # float32 written as JSON has the shortest digits that round to it, so round it back.
+        if actual != "float64" and (narrow := rounded(tensors[name], "float32")) is not None:
             tensors[name] = narrow
     if MASK in tensors and tensors[MASK].dtype.name in (*INTEGERS, "bool"):
         tensors[MASK] = as_bool(MASK, tensors[MASK])

@@ -1,4 +1,4 @@
-"""Runs the reference on a block of rows at a time, since it holds all the scores that it is given."""
+"""Runs the reference on one block of rows at a time, since it materialises all the scores it is given."""
 
 import math
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnd.commands.checking.case import Case, Place
+from attnd.cli.commands.checking.case import Case, Place
 from attnd_kernels import reference
 from attnd_kernels.spec.ranges import KeyRanges
 
-# Numbers in a block's largest tensor. On a CPU, small blocks stay in its caches.
+# The elements in a block's largest tensor, by device. On a CPU, small blocks stay in cache.
 BLOCK_NUMBERS = {"cpu": 1 << 20, "cuda": 1 << 25}
-MOST_ROWS = 256  # so that a block is spared most of the keys that a window hides
+MOST_ROWS = 256  # short blocks let a sliding window skip most keys
 
 
 class Block(NamedTuple):
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
 
 class Results(NamedTuple):
-    """In float64, by head and row."""
+    """The reference's outputs for one block, in float64, as `[heads, rows, ...]`."""
 
     out: Tensor
     lse: Tensor
@@ -50,7 +50,7 @@ def blocks(case: Case) -> Iterator[Block]:
 
 
 class Inputs:
-    """A block as a request of its own. Its masks and biases are spelled out, since its rows have moved."""
+    """One block as a request of its own. Masks and biases become tensors, as its rows start at 0."""
 
     def __init__(self, case: Case, block: Block) -> None:
         sequence, heads, rows = block
@@ -97,18 +97,15 @@ class Inputs:
             bias = table.T[block.heads][:, reference.t5_buckets(key - position, len(table), *relative)]
         else:
             bias = case.tensors["bias_values"][(*block, self.keys)].to(case.device)
-        return (
-            bias
-            if case.bias_factor == 1
-            else torch.where(bias.isinf(), bias, bias.double() * case.bias_factor)
-        )
+        factor = case.bias_factor
+        return bias if factor == 1 else torch.where(bias.isinf(), bias, bias.double() * factor)
 
 
 def exact_row(case: Case, name: str, place: Place) -> Tensor:
-    """What one row of out, lse or probs must be, padding too."""
+    """The reference's value for one row of out, lse or probs, which may be a padding row."""
     length = case.rows_of(name, place.sequence)[place.head, place.row].numel()
-    wanted = torch.full([length], -math.inf if name == "lse" else 0, dtype=torch.float64)
+    expected = torch.full([length], -math.inf if name == "lse" else 0, dtype=torch.float64)
     if place.row < case.ranges.sq[place.sequence]:
         inputs = Inputs(case, Block.at(place))
-        wanted[inputs.keys if name == "probs" else slice(None)] = getattr(inputs.attend(), name)[0, 0].cpu()
-    return wanted
+        expected[inputs.keys if name == "probs" else slice(None)] = getattr(inputs.attend(), name)[0, 0].cpu()
+    return expected

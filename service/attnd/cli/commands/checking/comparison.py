@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from attnd.commands.checking.blocks import Block, Inputs, blocks
-from attnd.commands.checking.case import Case, Place
+from attnd.cli.commands.checking.blocks import Block, Inputs, blocks
+from attnd.cli.commands.checking.case import Case, Place
 
-# The rule's last term, in epsilons. In float64, plain PyTorch is the reference, so that term is all there is.
+# The allowed error is twice plain PyTorch's, plus this many epsilons (1 for the other dtypes).
 OUT_EPSILONS = {torch.float64: 256}
-# lse and probs are float32 for every narrower q, so a few roundings show only where q is as wide.
+# lse and probs are always at least float32, so their own rounding shows only if q is that wide too.
 SCORE_EPSILONS = {torch.float32: 8, torch.float64: 512}
 
 
 class Verdict(NamedTuple):
-    errors: Tensor  # by row of the comparison; inf where a number is NaN, or is infinite and should not be
+    errors: Tensor  # [h, rows]; inf where a value is NaN, or is infinite and should not be
     allowed: float
     plain: float  # plain PyTorch's largest error
 
@@ -35,17 +35,17 @@ class Verdict(NamedTuple):
 
 
 class Comparison:
-    """A few numbers for each row of each head, as `[h, rows]` with the sequences end to end."""
+    """Error statistics for each row of each head, as `[h, rows]` with the sequences concatenated."""
 
     def __init__(self, case: Case, only: Place | None = None) -> None:
-        """With `only`, that is the one row."""
+        """With `only`, just that one row is compared."""
         self.case, problem = case, case.problem
         lengths = torch.tensor(problem.ranges.sq if problem.packed else [problem.rows] * problem.batch).long()
         self.lengths, self._firsts = lengths, lengths.cumsum(0) - lengths
         shape = (1, 1) if only else (problem.heads, int(lengths.sum()))
         self._columns: dict[str, Tensor] = {}
         self._shape = shape
-        self.spoiled = torch.zeros(shape, dtype=torch.bool)  # by a NaN among the inputs: anything is right
+        self.spoiled = torch.zeros(shape, dtype=torch.bool)  # rows with a NaN input: any result passes
         if only:
             self._keep(_measure(case, Block.at(only)), slice(None), slice(None))
             return
@@ -59,7 +59,7 @@ class Comparison:
             self.of_sequence(self.spoiled, sequence)[heads] = True
 
     def __getitem__(self, name: str) -> Tensor:
-        """One of `_measure`'s figures, for every row."""
+        """One of the statistics that `_measure` returns, for every row."""
         if name not in self._columns:
             self._columns[name] = torch.zeros(self._shape, dtype=torch.float64)
         return self._columns[name]
@@ -78,19 +78,19 @@ class Comparison:
         return Place(int(sequence), head, int(row))
 
     def spoiled_heads(self) -> list[tuple[int, int]]:
-        """Each as its sequence and its head."""
+        """The (sequence, head) pairs that a NaN input keeps from being compared."""
         sequences = self.lengths.nonzero()[:, 0]
         places = self.spoiled[:, self._firsts[sequences]].T.nonzero().tolist()
         return [(int(sequences[index]), head) for index, head in places]
 
     def verdicts(self, lse_factor: float = 1) -> dict[str, Verdict]:
-        """For each result that came. `lse_factor` multiplies the file's lse."""
+        """A verdict for each output in the files. `lse_factor` multiplies the file's lse."""
         dtype, compared = self.case.dtype, ~self.spoiled
         epsilon = torch.finfo(dtype).eps
         slack = dict.fromkeys(("lse", "probs"), epsilon * SCORE_EPSILONS.get(dtype, 1))
         slack["out"] = epsilon * OUT_EPSILONS.get(dtype, 1) * _largest(self["size"][compared])
         errors = {name: (self[name], self[f"plain {name}"]) for name in ("out", "probs")}
-        # Relative where it is large, so that one huge row does not excuse the others.
+        # lse's error is relative once |lse| > 1, so that one huge row does not loosen the others' bound.
         size = self["exact lse"].abs().nan_to_num(1, 1).clamp(min=1)
         lses = self["lse"] * lse_factor, self["plain lse"]
         errors["lse"] = (
@@ -102,10 +102,10 @@ class Comparison:
         for name in "out", "lse", "probs":
             if name in self.case.tensors:
                 own, plain = errors[name]
-                # Where plain PyTorch overflows it is no yardstick.
-                yardstick = _largest(plain[compared & plain.isfinite()])
+                # Rows where plain PyTorch overflows do not count towards the bound.
+                baseline = _largest(plain[compared & plain.isfinite()])
                 verdicts[name] = Verdict(
-                    own.masked_fill(self.spoiled, 0), 2 * yardstick + slack[name], yardstick
+                    own.masked_fill(self.spoiled, 0), 2 * baseline + slack[name], baseline
                 )
         return verdicts
 
@@ -116,22 +116,22 @@ class Comparison:
 
 def _measure(case: Case, block: Block) -> dict[str, Tensor]:
     sequence, heads, rows = block
-    came = {
+    actual = {
         name: case.rows_of(name, sequence)[heads, rows].to(case.device, torch.float64, copy=True)
         for name in ("out", "lse", "probs")
         if name in case.tensors
     }
-    figures = {"nan": came["out"].isnan().all(2)} | ({"lse": came["lse"]} if "lse" in came else {})
+    figures = {"nan": actual["out"].isnan().all(2)} | ({"lse": actual["lse"]} if "lse" in actual else {})
     if rows.start >= case.ranges.sq[sequence]:
-        nothing = torch.full(came["out"].shape[:2], -math.inf)
-        figures |= {name: _by_row(_distance(came[name], 0)) for name in came.keys() - {"lse"}}
+        nothing = torch.full(actual["out"].shape[:2], -math.inf)
+        figures |= {name: _by_row(_distance(actual[name], 0)) for name in actual.keys() - {"lse"}}
         return figures | {"exact lse": nothing, "plain lse": nothing, "padding": torch.ones_like(nothing)}
 
     inputs = Inputs(case, block)
     exact = inputs.attend()
     plain = exact if case.dtype == torch.float64 else inputs.attend(plain=True)
     figures |= {
-        "out": _by_row(_distance(came["out"], exact.out)),
+        "out": _by_row(_distance(actual["out"], exact.out)),
         "plain out": _by_row(_distance(plain.out, exact.out)),
         "size": _by_row(exact.out.abs()),
         "exact lse": exact.lse,
@@ -139,15 +139,15 @@ def _measure(case: Case, block: Block) -> dict[str, Tensor]:
         "empty": exact.probs.sum(2) == 0,
         "spoiled": ~exact.out.isfinite().all(2),
     }
-    if "probs" in came:
-        came["probs"][:, :, inputs.keys] -= exact.probs
-        figures["probs"] = _by_row(_distance(came["probs"], 0))
+    if "probs" in actual:
+        actual["probs"][:, :, inputs.keys] -= exact.probs
+        figures["probs"] = _by_row(_distance(actual["probs"], 0))
         figures["plain probs"] = _by_row(_distance(plain.probs, exact.probs))
     return figures
 
 
 def _holds_nan(case: Case, sequence: int) -> Tensor:
-    """For each query head: in its k or v. Even a key that no row sees may then spoil it."""
+    """For each query head, whether its k or v holds a NaN. Even a masked key's NaN may reach out."""
     sk = int(case.problem.ranges.sk[sequence])
     if not sk:
         return torch.tensor(False)
@@ -166,8 +166,8 @@ def _with_progress(all_blocks: list[Block]) -> Iterator[Block]:
     return iter(tqdm(all_blocks, bar_format=shape, leave=False, disable=None, delay=1))
 
 
-def _distance(came: Tensor, wanted: Tensor | float) -> Tensor:
-    return torch.where(came == wanted, 0, (came - wanted).abs().nan_to_num(math.inf, math.inf))
+def _distance(actual: Tensor, expected: Tensor | float) -> Tensor:
+    return torch.where(actual == expected, 0, (actual - expected).abs().nan_to_num(math.inf, math.inf))
 
 
 def _by_row(figures: Tensor) -> Tensor:

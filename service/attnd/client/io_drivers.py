@@ -1,4 +1,7 @@
-"""Every call is a generator that yields what it waits for. One driver blocks, and the other awaits."""
+"""An `IoCall` is a generator that yields the I/O it waits for. `run` blocks on it; `run_async` awaits it.
+
+So the sync and async clients share one implementation of every call.
+"""
 
 import asyncio
 import select
@@ -12,7 +15,7 @@ READ, WRITE = select.POLLIN, select.POLLOUT
 
 
 class Ready(NamedTuple):
-    """Gives the events that happened, or 0 once the seconds have passed."""
+    """Waits for poll events on `fd`. The driver sends back those that happened, or 0 on a timeout."""
 
     fd: int
     events: int
@@ -24,17 +27,17 @@ class Sleep(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    """Gives the function's result. It would hold up an event loop."""
+    """A blocking function, which the async driver runs in a thread. The driver sends back its result."""
 
     function: Callable[[], Any]
 
 
-Steps = Generator[Ready | Sleep | Blocking, Any, R]
+IoCall = Generator[Ready | Sleep | Blocking, Any, R]
 
 
-def run(steps: Steps[R]) -> R:
+def run(call: IoCall[R]) -> R:
     try:
-        wait = next(steps)
+        wait = next(call)
         while True:
             result: Any = None
             try:
@@ -48,16 +51,16 @@ def run(steps: Steps[R]) -> R:
                 else:
                     result = wait.function()
             except BaseException as error:
-                wait = steps.throw(error)
+                wait = call.throw(error)
             else:
-                wait = steps.send(result)
+                wait = call.send(result)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 
 
-async def run_async(steps: Steps[R]) -> R:
+async def run_async(call: IoCall[R]) -> R:
     try:
-        wait = next(steps)
+        wait = next(call)
         while True:
             result: Any = None
             try:
@@ -68,9 +71,9 @@ async def run_async(steps: Steps[R]) -> R:
                 else:
                     result = await asyncio.to_thread(wait.function)
             except BaseException as error:
-                wait = steps.throw(error)
+                wait = call.throw(error)
             else:
-                wait = steps.send(result)
+                wait = call.send(result)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 

@@ -1,9 +1,9 @@
-"""`attnd check`: holds a file's results to the float64 reference, and says where and why they differ."""
+"""`attnd check`: compares a file's results with the float64 reference, and says where and why they differ."""
 
 import json
 
-from attnd.commands.files import SERVER_OPTIONS, Request, read
-from attnd.commands.invocation import FAILED, OK
+from attnd.cli.commands.files import SERVER_OPTIONS, FileRequest, read
+from attnd.cli.invocation import FAILED, OK
 from attnd.errors import invalid, shown
 from attnd.wire.tensors import FLOATS
 from attnd_kernels.spec.problem import Problem
@@ -21,22 +21,22 @@ def main(
     request = read(files, flags)
     problem = _checked(request, lse_layout)
 
-    # Only now, so that bad input is refused before the seconds that torch takes to load.
-    from attnd.commands.checking import findings, report
-    from attnd.commands.checking.case import make_case
+    # Imported late, so that bad input is refused before torch takes seconds to load.
+    from attnd.cli.commands.checking import findings, report
+    from attnd.cli.commands.checking.case import make_case
     from attnd.engine.devices import open_device
 
     place = open_device(device)
-    # probs has the same axes in every layout, so its shape has ruled the other out.
+    # probs has the same axes in every layout, so its shape has already confirmed this layout.
     other = None if "probs" in request.outputs else request.in_other_layout()
-    relaid = make_case(request, other, place) if other else None
-    found = findings.examine(make_case(request, problem, place), tile, relaid)
+    swapped = make_case(request, other, place) if other else None
+    found = findings.examine(make_case(request, problem, place), tile, swapped)
     print(json.dumps(found, indent=2) if format == "json" else report.as_text(found))
     return OK if found["ok"] else FAILED
 
 
-def _checked(request: Request, lse_layout: str | None) -> Problem:
-    """Also brings `lse` to the usual order of axes."""
+def _checked(request: FileRequest, lse_layout: str | None) -> Problem:
+    """Validates the inputs and the outputs' shapes. Also transposes `lse` from `lse_layout` to q's order."""
     for name in SERVER_OPTIONS:
         if name in request.options and name != "timeout_ms":
             raise invalid(f"{name} came, but check needs every tensor whole in the files, and has no server")
@@ -62,15 +62,15 @@ def _checked(request: Request, lse_layout: str | None) -> Problem:
             )
     order = lse_layout or usual
     for name, array in outputs.items():
-        wanted, axes = problem.outputs[name].shape, {"out": problem.layout, "lse": order}.get(name)
+        expected, axes = problem.outputs[name].shape, {"out": problem.layout, "lse": order}.get(name)
         if name == "lse":
-            wanted = tuple(wanted[usual.index(axis)] for axis in order)
+            expected = tuple(expected[usual.index(axis)] for axis in order)
         if array.dtype.name not in FLOATS:
             raise invalid(f"{name} is {array.dtype.name}, but must be one of {', '.join(FLOATS)}")
-        if array.shape != wanted:
-            reordered = name == "lse" and sorted(array.shape) == sorted(wanted)
+        if array.shape != expected:
+            reordered = name == "lse" and sorted(array.shape) == sorted(expected)
             raise invalid(
-                f"{name} has shape {list(array.shape)}, but must have {list(wanted)}"
+                f"{name} has shape {list(array.shape)}, but must have {list(expected)}"
                 + (f', as "{axes}"' if axes else "")
                 + (": name another order with --lse-layout" if reordered else "")
             )

@@ -1,4 +1,4 @@
-"""Guesses from the worst row of `out`, for errors that no slip explains."""
+"""Hints from the worst row of `out`, for errors that no common bug explains."""
 
 import math
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnd.commands.checking.blocks import Block, Inputs, exact_row
-from attnd.commands.checking.case import Case, Place
-from attnd.commands.checking.comparison import Comparison, Verdict
+from attnd.cli.commands.checking.blocks import Block, Inputs, exact_row
+from attnd.cli.commands.checking.case import Case, Place
+from attnd.cli.commands.checking.comparison import Comparison, Verdict
 
-NEAR = 4  # times the allowance, within which an error looks like rounding
-MOST_HEADS = 128  # that are tried for the row's owner
+NEAR = 4  # an error within this many times the allowed one looks like rounding
+MOST_HEADS = 128  # searched for a head whose result landed in the worst row
 _TF32_EPSILON = 2.0**-10
 
 
@@ -23,12 +23,12 @@ def hints(comparison: Comparison, out: Verdict, tile_keys: int) -> list[str]:
 
 
 def _guesses(comparison: Comparison, out: Verdict, tile_keys: int) -> Iterator[str]:
-    """The surest first."""
+    """Yields hints, the most certain first."""
     case, place = comparison.case, comparison.worst(out.errors)
-    came = case.rows_of("out", place.sequence)[place.head, place.row].double()
-    if not came.any():
+    actual = case.rows_of("out", place.sequence)[place.head, place.row].double()
+    if not actual.any():
         yield "The worst row is all 0, as if it was never written."
-    if not came.isfinite().all():
+    if not actual.isfinite().all():
         yield (
             "The worst row has NaN or infinity: look for exp(-inf - -inf) in a tile that is all hidden, "
             "an overflow, or memory that was never written."
@@ -36,9 +36,9 @@ def _guesses(comparison: Comparison, out: Verdict, tile_keys: int) -> Iterator[s
     if place.row < case.ranges.sq[place.sequence]:
         # A row that was nearly right anyway would match by chance.
         close = min(out.allowed, out.largest / 4)
-        yield from _about_tiles(case, place, came, close, tile_keys)
+        yield from _about_tiles(case, place, actual, close, tile_keys)
         for head in range(min(case.problem.heads, MOST_HEADS)):
-            if (exact_row(case, "out", place._replace(head=head)) - came).abs().max() <= close:
+            if (exact_row(case, "out", place._replace(head=head)) - actual).abs().max() <= close:
                 yield f"The worst row, in head {place.head}, holds what is right for head {head}."
     if torch.finfo(case.tensors["out"].dtype).eps > torch.finfo(case.dtype).eps:
         yield "out has a narrower dtype than q, but is held to the accuracy of q's."
@@ -47,13 +47,13 @@ def _guesses(comparison: Comparison, out: Verdict, tile_keys: int) -> Iterator[s
     size = float(comparison["size"][~comparison.spoiled].max())
     if case.dtype == torch.float32 and out.largest <= NEAR * _TF32_EPSILON * size:
         yield "The error is of the size that TF32 or 16-bit products give, and float32 allows neither."
-    columns = ((came - exact_row(case, "out", place)).abs() > out.allowed).nonzero()[:, 0].tolist()
-    if 0 < len(columns) < len(came) and columns[-1] - columns[0] + 1 == len(columns):
-        yield f"In the worst row, only columns {columns[0]} to {columns[-1]} of {len(came)} are wrong."
+    columns = ((actual - exact_row(case, "out", place)).abs() > out.allowed).nonzero()[:, 0].tolist()
+    if 0 < len(columns) < len(actual) and columns[-1] - columns[0] + 1 == len(columns):
+        yield f"In the worst row, only columns {columns[0]} to {columns[-1]} of {len(actual)} are wrong."
 
 
-def _about_tiles(case: Case, place: Place, came: Tensor, close: float, tile_keys: int) -> Iterator[str]:
-    """Tries the row with each tile of keys changed in turn."""
+def _about_tiles(case: Case, place: Place, actual: Tensor, close: float, tile_keys: int) -> Iterator[str]:
+    """Recomputes the row with each key tile in turn dropped, unmasked or counted twice."""
     ranges, sk = case.ranges, int(case.ranges.sk[place.sequence])
     if not sk:
         return
@@ -71,7 +71,7 @@ def _about_tiles(case: Case, place: Place, came: Tensor, close: float, tile_keys
         ("that tile is counted twice", 2 * parts, 2 * shares),
     ):
         rows = (parts.sum(0) - parts + part) / (1 - shares + share)
-        errors = (rows.cpu() - came).abs().amax(1).nan_to_num(math.inf)
+        errors = (rows.cpu() - actual).abs().amax(1).nan_to_num(math.inf)
         if errors.min() <= close:
             first = int(errors.argmin()) * tile_keys
             yield f"The worst row is right but for keys {first} to {min(first + tile_keys, sk) - 1}: {fault}."

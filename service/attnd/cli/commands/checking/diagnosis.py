@@ -1,15 +1,15 @@
-"""Finds the slips under which a file's results would be right."""
+"""Finds the common bug, or the other convention, under which a file's results would be right."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from attnd.commands.checking.case import Case, Place
-from attnd.commands.checking.comparison import Comparison, Verdict
-from attnd.commands.checking.slips import Slip, slips
+from attnd.cli.commands.checking.case import Case, Place
+from attnd.cli.commands.checking.common_bugs import Bug, common_bugs
+from attnd.cli.commands.checking.comparison import Comparison, Verdict
 
-MOST_TRIALS = 4  # slips that get a whole pass of the reference
+MOST_TRIALS = 4  # candidate bugs that get a full pass of the reference
 
 _LSE_FORMS = {1.0: "", math.log(2): "lse is in base 2, not e", -1.0: "lse has the wrong sign"}
 
@@ -20,47 +20,47 @@ class Cause(NamedTuple):
 
 
 def explanation(comparison: Comparison, tile_keys: int) -> list[Cause]:
-    """What would together bring every result within the accuracy; or nothing."""
+    """Causes that together account for every error beyond the allowed one, or an empty list."""
     if causes := _conventions(comparison, lenient=True):
         return causes
-    # A slip is tried on the worst row first, which takes no time.
+    # Each candidate is first tried on the worst row alone, which is cheap.
     verdicts = _most_forgiving(comparison)
     name = next((name for name, verdict in verdicts.items() if not verdict.ok), None)
     if name is None:
         return []
     verdict = verdicts[name]
     place = comparison.worst(verdict.errors)
-    promising: list[tuple[float, int, Slip]] = []
-    for slip in slips(comparison.case, tile_keys):
-        row = Comparison(slip.case, only=place)
+    promising: list[tuple[float, int, Bug]] = []
+    for bug in common_bugs(comparison.case, tile_keys):
+        row = Comparison(bug.case, only=place)
         error = _most_forgiving(row)[name].largest
         if error <= verdict.allowed or error < verdict.largest / 2:
-            promising.append((max(error, verdict.allowed), len(promising), slip))
-    for *_, slip in sorted(promising)[:MOST_TRIALS]:
-        trial = Comparison(slip.case)
+            promising.append((max(error, verdict.allowed), len(promising), bug))
+    for *_, bug in sorted(promising)[:MOST_TRIALS]:
+        trial = Comparison(bug.case)
         if torch.equal(trial.spoiled, comparison.spoiled) and (causes := _conventions(trial)) is not None:
-            return [Cause(slip.kind, slip.text), *causes]
+            return [Cause(bug.kind, bug.text), *causes]
     return []
 
 
-def other_layout(relaid: Case, out: Verdict) -> list[Cause]:
-    """As `explanation`. Rows are not the same rows here, so the first sequence's last is tried first."""
-    rows = int(relaid.ranges.sq[0])
+def other_layout(swapped: Case, out: Verdict) -> list[Cause]:
+    """Tests whether heads and rows are swapped. The first sequence's last row is the cheap trial."""
+    rows = int(swapped.ranges.sq[0])
     if out.ok or not rows:
         return []
-    row = Comparison(relaid, only=Place(0, relaid.problem.heads - 1, rows - 1))
+    row = Comparison(swapped, only=Place(0, swapped.problem.heads - 1, rows - 1))
     if row.verdicts()["out"].largest > out.largest / 2:
         return []
-    trial, layout = Comparison(relaid), relaid.problem.layout
+    trial, layout = Comparison(swapped), swapped.problem.layout
     if trial.spoiled.any() or (causes := _conventions(trial)) is None:
         return []
     return [Cause("layout", f"heads and rows are the other way round, as with --layout {layout}"), *causes]
 
 
 def _conventions(comparison: Comparison, lenient: bool = False) -> list[Cause] | None:
-    """The other ways of writing the same answer that make it right; None if none do.
+    """The other conventions (lse's base or sign, empty or padding rows) that make all right, or None.
 
-    Unless `lenient`, an empty row may only be NaN. Or a slip that empties rows would explain anything.
+    Unless `lenient`, a wrong empty row must be NaN: else a bug that empties rows would explain anything.
     """
     empty, nan = comparison["empty"].bool(), comparison["nan"].bool()
     excused = {"padding": comparison["padding"].bool(), "empty": empty}
@@ -83,8 +83,8 @@ def _conventions(comparison: Comparison, lenient: bool = False) -> list[Cause] |
 def _about_rows(comparison: Comparison, name: str, kind: str, rows: torch.Tensor) -> str:
     which = "rows that see no key" if kind == "empty" else "padding rows past q_lens"
     if name == "lse":
-        came, wanted = (comparison[figure][rows] for figure in ("lse", "exact lse"))
-        return f"lse is {_one_of(came, 'other numbers')} on {which}, not {_one_of(wanted, 'the sink logit')}"
+        own, exact = (comparison[figure][rows] for figure in ("lse", "exact lse"))
+        return f"lse is {_one_of(own, 'other numbers')} on {which}, not {_one_of(exact, 'the sink logit')}"
     if name == "out" and comparison["nan"][rows].all():
         return f"out is NaN on {which}, not 0"
     return f"{name} is not 0 on {which}"
@@ -97,7 +97,7 @@ def _one_of(numbers: torch.Tensor, otherwise: str) -> str:
 
 
 def _most_forgiving(comparison: Comparison) -> dict[str, Verdict]:
-    """The verdicts under whichever conventions suit each best."""
+    """Each output's best verdict over all the conventions."""
     rows = dict.fromkeys(("out", "lse", "probs"), (comparison["padding"] + comparison["empty"]).bool())
     each = [comparison.verdicts(factor) for factor in _LSE_FORMS]
     return {

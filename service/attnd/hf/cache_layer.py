@@ -1,7 +1,7 @@
-"""One layer of a cache on the server.
+"""One layer of a `ServerCache`.
 
 Transformers appends to a cache, and then attends to what the cache returned. The server does both in one
-call. So `update` only holds the new tokens back, and returns stand-ins that the attention function knows.
+call. So `update` only buffers the new tokens, and returns `RemoteTensor`s for the attention function.
 """
 
 from typing import Any, Self
@@ -13,20 +13,20 @@ from transformers.cache_utils import CacheLayerMixin
 from attnd.client import InvalidRequest
 from attnd.hf import packing
 from attnd.hf.fitting import fit
-from attnd.hf.masks import Pattern
-from attnd.hf.sequences import Sequences, Shape
+from attnd.hf.masks import MaskPattern
+from attnd.hf.sequences import KVShape, SequenceCaches
 from attnd.wire.tensors import Array
 
 
-class Stored(torch.Tensor):
-    """Has the shape of a layer's keys or values, and no data."""
+class RemoteTensor(torch.Tensor):
+    """A placeholder with the shape of a layer's keys or values. The data is on the server."""
 
-    layer: "Layer"
+    layer: "CacheLayer"
     part: int  # 0 for keys, 1 for values
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, layer: "Layer", part: int) -> Self:
+    def __new__(cls, layer: "CacheLayer", part: int) -> Self:
         like = layer.empty[part]
         shape = len(layer.stored), like.shape[1], layer.get_seq_length(), like.shape[3]
         stored: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
@@ -43,35 +43,35 @@ class Stored(torch.Tensor):
             'attn_implementation="attnd", and a model that does nothing with its cache but attend to it'
         )
 
-    @staticmethod
-    def layer_of(k: torch.Tensor, v: torch.Tensor) -> "Layer":
-        if not (isinstance(k, Stored) and isinstance(v, Stored) and k.layer is v.layer and k.part < v.part):
+    @classmethod
+    def layer_of(cls, k: torch.Tensor, v: torch.Tensor) -> "CacheLayer":
+        if not (isinstance(k, cls) and isinstance(v, cls) and k.layer is v.layer and k.part < v.part):
             raise InvalidRequest("the model mixes a ServerCache's tensors with others: use a DynamicCache")
         return k.layer
 
 
-class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
-    """It keeps every token even under a sliding window, which the mask applies."""
+class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
+    """Keeps every token, even in a sliding-window layer: the mask applies the window."""
 
     is_sliding, is_croppable, supports_early_init = False, True, False
 
-    def __init__(self, sequences: Sequences, index: int) -> None:
+    def __init__(self, sequences: SequenceCaches, index: int) -> None:
         self._sequences, self._index = sequences, index
         self.reset()
 
     def reset(self) -> None:
         self.is_initialized = False
-        self.stored: Array = np.zeros((0, 0), bool)  # [b, tokens]: false for padding, which the server lacks
-        self.empty: tuple[torch.Tensor, ...] = ()  # k and v, with no tokens
-        self.new: tuple[torch.Tensor, ...] = ()  # k and v, until the server has them
+        self.stored: Array = np.zeros((0, 0), bool)  # [b, tokens]: False for padding, which is never sent
+        self.empty: tuple[torch.Tensor, ...] = ()  # k and v with zero tokens, for their shape and dtype
+        self.new: tuple[torch.Tensor, ...] = ()  # the k and v of `update`, until `attend` has sent them
 
     @property
-    def keys(self) -> Stored | None:  # type: ignore[override]
-        return Stored(self, 0) if self.is_initialized else None
+    def keys(self) -> RemoteTensor | None:  # type: ignore[override]
+        return RemoteTensor(self, 0) if self.is_initialized else None
 
     @property
-    def values(self) -> Stored | None:  # type: ignore[override]
-        return Stored(self, 1) if self.is_initialized else None
+    def values(self) -> RemoteTensor | None:  # type: ignore[override]
+        return RemoteTensor(self, 1) if self.is_initialized else None
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.empty = tuple(
@@ -82,7 +82,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.require_settled()
+        self.require_no_pending()
         if key_states.ndim != 4 or key_states.shape[:3] != value_states.shape[:3]:
             raise InvalidRequest(
                 f"the model caches shapes {list(key_states.shape)} and {list(value_states.shape)}, but a "
@@ -96,9 +96,9 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "call its batch_repeat_interleave() or reset()"
             )
         self.new = key_states, value_states
-        return Stored(self, 0), Stored(self, 1)
+        return RemoteTensor(self, 0), RemoteTensor(self, 1)
 
-    def require_settled(self) -> None:
+    def require_no_pending(self) -> None:
         if self.new:
             raise InvalidRequest(
                 f"a forward pass failed in layer {self._index}, so the cache holds a part of it: call reset()"
@@ -113,7 +113,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def get_max_length(self) -> int:
         return -1
 
-    def attend(self, q: torch.Tensor, pattern: Pattern, options: dict[str, Any]) -> packing.Result:
+    def attend(self, q: torch.Tensor, pattern: MaskPattern, options: dict[str, Any]) -> packing.Result:
         (batch, old), sk = self.stored.shape, self.get_seq_length()
         stored = np.ones((batch, sk), bool)
         if pattern.keys is not None and pattern.is_padding:
@@ -124,7 +124,7 @@ class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             _require_hidden(fitted.mask_values, ~stored)
 
         k, v = self.empty
-        caches = self._sequences.of(Shape(k.shape[1], k.shape[3], v.shape[3], q.dtype), batch)
+        caches = self._sequences.of(KVShape(k.shape[1], k.shape[3], v.shape[3], q.dtype), batch)
         options = options | {"caches": caches, "layer": self._index}
         new = tuple(part.to(q.dtype) for part in self.new)
         result = packing.call(self._sequences.client.attention, q, new, fitted, options)

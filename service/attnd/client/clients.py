@@ -1,4 +1,4 @@
-"""`Client` and `AsyncClient`, and their caches. Each method drives a call of `core` or of `caches`."""
+"""`Client`, `AsyncClient` and their cache handles. Each method runs an `IoCall` of `core` or `caches`."""
 
 import asyncio
 import functools
@@ -7,16 +7,16 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 
 from attnd.client import caches, core
+from attnd.client.io_drivers import IoCall, run, run_async
 from attnd.client.options import AsyncAttend, Attend
-from attnd.client.waits import Steps, run, run_async
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MAX_CALLS = 256  # of one client at once on an event loop. A process often has only 1,024 files.
+MAX_CALLS = 256  # concurrent calls of one client on one event loop: `ulimit -n` is often 1,024
 
 
-def _blocking(call: Callable[P, Steps[R]]) -> Callable[P, R]:
+def _blocking(call: Callable[P, IoCall[R]]) -> Callable[P, R]:
     @functools.wraps(call)
     def method(*arguments: P.args, **keywords: P.kwargs) -> R:
         return run(call(*arguments, **keywords))
@@ -24,23 +24,24 @@ def _blocking(call: Callable[P, Steps[R]]) -> Callable[P, R]:
     return method
 
 
-def _awaited(call: Callable[P, Steps[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+def _awaited(call: Callable[P, IoCall[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
     @functools.wraps(call)
     async def method(*arguments: P.args, **keywords: P.kwargs) -> R:
         owner: Any = arguments[0]
-        turns = getattr(owner, "client", owner)._turns()  # it is a cache or a client
-        await turns.acquire()
+        semaphore = getattr(owner, "client", owner)._semaphore()  # `owner` is a cache or a client
+        await semaphore.acquire()
         try:
             return await run_async(call(*arguments, **keywords))
         finally:
-            turns.release()
+            semaphore.release()
 
     return method
 
 
-class Cache(caches.CacheCore):
+class Cache(caches.BaseCache):
     """One sequence's keys and values on the server. As a context manager, it is deleted at the end."""
 
+    client: "Client"
     attention = cast(Attend, _blocking(caches.attention))
     append = _blocking(caches.append)
     fork = _blocking(caches.fork)
@@ -56,9 +57,10 @@ class Cache(caches.CacheCore):
         run(caches.delete_all([self], raised))
 
 
-class AsyncCache(caches.CacheCore):
-    """As `Cache`, for an `AsyncClient`."""
+class AsyncCache(caches.BaseCache):
+    """Like `Cache`, for an `AsyncClient`."""
 
+    client: "AsyncClient"
     attention = cast(AsyncAttend, _awaited(caches.attention))
     append = _awaited(caches.append)
     fork = _awaited(caches.fork)
@@ -75,7 +77,7 @@ class AsyncCache(caches.CacheCore):
 
 
 class Caches(list[Cache]):
-    """As a context manager, it deletes those that it holds at the end."""
+    """A list of caches. As a context manager, it deletes the caches that are in it on exit."""
 
     def __enter__(self) -> Self:
         return self
@@ -92,8 +94,8 @@ class AsyncCaches(list[AsyncCache]):
         await run_async(caches.delete_all(self, raised))
 
 
-class Client(core.Core[Cache]):
-    """Calls one attnd server, or a proxy before several. Threads and forked processes may share it."""
+class Client(core.BaseClient[Cache]):
+    """A client of one attnd server, or of a proxy. Threads and forked processes may share it."""
 
     _cache_type = Cache
 
@@ -127,8 +129,8 @@ class Client(core.Core[Cache]):
         self.close()
 
 
-class AsyncClient(core.Core[AsyncCache]):
-    """As `Client`, for asyncio. It is tied to no one event loop."""
+class AsyncClient(core.BaseClient[AsyncCache]):
+    """Like `Client`, for asyncio. It may be used from several event loops."""
 
     _cache_type = AsyncCache
 
@@ -161,8 +163,8 @@ class AsyncClient(core.Core[AsyncCache]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _turns(self) -> asyncio.Semaphore:
+    def _semaphore(self) -> asyncio.Semaphore:
         local = vars(self).get("_local") or vars(self).setdefault("_local", threading.local())
         if getattr(local, "loop", None) is not (loop := asyncio.get_running_loop()):
-            local.loop, local.turns = loop, asyncio.Semaphore(MAX_CALLS)
-        return cast(asyncio.Semaphore, local.turns)
+            local.loop, local.semaphore = loop, asyncio.Semaphore(MAX_CALLS)
+        return cast(asyncio.Semaphore, local.semaphore)
