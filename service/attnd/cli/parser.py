@@ -34,7 +34,9 @@ def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
         "Exits with 0 within the promised accuracy, 1 outside it, and 2 on bad input.",
     )
     for command in run, check:
-        command.add_argument("files", nargs="+", metavar="FILE", help="safetensors or JSON; - is stdin")
+        command.add_argument(
+            "files", nargs="+", metavar="FILE", help="safetensors, JSON, .npz or torch.save; - is stdin"
+        )
 
 
 def parse_settings(

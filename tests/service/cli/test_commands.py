@@ -229,7 +229,7 @@ def test_bad_arguments(tmp_path, line, fragment):
         (b"", "bad: the file is empty"),
         (pack(QKV)[:-1], "bytes of data"),
         (pack(QKV)[:20], "cut short"),
-        (b"PK\x03\x04" + bytes(range(1, 99)), "torch.save"),
+        (b"PK\x03\x04" + bytes(range(1, 99)), "torch.save, but is damaged"),
         (b"PK\x03\x04\0\0\0\0" + bytes(99), "torch.save"),
         (b"\x1f\x8b\x08\0\0\0\0\0" + bytes(99), "gzip"),
         (b"version https://git-lfs", "Git LFS"),

@@ -13,8 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from attnd import client
 from attnd.api import options as named
 from attnd.api.contents import MASK, as_bool
+from attnd.cli.commands import archives
+from attnd.client.options import as_text
+from attnd.client.tensors import as_array, plain
 from attnd.errors import ServiceError, invalid, too_large, unreadable
 from attnd.wire import foreign, json_reader, safetensors
 from attnd.wire.tensors import DTYPES, INTEGERS, Array, converted, rounded
@@ -25,6 +29,7 @@ from attnd_kernels.spec.problem import Problem, TensorInfo
 OUTPUT_NAMES = ("out", "lse", "probs")
 SERVER_OPTIONS = ("refs", "caches", "layer", "positions", "mask_span", "timeout_ms")
 _TENSORS = (*TENSOR_NAMES, *OUTPUT_NAMES)
+_FORMATS = "safetensors, JSON, .npz or a torch.save file"
 _LENGTHS = ("q_lens", "kv_lens")
 _REWORDINGS = {
     "the body": "the file",
@@ -129,12 +134,17 @@ def _read_file(path: str) -> _Parts:
         raise unreadable(f"cannot read {called}: {error.strerror}") from None
     try:
         if not content:
-            raise unreadable("the file is empty, but must be safetensors or JSON")
+            raise unreadable(f"the file is empty, but must be {_FORMATS}")
+        if archives.recognises(content):
+            return _from_archive(archives.read(content))
         return _from_safetensors(content) if safetensors.recognises(content) else _from_json(content)
+    except client.InvalidRequest as error:  # from the client's conversions of tensors and options
+        raise invalid(f"{called}: {error}") from None
     except ServiceError as error:
         message = error.message
-        if error.code == "unreadable_body" and (kind := foreign.kind_of(bytes(content[:16]))):
-            message = f"the file is {kind}, but must be safetensors or JSON"
+        if not archives.recognises(content) and (kind := foreign.kind_of(bytes(content[:16]))):
+            advice = ": name each array, as in numpy.savez(path, q=q, k=k, v=v)" if ".npy" in kind else ""
+            message = f"the file is {kind}, but must be {_FORMATS}{advice}"
         for of_a_body, of_a_file in _REWORDINGS.items():
             message = re.sub(of_a_body, of_a_file, message)
         raise ServiceError(error.code, f"{called}: {message}") from None
@@ -169,6 +179,29 @@ def _from_safetensors(content: memoryview) -> _Parts:
             raise invalid(f"{name} is {dtype} in shape {list(shape)}, but must be integers on one axis")
         parts.options[name] = array.tolist()
     return parts
+
+
+def _from_archive(members: Mapping[str, Any]) -> _Parts:
+    """Neither format has metadata, so a member that is not one of the tensors is an option."""
+    parts, texts = _Parts(), {}
+    for name, value in members.items():
+        if name not in _TENSORS:
+            _check_option(name)
+            texts[name] = _option_text(name, value)
+        elif isinstance(value, np.ndarray):
+            parts.tensors[name] = np.require(as_array(name, value), requirements=["A", "W"])
+        elif value is not None:
+            raise invalid(f"{name} is a {type(value).__name__}, but must be a tensor")
+    parts.options = _from_text(texts)
+    return parts
+
+
+def _option_text(name: str, value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        advice = f": save it as {name}_values" if name in ("mask", "bias") else ""
+        raise invalid(f"{name} came as a tensor, but is an option{advice}")
+    value = plain(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else as_text(name, value)
 
 
 def _from_json(content: memoryview) -> _Parts:
