@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from attnd.client import computing
 from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
-from attnd.client.io_drivers import Blocking, IoCall
+from attnd.client.io_drivers import Blocking, IoCall, undone_if_cancelled
 from attnd.client.options import as_text
 from attnd.client.positions import LayerLock, TrackedCache, layout_name
 from attnd.client.streams import Path, Sink
@@ -84,6 +84,10 @@ def refresh(self: BaseCache) -> IoCall[list[int]]:
 
 def fork(self: C) -> IoCall[C]:
     """A new cache with the same tokens. The two share memory until either writes."""
+    return undone_if_cancelled(_fork(self), delete)
+
+
+def _fork(self: C) -> IoCall[C]:
     lengths = self.lengths
     description = yield from self._call("POST", "/fork")
     # Our lengths, not the server's: if a step raised here but was appended, the fork must notice it too.

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 from attnd.client import caches, computing, sdpa
 from attnd.client.caches import JSON, C
 from attnd.client.errors import AttndError, InvalidRequest, RefNotFound, Unavailable
-from attnd.client.io_drivers import IoCall
+from attnd.client.io_drivers import CANCELLATIONS, IoCall, clean_up, undone_if_cancelled
 from attnd.client.options import Spec, as_text, dtype_name
 from attnd.client.streams import Path, Source
 from attnd.client.tensors import Resident, Tensor, deliver, device_of
@@ -165,7 +165,8 @@ def create_cache(self: BaseClient[C], *, replica: str | None = None, **fields: U
     """An empty cache of `layers` (default 1), `kv_heads`, `head_dim` and `dtype`."""
     named = {**fields, "dtype": dtype_name(fields["dtype"]) if fields.get("dtype") is not None else None}
     body = as_text("a cache", named).encode()
-    return _cache(self, HttpRequest("POST", "/v1/caches", [body], replica, JSON))
+    request = HttpRequest("POST", "/v1/caches", [body], replica, JSON)
+    return undone_if_cancelled(_cache(self, request), caches.delete)
 
 
 def create_caches(self: BaseClient[C], count: int, replica: str | None, fields: NewCache) -> IoCall[list[C]]:
@@ -178,6 +179,9 @@ def create_caches(self: BaseClient[C], count: int, replica: str | None, fields: 
             replica = made[0].replica
     except AttndError as error:
         yield from caches.delete_all(made, error)
+        raise
+    except CANCELLATIONS as cancellation:
+        yield from clean_up(caches.delete_all(made), cancellation)
         raise
     return made
 
@@ -199,7 +203,7 @@ def import_cache(
         elif isinstance(source, bytes | bytearray | memoryview):
             source = io.BytesIO(source)
         request = HttpRequest("POST", "/v1/caches/import", Source(source), replica, computing.BINARY)
-        return (yield from _cache(self, request))
+        return (yield from undone_if_cancelled(_cache(self, request), caches.delete))
 
 
 def _cache(client: BaseClient[C], request: HttpRequest) -> IoCall[C]:

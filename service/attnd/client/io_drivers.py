@@ -9,9 +9,13 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
+from attnd.client.errors import AttndError
+
 R = TypeVar("R")
 
 READ, WRITE = select.POLLIN, select.POLLOUT
+CANCELLATIONS = asyncio.CancelledError, KeyboardInterrupt
+GRACE_SECONDS = 2.0  # the longest that a cancelled call's clean-up waits for a silent server
 
 
 class Ready(NamedTuple):
@@ -76,6 +80,46 @@ async def run_async(call: IoCall[R]) -> R:
                 wait = call.send(result)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
+
+
+def undone_if_cancelled(call: IoCall[R], undo: Callable[[R], IoCall[None]]) -> IoCall[R]:
+    """For a call that creates something on the server, whose id only the response has.
+
+    If it is cancelled after its request has gone out, it still reads the response and passes that to `undo`.
+    """
+    try:
+        wait = next(call)
+        while True:
+            try:
+                result = yield wait
+            except BaseException as error:
+                if isinstance(error, CANCELLATIONS) and isinstance(wait, Ready) and wait.events == READ:
+                    if (created := (yield from clean_up(call, error, wait))) is not None:
+                        yield from clean_up(undo(created), error)
+                    raise
+                wait = call.throw(error)
+            else:
+                wait = call.send(result)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+def clean_up(call: IoCall[R], cancellation: BaseException, pending: Ready | None = None) -> IoCall[R | None]:
+    """Runs `call` during a cancellation, with short waits and no retry. `pending` is its current wait."""
+    try:
+        wait = pending or next(call)
+        while not isinstance(wait, Sleep):
+            wait = call.send(
+                (yield wait._replace(seconds=GRACE_SECONDS) if isinstance(wait, Ready) else wait)
+            )
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except (AttndError, OSError):
+        pass
+    finally:
+        call.close()
+    cancellation.add_note("The clean-up failed, so a cache may stay on the server for its ttl_seconds.")
+    return None
 
 
 async def _ready(fd: int, events: int, seconds: float | None) -> int:

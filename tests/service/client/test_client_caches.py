@@ -1,15 +1,19 @@
 """The client's caches, which stay right whatever happens to an answer."""
 
 import asyncio
+import functools
 import io
 import os
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import attnd
+from attnd.client import io_drivers
 from tests.service import client_kit
 from tests.service.client_kit import SHAPE, attention_of, tokens, url_of
 from tests.service.harness import wait_until
@@ -206,6 +210,59 @@ def test_a_step_that_timed_out_may_be_made_again(connect, proxy, server):
         assert len(proxy.seen) == 2  # it was not retried
         assert cache.attention(*step) == attention_of(step[0], step)
         assert cache.lengths == [2] == cache.refresh()
+
+
+@pytest.mark.parametrize("call", ["create_caches", "create_cache", "fork", "import_cache"])
+@pytest.mark.parametrize("interrupt", [asyncio.CancelledError, KeyboardInterrupt])
+def test_a_cancelled_call_leaves_no_cache(server, proxy, call, interrupt):
+    """It is cancelled when the server has made a cache, whose id is still on its way."""
+    kind = attnd.Client if interrupt is KeyboardInterrupt else attnd.AsyncClient
+
+    def cancel_then_respond(handler):
+        status, headers, body = handler.ask()
+        time.sleep(0.1)
+        cancel()
+        time.sleep(0.1)
+        handler.reply(status, headers | {"content-length": len(body)}, body)
+
+    async def main():
+        nonlocal cancel
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        cancel = lambda: loop.call_soon_threadsafe(task.cancel)  # noqa: E731
+        await start(await client.cache(parent.id))
+
+    def start(cache):
+        proxy.faults.extend([relay, relay, cancel_then_respond][0 if call == "create_caches" else 2 :])
+        return {
+            "create_caches": lambda: client.create_caches(5, **SHAPE),
+            "create_cache": lambda: client.create_cache(**SHAPE),
+            "fork": cache.fork,
+            "import_cache": lambda: client.import_cache(file.getvalue()),
+        }[call]()
+
+    cancel = functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
+    with attnd.Client(url_of(server)).create_cache(**SHAPE) as parent:
+        parent.export(file := io.BytesIO())
+        before, client = server.metric("attnd_caches"), kind(proxy.url)
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            with pytest.raises(interrupt):
+                asyncio.run(main()) if kind is attnd.AsyncClient else start(client.cache(parent.id))
+        finally:
+            signal.signal(signal.SIGINT, previous)
+        assert not proxy.faults and server.metric("attnd_caches") == before
+
+
+def test_a_silent_server_does_not_hold_up_a_cancellation(server, proxy, monkeypatch):
+    before = server.metric("attnd_caches")
+    monkeypatch.setattr(io_drivers, "GRACE_SECONDS", 0.2)
+    proxy.faults.extend([relay, withhold_answer, withhold_answer])
+    with pytest.raises(TimeoutError) as raised:
+        asyncio.run(
+            asyncio.wait_for(attnd.AsyncClient(proxy.url).create_caches(3, **SHAPE, ttl_seconds=1), 1)
+        )
+    assert ["may stay on the server" in note for note in raised.value.__cause__.__notes__] == [True, True]
+    wait_until(lambda: server.metric("attnd_caches") <= before)
 
 
 def test_a_cancelled_step_may_be_made_again(proxy):
