@@ -14,7 +14,7 @@ RUN sh /tmp/system.sh
 
 FROM cpu-system AS cpu-dependencies
 WORKDIR /source
-COPY pyproject.toml deploy/image/dependencies.sh ./
+COPY pyproject.toml requirements.lock deploy/image/dependencies.sh ./
 RUN sh dependencies.sh torch==2.13.0+cpu
 
 FROM cpu-dependencies AS cpu-code
@@ -41,7 +41,7 @@ RUN sh /tmp/system.sh gcc libc6-dev libpython3-dev
 
 FROM cuda-system AS cuda-dependencies
 WORKDIR /source
-COPY pyproject.toml deploy/image/dependencies.sh ./
+COPY pyproject.toml requirements.lock deploy/image/dependencies.sh ./
 # The release that the kernels ran on, whose default build is for CUDA 13.0. pyproject.toml pins Triton.
 RUN sh dependencies.sh torch==2.11.0
 

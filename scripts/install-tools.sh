@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs the programs that the tests use beside Python's packages. A test whose program is missing is skipped.
+# Installs the programs that the tests use beside Python's packages.
+# A test whose program is missing is skipped, but with CI=true it fails.
 #
 #   install-tools.sh           what CI runs
 #   install-tools.sh --slow    also Kubernetes's API server and controllers, for the slow tests
@@ -10,8 +11,8 @@ PATH=$PATH:/usr/sbin:$PWD/$tools/bin
 
 # Each is program:package.
 debian="haproxy:haproxy prometheus:prometheus promtool:prometheus openssl:openssl"
-debian="$debian chromium:chromium node:nodejs curl:curl jq:jq"
-conda="kustomize:kustomize docker-compose:docker-compose"
+debian="$debian chromium:chromium node:nodejs npm:npm curl:curl jq:jq git:git unshare:util-linux"
+conda="kustomize:kustomize docker-compose:docker-compose actionlint:actionlint"
 case ${1:-} in
     "") ;;
     --slow) conda="$conda kube-apiserver:kubernetes-server kubectl:kubernetes-client etcd:etcd" ;;
@@ -48,8 +49,14 @@ from_debian() (
 )
 
 from_conda() {
-    [ -d $tools/conda-meta ] && action=install || action=create
-    micromamba "$action" --quiet --yes --prefix "$PWD/$tools" --override-channels --channel conda-forge "$@"
+    mkdir -p $tools/conda-meta && touch $tools/conda-meta/history # makes the folder a conda environment
+    micromamba install --quiet --yes --prefix "$PWD/$tools" --override-channels --channel conda-forge "$@"
+}
+
+from_npm() {
+    mkdir -p $tools/npm
+    cp scripts/npm/package.json scripts/npm/package-lock.json $tools/npm
+    (cd $tools/npm && npm ci --include=dev --ignore-scripts --no-audit --no-fund --loglevel=error)
 }
 
 # shellcheck disable=SC2086 # the lists are meant to be split
@@ -67,6 +74,11 @@ from_conda() {
         from_debian $packages
     elif [ -n "$packages" ]; then
         echo "attnd: left out, for want of root or apt-get: $packages. On Debian: sudo apt-get install $packages"
+    fi
+    if has npm; then
+        from_npm
+    else
+        echo "attnd: left out, for want of npm: openapi-typescript and tsc"
     fi
     [ -z "$beside" ] || wait $beside
 }

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs attnd into .venv, editable: install.sh PYTHON cpu|cuda [EXTRA]
+# Installs attnd into .venv, editable, with the versions in requirements.lock: install.sh PYTHON cpu|cuda [EXTRA]
 set -eu
 cd "$(dirname "$0")/.."
 python=$1 build=$2 extra=${3:-}
@@ -31,14 +31,14 @@ echo "attnd: installing into .venv, with the $build build of torch ($torch)"
 # The usual torch for Linux brings gigabytes of CUDA. Only "+cpu" rules that out, and most indexes lack it.
 if [ "$build" = cpu ] && ! pip install --quiet --no-deps "$torch" 2>.venv/torch.log; then
     echo "attnd: pip did not get $torch (see .venv/torch.log), so it comes from PyTorch's CPU index"
-    pip install --quiet 'uv>=0.8'
+    pip install --quiet --constraint requirements.lock uv
     .venv/bin/uv pip install --python .venv/bin/python --torch-backend=cpu --no-deps "$torch" ||
         fail "found no $torch: give pip a source that has it, or take the CUDA build (several GB) with TORCH=cuda"
 fi
 # Naming torch again keeps the resolver from swapping it for another build.
-set -- --quiet --editable ".${extra:+[$extra]}" "$torch"
+set -- --quiet --constraint requirements.lock --editable ".${extra:+[$extra]}" "$torch"
 if [ "${INSTALLER:-pip}" = uv ]; then # much quicker, but it does not read pip's settings
-    pip install --quiet 'uv>=0.8'
+    pip install --quiet --constraint requirements.lock uv
     .venv/bin/uv pip install --python .venv/bin/python "$@" && exit
     echo "attnd: uv failed, so pip tries"
 fi

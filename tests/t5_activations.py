@@ -12,6 +12,7 @@ from itertools import pairwise
 import torch
 
 from tests import activations
+from tests.hub import require_hub
 
 MODEL = "google-t5/t5-small"
 LAYERS, HEADS, MAX_DISTANCE = 6, 8, 128
@@ -26,6 +27,7 @@ def capture(heads=HEADS):
     """
     from transformers import AutoModel, AutoTokenizer, DynamicCache, EncoderDecoderCache
 
+    require_hub()
     model = AutoModel.from_pretrained(MODEL, attn_implementation="eager", dtype=torch.float32).eval()
     assert model.config.relative_attention_max_distance == MAX_DISTANCE
     tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids

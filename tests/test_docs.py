@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import examples
+from tests.hub import require_hub
 from tests.service.harness import Server, environment
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,8 @@ def test_the_examples_run(page, address, tmp_path):
     words |= {"node"} if examples.blocks(page, ["js"]) else set()
     if missing := [program for program in PROGRAMS if program in words and not shutil.which(program)]:
         pytest.skip(f"needs {' and '.join(missing)}: see scripts/install-tools.sh")
+    if "from_pretrained" in words:
+        require_hub()
     done = run(page, address, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -68,7 +71,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.M | re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -19,9 +19,8 @@ from tests.service.harness import wait_until
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-PATH = os.pathsep.join(
-    [str(Path(sys.executable).parent), str(ROOT / ".venv/tools/bin"), os.environ["PATH"], "/usr/sbin"]
-)
+INSTALLED = Path(sys.executable).parent, ROOT / ".venv/tools/bin", ROOT / ".venv/tools/npm/node_modules/.bin"
+PATH = os.pathsep.join([*map(str, INSTALLED), os.environ["PATH"], "/usr/sbin"])
 
 _hosts = itertools.count()
 

@@ -7,6 +7,7 @@ ATTND_TEST_ACTIVATIONS=FILE for the tests.
 import torch
 
 from tests import activations
+from tests.hub import require_hub
 
 MODEL = "openai-community/gpt2"
 LAYERS = 12
@@ -25,6 +26,7 @@ def capture():
     """
     from transformers import AutoModel, AutoTokenizer
 
+    require_hub()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModel.from_pretrained(MODEL, attn_implementation="eager", dtype=torch.float32).eval()
     heads, seen, captured = model.config.n_head, [], {}

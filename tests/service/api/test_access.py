@@ -1,7 +1,6 @@
 """The API key, the flags, and what the log holds."""
 
 import json
-import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -11,6 +10,7 @@ import torch
 
 from attnd.cli import parse_settings
 from attnd.engine import commands
+from tests.deploy.tools import tool
 from tests.service.caches import Pool, Shape
 from tests.service.harness import (
     COMMAND,
@@ -174,8 +174,8 @@ def test_the_counts_of_caches_and_tensors_are_bounded(guarded):
 )
 def test_a_public_address_with_no_key_gets_a_warning(flags, warns):
     """In a network of its own, which nobody can reach."""
-    apart = ["unshare", "--map-root-user", "--net"] if flags else []
-    if apart and not (shutil.which("unshare") and subprocess.run([*apart, "true"]).returncode == 0):
+    apart = [tool("unshare"), "--map-root-user", "--net"] if flags else []
+    if apart and subprocess.run([*apart, "true"]).returncode:
         pytest.skip("needs a network namespace")
     command = [*apart, *COMMAND, "--port", "0", "--workers", "1", "--device", "cpu", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:

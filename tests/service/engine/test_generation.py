@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests import activations
+from tests.hub import require_hub
 from tests.service.caches import PAGE, Cache, Pool, Step, encode
 from tests.service.gpt2_activations import LAYERS, MODEL
 from tests.service.harness import Server, tensors_of
@@ -31,6 +32,7 @@ def gpt2():
     """The model and its prompt."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    require_hub()
     model = AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation="eager", dtype=torch.float32)
     return model.eval(), AutoTokenizer.from_pretrained(MODEL)(activations.STORY)["input_ids"][:PROMPT]
 

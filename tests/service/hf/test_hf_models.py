@@ -3,12 +3,18 @@
 import pytest
 import torch
 
+from tests.hub import require_hub
 from tests.service import transformers_kit
 from tests.service.transformers_kit import assert_close_where_defined, cache_argument, generate, using
 
 remote = transformers_kit.remote
 
 TEXTS = ["The lighthouse keeper climbed the stairs, and at the top she", "Water boils at"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def model_hub():
+    require_hub()
 
 
 def load(auto, name):
