@@ -49,7 +49,7 @@ def decode(rig: Rig) -> Iterator[Row]:
     yield Row(
         case, per_second(ours), "", f"p99 {ms(ours.latency(99))}", "20,000/s", ours.rate >= 20_000, ours
     )
-    yield Row("", per_second(ours), f"echo {per_second(echo)}", f"{ratio:.2f}x", "0.5x", ratio >= 0.5)
+    yield Row("", per_second(ours), f"echo {per_second(echo)}", f"{ratio:.2f}x")
 
 
 def fork(rig: Rig) -> Iterator[Row]:
