@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 
 import attnd_kernels
 from attnd.client import Client, InvalidRequest
-from attnd.hf import packing
+from attnd.hf import coverage, packing
 from attnd.hf.cache_layer import RemoteTensor
 from attnd.hf.fitting import fit, fit_documents
 from attnd.hf.masks import MaskPattern, make_mask, read_mask
@@ -39,6 +39,8 @@ def register(client: Client | None = None, *, name: str = NAME) -> None:
         raise InvalidRequest(f"name is {name!r}, but must be made of letters, digits and underscores")
     if name not in clients and name in ("eager", *ALL_ATTENTION_FUNCTIONS):
         raise InvalidRequest(f"name is {name!r}, but must not be that of another attention implementation")
+    if not clients:
+        coverage.install(clients)
     clients[name] = client
     AttentionInterface.register(
         name, partial(forward, client.attention if client else attnd_kernels.attention)

@@ -1,6 +1,7 @@
 """Implementations of Transformers' `Cache` that keep the keys and values on the server."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -116,7 +117,17 @@ class EncoderDecoderServerCache(EncoderDecoderCache, _Closing):
     def __init__(
         self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
     ) -> None:
-        super().__init__(*(ServerCache._wrap(_sequences(config, client, ttl_seconds)) for _ in range(2)))
+        new_sequences = partial(_sequences, config, client, ttl_seconds)
+
+        class Half(ServerCache):
+            """T5Gemma rebuilds the cross-attention half from its class, so the class holds the client."""
+
+            def __init__(self, config: object = None, offloading: bool = False) -> None:
+                if offloading:
+                    raise InvalidRequest("offloading is True, but the cache is on the server: drop it")
+                self._begin(new_sequences())
+
+        super().__init__(Half(), Half())
 
     def check_dynamic_cache(self, method: str) -> None:
         """Allows crop and batch selection, which the base class limits to a DynamicCache."""

@@ -1,7 +1,5 @@
 """The mask function that Transformers calls. It builds no [sq, sk] tensor unless the model needs one."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -72,10 +70,8 @@ def make_mask(
     use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
-    config: object = None,
     **_: Any,
 ) -> LazyMask | None:
-    _warn_if_unused(config)
     q_offset, kv_offset = int(q_offset), int(kv_offset)  # a static cache passes tensors that it later mutates
     rule, keys = rules.read(mask_function), None
     if rule and rule.origins is not None:
@@ -108,14 +104,6 @@ def make_mask(
     pattern = MaskPattern(rule, q_offset - kv_offset, keys, visible)
     dtype = dtype if dtype.is_floating_point else torch.float32
     return LazyMask(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
-
-
-def _warn_if_unused(config: object) -> None:
-    """Transformers accepts any `attn_implementation` even for a model that never calls one."""
-    name = type(config).__module__.replace(".configuration_", ".modeling_")
-    module = sys.modules.get(name) if name.startswith("transformers.models.") else None
-    if module and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
-        warnings.warn(f"{name} computes attention by itself, so attnd is not used", stacklevel=1)
 
 
 def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[MaskPattern, torch.Tensor | None]:

@@ -1,5 +1,7 @@
 """The attention implementation against eager attention, on small random models; and what it sends."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -226,9 +228,27 @@ def test_what_attnd_cannot_compute_is_refused(remote):
 
 
 def test_a_model_with_its_own_attention_is_right_and_says_so(remote):
-    with pytest.warns(UserWarning, match="modeling_bloom computes attention by itself"):
-        came, wanted = compare(small("bloom"), batch("left"))
-    assert came.logits.equal(wanted.logits) and not remote.sent
+    from transformers import AutoModelForCausalLM
+
+    eager, inputs = small("bloom"), batch("left")
+    with pytest.warns(UserWarning, match="BloomForCausalLM has no layer that calls its attn_implementation"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(eager.config), attn_implementation="attnd")
+    model.eval().load_state_dict(eager.state_dict())
+    assert model(**inputs).logits.equal(eager(**inputs).logits) and not remote.sent
+
+
+def test_a_model_that_mixes_padding_into_other_rows_gives_what_sdpa_does(remote):
+    model, inputs = small("recurrent_gemma", num_hidden_layers=4, lru_width=32), batch("left")
+    logits = {kind: using(model, kind)(**inputs).logits for kind in ("attnd", "sdpa", "eager")}
+    real = inputs["attention_mask"].bool()
+    torch.testing.assert_close(logits["attnd"], logits["sdpa"], atol=2e-4, rtol=2e-4)
+    assert (logits["attnd"] - logits["eager"])[real].abs().max() > 1e-3
+
+
+def test_continuous_batching_refuses_attnd_by_name(remote):
+    """Transformers lists the implementations that it takes. If that ends, support it and mend the docs."""
+    with pytest.raises(ValueError, match="attnd is not supported for continuous batching"):
+        using(small("llama"), "attnd").generate_batch([[5, 6, 7]], max_new_tokens=2)
 
 
 @pytest.mark.slow
