@@ -11,6 +11,7 @@ resources:
   - base
 
 components:
+  - network-policy # expects Prometheus in the namespace monitoring
   - monitoring # needs the Prometheus Operator
   - autoscaling # needs KEDA, and monitoring
   # - tls # needs the Secret attnd-tls

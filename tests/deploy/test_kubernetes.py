@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import kubernetes_validate
 import pytest
@@ -118,6 +119,42 @@ def test_selectors_and_port_names_find_their_pods(shipped):
     monitor, service = spec("ServiceMonitor", "attnd"), shipped["Service", "attnd-replicas"]
     assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
     assert monitor["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+
+
+@pytest.mark.parametrize(
+    ("namespace", "source", "reaches"),
+    [
+        ("other", PROXY, {"http", "api"}),
+        ("other", REPLICAS, {"api"}),
+        ("other", None, {"api"}),
+        ("monitoring", None, {"http", "api", "admin"}),
+        ("tenant", PROXY, {"api"}),  # a proxy's labels, in a namespace that is not ours
+    ],
+)
+def test_the_network_policies_let_in_only_who_must_come(altered, namespace, source, reaches):
+    labels = altered[source]["spec"]["template"]["metadata"]["labels"] if source else {}
+
+    def admits(peer):
+        ((kind, selector),) = peer.items()
+        if kind == "namespaceSelector":
+            return selector["matchLabels"] == {"kubernetes.io/metadata.name": namespace}
+        return namespace == "other" and selector["matchLabels"].items() <= labels.items()
+
+    ports = set()
+    for workload in REPLICAS, PROXY:
+        policy = altered["NetworkPolicy", workload[1]]["spec"]
+        assert selected(altered, policy["podSelector"]["matchLabels"]) == workload
+        assert policy["policyTypes"] == ["Ingress"]
+        for rule in policy["ingress"]:
+            named = {entry["port"] for entry in rule["ports"]}
+            assert named <= {port["name"] for port in pod(altered[workload])[1]["ports"]}
+            ports |= named if "from" not in rule or any(map(admits, rule["from"])) else set()
+    assert ports == reaches
+
+
+def test_a_pod_is_not_ready_until_dns_has_forgotten_its_old_address(shipped):
+    probe = pod(shipped[REPLICAS])[1]["readinessProbe"]
+    assert (probe["successThreshold"] - 1) * probe["periodSeconds"] >= 45
 
 
 def test_each_workload_is_left_to_its_autoscaler(shipped):
@@ -269,3 +306,38 @@ def test_real_controllers_keep_a_pod_that_is_scaled_away_in_dns(tmp_path):
             json.loads(run("get", "pod/attnd-1", "--output=json"))["metadata"]["deletionGracePeriodSeconds"]
             == 420
         )
+
+
+@pytest.mark.slow
+def test_real_controllers_hold_a_rollout_until_the_new_pod_is_ready(tmp_path):
+    """The test plays the kubelet, which reports a pod as not ready until `successThreshold` is met."""
+    flags = "--controllers=statefulset", "--leader-elect=false", "--secure-port=0"
+    with (
+        api_server(tmp_path) as kubectl,
+        Daemon(tool("kube-controller-manager"), f"--kubeconfig={tmp_path}/kubeconfig", *flags),
+    ):
+
+        def run(*arguments):
+            return output(*kubectl, "--namespace=attnd", *arguments)
+
+        def uids():
+            pods = json.loads(run("get", "pods", "--output=json"))["items"]
+            return {found["metadata"]["name"]: found["metadata"]["uid"] for found in pods}
+
+        def report(name, ready):
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready)}]}
+            run("patch", f"pod/{name}", "--subresource=status", "--patch", json.dumps({"status": status}))
+
+        run("apply", "-k", DEPLOY / "kubernetes/base")
+        run("scale", "statefulset/attnd", "--replicas=2")
+        old = poll(lambda: len(found := uids()) == 2 and found)
+        for name in old:
+            report(name, True)
+
+        run("rollout", "restart", "statefulset/attnd")
+        poll(lambda: uids().get("attnd-1") not in (None, old["attnd-1"]))
+        report("attnd-1", False)
+        time.sleep(5)  # the controller acts within a second
+        assert uids()["attnd-0"] == old["attnd-0"]
+        report("attnd-1", True)
+        poll(lambda: uids().get("attnd-0") != old["attnd-0"])

@@ -6,8 +6,6 @@ spec:
   # There is no `replicas`, or each apply would undo the autoscaler or `kubectl scale`.
   serviceName: attnd-replicas
   podManagementPolicy: Parallel
-  # DNS may give a replaced pod's old address for 30 s. The next pod must not leave before the proxy has the new.
-  minReadySeconds: 45
   persistentVolumeClaimRetentionPolicy: {whenScaled: Retain, whenDeleted: Delete}
   selector:
     matchLabels: &labels {app.kubernetes.io/name: attnd, app.kubernetes.io/component: replica}
@@ -57,6 +55,10 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 2
+            # DNS may give a replaced pod's old address for 30 s, and the next pod must not leave before the proxy
+            # has the new one. So a pod counts as ready only after 46 s. The proxy has its own checks, and uses it
+            # sooner. minReadySeconds would not do: evictions ignore it, and so does a Parallel rollout on 1.33.
+            successThreshold: 24
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
