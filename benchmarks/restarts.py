@@ -45,7 +45,7 @@ def faults(server: Server) -> None:
         back = seconds_until(lambda: is_ready(server.target), began)
         print(f"| The engine is {event} | not ready at {noticed:.1f} s; ready at {back:.1f} s |", flush=True)
     began = time.monotonic()
-    for worker in server.processes("attnd.api.worker"):
+    for worker in server.processes("attnd.api.main"):
         worker.kill()
     print(
         f"| All workers are killed | ready at {seconds_until(lambda: is_ready(server.target), began):.1f} s |"

@@ -57,7 +57,7 @@ class Rig:
         server = self.server()
 
         def read() -> tuple[float, ...]:
-            busy = map(server.busy_seconds, ("attnd.api.worker", "attnd.engine.main"))
+            busy = map(server.busy_seconds, ("attnd.api.main", "attnd.engine.main"))
             return metrics(server.target)["attnd_requests_total"], *busy
 
         before = read()

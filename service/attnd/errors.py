@@ -1,4 +1,4 @@
-"""The errors that callers see: a code for programs and one sentence for people."""
+"""The errors that clients see: a code for programs and one sentence for people."""
 
 import json
 from typing import Literal
@@ -39,7 +39,7 @@ STATUS: dict[Code, int] = {
 
 
 class ServiceError(Exception):
-    """Becomes the answer `{"error": message, "code": code, **fields}`. Any process may raise it."""
+    """Becomes the response `{"error": message, "code": code, **fields}`. Any process may raise it."""
 
     def __init__(self, code: Code, message: str, **fields: object) -> None:
         super().__init__(code, message)
@@ -83,7 +83,7 @@ def _first(ids: list[str]) -> str:
 
 
 def shown(value: object) -> str:
-    """A caller's value for a message: as JSON, and cut short so that it never echoes a tensor."""
+    """A client's value for a message: as JSON, and cut short so that it never echoes a tensor."""
     if isinstance(value, list) and (len(value) > 8 or any(isinstance(item, list | dict) for item in value)):
         return f"a list of {len(value)} items"
     if isinstance(value, dict):

@@ -34,7 +34,7 @@ class _Formatter(logging.Formatter):
         return json.dumps(entry)  # as ASCII, so that no text can start a line or steer a terminal
 
 
-class UnhurriedHandler(logging.Handler):
+class NonBlockingHandler(logging.Handler):
     """Writes from a thread, and drops lines while that is behind: an unread log stops no request."""
 
     def __init__(self) -> None:

@@ -1,8 +1,8 @@
-"""The kernels' refusals as the service's errors. Apart from `errors`, which the wire formats import."""
+"""Maps the kernels' errors to the service's. Not in `errors`, since `wire` may not import the kernels."""
 
 from attnd.errors import ServiceError, invalid, too_large
 from attnd_kernels import InvalidRequest, TooLarge
 
 
-def refused(error: InvalidRequest) -> ServiceError:
+def to_service_error(error: InvalidRequest) -> ServiceError:
     return too_large(str(error)) if isinstance(error, TooLarge) else invalid(str(error))

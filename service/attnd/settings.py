@@ -35,14 +35,14 @@ class Settings:
 
 
 def spin_seconds_for(given: float | None, device: str) -> float:
-    """Waking an idle core takes as long as a GPU's step, so it pays to stay awake where cores are many."""
+    """How long to busy-poll after a request. Waking an idle core takes as long as a GPU's decode step."""
     if given is not None:
         return given
     return 0.002 if device.startswith("cuda") and usable_cores() >= 8 else 0
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, or fewer under a container's quota."""
+    """The cores that this process may run on, or fewer under a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -7,7 +7,7 @@ from itertools import takewhile
 import pytest
 
 from tests.compat import surface
-from tests.compat.merged_away import MERGED_AWAY
+from tests.compat.merged_away import MERGED_AWAY, MERGED_AWAY_MEMBERS
 
 MODULES, PYTHON = surface.load("modules"), surface.load("python")
 PUBLIC = [subject for subject in PYTHON if subject.partition(":")[2].isidentifier()]
@@ -89,7 +89,10 @@ def test_only_private_names_are_merged_away():
 
 def test_public_names_keep_their_members_and_signatures():
     current = {subject: facts for name in PUBLIC for subject, facts in surface.describe_name(name).items()}
-    assert_kept(PYTHON, current)
+    kept = {
+        name: facts for name, facts in PYTHON.items() if name.removesuffix("()") not in MERGED_AWAY_MEMBERS
+    }
+    assert_kept(kept, current)
 
 
 def test_commands_keep_their_flags_defaults_and_variables():

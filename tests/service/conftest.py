@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnd.engine.board import REFUSED_AT, Board
+from attnd.ipc.shared_state import REFUSED_AT, SharedState
 from tests.service.caches import Pool
 from tests.service.faults import faulty_server, gated
 from tests.service.harness import Server
@@ -50,7 +50,9 @@ def shared_fragile(tmp_path_factory):
 def fragile(shared_fragile):
     """A server with little patience and a short queue, whose workers may be killed; and its folder."""
     server, _ = shared_fragile
-    Board(server.arena).server[REFUSED_AT] = 0  # or an earlier test's refusals would shorten its patience
+    SharedState(server.arena).server[REFUSED_AT] = (
+        0  # or an earlier test's refusals would shorten its patience
+    )
     with gated(*shared_fragile) as pair:
         yield pair
 

@@ -10,8 +10,8 @@ from collections import Counter
 
 import torch
 
-from attnd.engine.board import FIRST_WORKER, SEATS
-from attnd.engine.heap import Heap
+from attnd.ipc.allocator import ChunkHeap
+from attnd.ipc.shared_state import FIRST_WORKER, SLOTS
 from tests.service.caches import Pool, Step
 from tests.service.harness import (
     Server,
@@ -81,9 +81,9 @@ def gated(server, folder):
     server.wait_idle()
 
 
-def granules_by_seat(server):
-    heap = Heap(server.arena)
-    return {seat: count for seat in range(FIRST_WORKER, SEATS) if (count := len(heap.granules_of(seat)))}
+def chunks_by_slot(server):
+    heap = ChunkHeap(server.arena)
+    return {slot: count for slot in range(FIRST_WORKER, SLOTS) if (count := len(heap.chunks_of(slot)))}
 
 
 class Load:
@@ -141,26 +141,26 @@ def _has_failed(future):
 
 
 def lose_a_busy_worker(server, folder, harm):
-    """It has an upload, an export, JSON with a codec and a job in the engine, and both workers have load."""
+    """It has an upload, an export, JSON being parsed and a job in the engine, and both workers have load."""
     victim, other = server.workers()
     pool = Pool(server)
     cache = pool.create(tokens=20_000)
     text = json.dumps({name: tensor.tolist() for name, tensor in random_qkv(200).items()}).encode()
     parsed = server.post(text)
-    (body, _), codecs = echo(2), server.children("codec_process")
+    (body, _), offloads = echo(2), server.children("attnd.offload.main")
     with contextlib.ExitStack() as stack:
         its = [stack.enter_context(server.connect_to(victim, WINDOW)) for _ in range(4)]
         looping = [server.connect_to(worker) for worker in (victim, victim, other, other)]
         its[0].sendall(request(long_job()))
         wait_until((folder / "entered").exists)
-        for codec in codecs:
-            codec.suspend()
-            stack.callback(codec.resume)
+        for offload in offloads:
+            offload.suspend()
+            stack.callback(offload.resume)
         with server.arriving(3):
             its[1].sendall(request(text))
             its[2].sendall(request(line=f"GET {cache.path}/export"))
             its[3].sendall(request(body[: 1 << 20], len(body)))
-        seats, counters = granules_by_seat(server), _counters(server)
+        slots, counters = chunks_by_slot(server), _counters(server)
 
         with Load(server, looping) as load:
             harm(victim)
@@ -168,12 +168,12 @@ def lose_a_busy_worker(server, folder, harm):
             load.go_on()
         assert load.statuses.keys() == {200, None} and load.statuses[None] == 2
         assert [len(read_to_end(connection)) > 0 for connection in its] == [False, False, True, False]
-        # The codec has yet to write to one of its blocks.
-        assert seats.keys() <= granules_by_seat(server).keys() and server.metric("attnd_queue_requests") >= 4
+        # The offload process has yet to write to one of its blocks.
+        assert slots.keys() <= chunks_by_slot(server).keys() and server.metric("attnd_queue_requests") >= 4
         wait_until(lambda: len(set(server.workers()) - {victim, other}) == 1)
 
     server.wait_idle()
-    assert len(seats.keys() - granules_by_seat(server).keys()) == 1
+    assert len(slots.keys() - chunks_by_slot(server).keys()) == 1
     after = _counters(server)
     assert all(after[key] >= value for key, value in counters.items())
     assert after["attnd_worker_restarts_total",] == counters["attnd_worker_restarts_total",] + 1

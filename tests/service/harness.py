@@ -21,7 +21,7 @@ import safetensors.torch
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from attnd.engine.arena import Arena
+from attnd.ipc.arena import Arena
 
 READY_SECONDS = 180
 COMMAND = [sys.executable, "-m", "attnd", "serve"]
@@ -185,7 +185,7 @@ class Server:
         return engine
 
     def workers(self):
-        return self.children("attnd.api.worker")
+        return self.children("attnd.api.main")
 
     @functools.cached_property
     def arena(self):

@@ -5,20 +5,20 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from attnd.api.body import declared_size, receive_body, send_body
-from attnd.api.gateway import Gateway
-from attnd.api.service import Service
+from attnd.api.http.body import declared_size, receive_body, send_body
+from attnd.api.middleware import RequestMiddleware, Route
+from attnd.api.state import AppState
 
 
 class Echo:
     """`POST /echo` returns the whole body, and `POST /echo?N` its first N bytes."""
 
-    def __init__(self, service: Service) -> None:
-        self._queue, self._limit = service.queue, service.settings.max_body_bytes
+    def __init__(self, service: AppState) -> None:
+        self._admission, self._limit = service.admission, service.settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size, arena = declared_size(dict(scope["headers"]), self._limit), self._queue.arena
-        lease = self._queue.admit()
+        size, arena = declared_size(dict(scope["headers"]), self._limit), self._admission.arena
+        lease = self._admission.admit()
         try:
             body = await receive_body(receive, arena, lease, size, self._limit, scope)
             answer = arena.view(body)[: int(scope["query_string"] or body.size)]
@@ -29,11 +29,10 @@ class Echo:
             lease.release()
 
 
-def with_echo(create_app: Callable[..., Gateway]) -> Callable[..., Gateway]:
-    def create(service: Service, *others: Any) -> Gateway:
-        gateway = create_app(service, *others)
-        gateway._direct = {**gateway._direct, "/echo": {"POST": Echo(service)}}
-        gateway._plain_paths |= {"/echo"}
-        return gateway
+def with_echo(create_app: Callable[..., RequestMiddleware]) -> Callable[..., RequestMiddleware]:
+    def create(service: AppState, *others: Any) -> RequestMiddleware:
+        middleware = create_app(service, *others)
+        middleware.routes.exact["/echo"] = Route("/echo", ["POST"], True, Echo(service))
+        return middleware
 
     return create

@@ -1,1 +1,1 @@
-"""The HTTP routes, their schemas and their errors."""
+"""An HTTP worker process. A request passes `http`, `middleware`, one of `routes` or `oip`, and `pipeline`."""

@@ -1,66 +1,51 @@
-"""Puts the routes together."""
+"""Puts the routers together."""
+
+from typing import cast
 
 from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp
 
 from attnd import __version__
-from attnd.api import attention, caches, merge, moving, oip, openapi, pages, residents
-from attnd.api.exchange import endpoint
-from attnd.api.gateway import OPEN_PATHS, Gateway, error_response, internal_error, wrong_method
-from attnd.api.oip import metadata, paths, regions
-from attnd.api.oip.infer import InferEndpoint
-from attnd.api.routes import create_router
-from attnd.api.service import Service
+from attnd.api import openapi
+from attnd.api.middleware import RequestMiddleware, RouteTable
+from attnd.api.oip import infer, metadata, regions
+from attnd.api.routes import attention, cache_transfer, caches, explain, health, static, tensors
+from attnd.api.state import AppState
 from attnd.errors import ServiceError, shown
 
+_MODULES = attention, tensors, caches, cache_transfer, explain, health, static, metadata, infer, regions
 
-def create_app(service: Service) -> Gateway:
+
+def create_app(service: AppState) -> RequestMiddleware:
     app = FastAPI(
         title="attnd",
         version=__version__,
         summary="Attention as a service.",
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # `static` serves it, and /docs
         redirect_slashes=False,
-        exception_handlers={ServiceError: _on_error, HTTPException: _on_no_route, Exception: _on_error},
+        separate_input_output_schemas=False,
+        exception_handlers={404: _on_no_route, Exception: _on_error},
     )
-    app.include_router(create_router(service))
-    app.include_router(pages.create_router(service))
-    app.include_router(metadata.create_router(service))
-    document = openapi.describe(app, service.settings.api_key is not None, paths.describe(), paths.MODELS)
-    app.openapi = lambda: document  # type: ignore[method-assign]
-    return Gateway(service, app, {*document["paths"], *OPEN_PATHS}, _direct_routes(service))
+    app.state.attnd = service
+    for module in _MODULES:
+        app.include_router(module.router)
+    app.openapi_schema = openapi.build(app, needs_key=service.settings.api_key is not None)
 
-
-def _direct_routes(service: Service) -> dict[str, dict[str, ASGIApp]]:
-    return {
-        attention.PATH: {"POST": attention.AttentionEndpoint(service)},
-        merge.PATH: {"POST": merge.MergeEndpoint(service)},
-        "/v1/tensors": {"POST": endpoint(service, residents.upload)},
-        "/v1/tensors/{id}": {"DELETE": endpoint(service, residents.drop)},
-        "/v1/caches": {"POST": endpoint(service, caches.create)},
-        "/v1/caches/{id}": {
-            "GET": endpoint(service, caches.describe),
-            "DELETE": endpoint(service, caches.delete),
-        },
-        "/v1/caches/{id}/fork": {"POST": endpoint(service, caches.fork)},
-        "/v1/caches/{id}/truncate": {"POST": endpoint(service, caches.truncate)},
-        "/v1/caches/{id}/export": {"GET": endpoint(service, moving.export_cache, streams=True)},
-        "/v1/caches/import": {"POST": endpoint(service, moving.import_cache, streams=True)},
-        **{path: {"POST": InferEndpoint(service)} for path in oip.INFER_PATHS},
-        **regions.routes(service),
-    }
+    # FastAPI's routing and dependencies would take as long as the rest of a decode step. So the middleware
+    # calls these routes' endpoints itself, which is all that their functions do.
+    short_circuits: dict[str, ASGIApp] = {attention.PATH: attention.AttentionEndpoint(service)}
+    short_circuits |= dict.fromkeys(infer.PATHS, infer.InferEndpoint(service))
+    routes = [cast(APIRoute, route) for module in _MODULES for route in module.router.routes]
+    return RequestMiddleware(service, app, RouteTable(routes, short_circuits))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return error_response(error if isinstance(error, ServiceError) else internal_error())
+    raise error  # to `RequestMiddleware`, which responds to every error
 
 
-async def _on_no_route(request: Request, error: HTTPException) -> Response:
-    if error.status_code == 405:
-        return wrong_method(request.scope, (error.headers or {})["Allow"])
+async def _on_no_route(request: Request, error: Exception) -> Response:
     path, advice = request.scope["path"], "/docs lists the routes"
     if path.startswith("/v2/models/"):
-        advice = "/metrics has the statistics" if path.endswith("/stats") else oip.ONE_MODEL
-    return error_response(ServiceError("not_found", f"there is no route {shown(path)}: {advice}"))
+        advice = "/metrics has the statistics" if path.endswith("/stats") else metadata.ONE_MODEL
+    raise ServiceError("not_found", f"there is no route {shown(path)}: {advice}")

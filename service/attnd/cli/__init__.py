@@ -20,7 +20,7 @@ def main() -> None:
         if isinstance(asked, Invocation):
             sys.exit(asked.execute())
         elif isinstance(asked, Settings):
-            from attnd.server import serve
+            from attnd.supervisor.main import serve
 
             serve(asked)
         else:

@@ -1,1 +1,1 @@
-"""The engine process, and what the other processes share with it or use to reach it."""
+"""The engine process: it owns the device and the caches. Start at `loop`."""

@@ -1,46 +1,54 @@
-"""The engine's loop: gather what came while the device was busy, and run it."""
+"""The engine's loop: receive the requests that came while the device was busy, and run them."""
 
 import contextlib
 import gc
 import os
 import select
 import sys
-from operator import itemgetter
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
 from typing import NoReturn
 
 import torch
 
-from attnd.engine import pulse
-from attnd.engine.board import ENGINE, Board, now
-from attnd.engine.child import Parent
-from attnd.engine.devices import describe, open_device, reserve_memory
-from attnd.engine.flat import Arrival
-from attnd.engine.messages import Forgotten, Status
-from attnd.engine.peers import Peer
-from attnd.engine.pool import Pool
-from attnd.engine.queue import Queue
+from attnd.device import describe, open_device
+from attnd.engine import heartbeat
+from attnd.engine.kv_cache.block_pool import BlockPool, reserve_memory
 from attnd.engine.scheduler import Scheduler
+from attnd.engine.task import Arrival
+from attnd.ipc.admission import AdmissionController
+from attnd.ipc.channel import WorkerConnection
+from attnd.ipc.control import Status, WorkerDrained
+from attnd.ipc.messages import InvokeTemplate, OutputsResized
+from attnd.ipc.process import ParentLink
+from attnd.ipc.shared_state import CACHE_BYTES, ENGINE, SharedState, now
 from attnd.metrics import Metrics
 from attnd.settings import spin_seconds_for
 from attnd_kernels.dispatch import Dispatcher
 
-BEAT_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 
 
-class Loop:
+class EngineLoop:
     def __init__(
-        self, parent: Parent, device: str, cache_bytes: int | None = None, spin_seconds: float | None = None
+        self,
+        parent: ParentLink,
+        device: str,
+        cache_bytes: int | None = None,
+        spin_seconds: float | None = None,
     ) -> None:
-        self._parent, self._board = parent, Board(parent.arena)
+        self._parent, self._shared = parent, SharedState(parent.arena)
         self._device = open_device(device)
         self._dispatcher = Dispatcher(self._device)
-        self._spin, self._awake_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
-        self._pool = Pool(*reserve_memory(self._device, cache_bytes), self._board.post_cache_bytes)
-        self._peers: dict[int, Peer] = {}  # by file descriptor
-        self._leaving: list[Peer] = []  # gone, but some of their tasks may not have ended
-        self._woken, self._wake = os.pipe()
+        self._spin_ns, self._spin_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
+        publish_used = partial(self._shared.server.__setitem__, CACHE_BYTES)
+        self._pool = BlockPool(*reserve_memory(self._device, cache_bytes), publish_used)
+        self._workers: dict[int, WorkerConnection] = {}  # by file descriptor
+        self._draining: list[WorkerConnection] = []  # disconnected, with requests that have yet to end
+        self._woken, self._wake = os.pipe()  # for side threads to wake the loop
         os.set_blocking(self._wake, False)
-        metrics = Metrics(Queue(parent.arena, 0, 0, ENGINE))
+        metrics = Metrics(AdmissionController(parent.arena, 0, 0, ENGINE))
         self._scheduler = Scheduler(
             self._dispatcher,
             parent.arena,
@@ -58,50 +66,56 @@ class Loop:
         # The loop gives up the GIL at every torch call, and must not wait 5 ms to get it from a compiler.
         sys.setswitchinterval(1e-4)
         gc.freeze()  # a full collection of torch's objects would stall the loop
-        gc.set_threshold(20_000)  # a round's tasks would outlive a young collection or two, to no purpose
+        gc.set_threshold(20_000)  # or young collections would scan a round's tasks, which are all alive
         self._report(warm=True)
         while True:
-            pulse.beat(self._board)
-            has_come = self._gather()
-            self._scheduler.caches.expire()  # only now, since an order that waited unread counts as a use
-            self._scheduler.turn()
-            if has_come:
-                self._awake_until = now() + self._spin
-            if self._leaving:
-                self._forget()
+            heartbeat.beat(self._shared)
+            if arrivals := self._receive():
+                self._scheduler.submit(arrivals)  # plain decode steps run here, and the rest are queued
+            self._scheduler.caches.expire()  # after `submit`, since a request that waited counts as a use
+            self._scheduler.step()
+            if arrivals:
+                self._spin_until = now() + self._spin_ns
+            if self._draining:
+                self._report_drained()
 
-    def _gather(self) -> bool:
-        """Takes in all that has arrived, in the order it was sent. Waits only if there is nothing to run."""
-        scheduler, peers, handed = self._scheduler, self._peers, self._parent.handoff.fileno()
-        behind = [number for number, peer in peers.items() if peer.unsent]
-        sources = [*peers, self._woken, handed]
-        readable, writable, _ = select.select(
-            sources, behind, [], 0 if now() <= self._awake_until or scheduler.has_work() else BEAT_SECONDS
-        )
-        for number in writable:
-            peers[number].flush()
-        arrived: list[Arrival] = []
-        for number in readable:
-            if peer := peers.get(number):
-                arrived += [(sent, message, peer) for posted in peer.receive() for sent, message in posted]
-                if peer.is_gone:
-                    peers.pop(number).socket.close()
-                    self._leaving.append(peer)
-                    scheduler.abandon(peer)
-            elif number == handed:
-                peer = Peer(*self._parent.take_socket())
-                peers[peer.socket.fileno()] = peer
+    def _receive(self) -> list[Arrival]:
+        """All that the workers have sent, oldest first. It waits only if there is nothing to run."""
+        workers, handoff = self._workers, self._parent.handoff.fileno()
+        behind = [fd for fd, worker in workers.items() if worker.unsent]
+        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_SECONDS
+        readable, writable, _ = select.select([*workers, self._woken, handoff], behind, [], timeout)
+        for fd in writable:
+            workers[fd].flush()
+        arrivals: list[Arrival] = []
+        for fd in readable:
+            if fd in workers:
+                arrivals += self._read(workers[fd])
+            elif fd == handoff:
+                worker = WorkerConnection(*self._parent.receive_socket())
+                workers[worker.socket.fileno()] = worker
             else:
                 os.read(self._woken, 1 << 16)
-        if arrived:
-            arrived.sort(key=itemgetter(0))
-            scheduler.receive(arrived)
-        return bool(arrived)
+        return sorted(arrivals, key=attrgetter("sent_at"))
 
-    def _forget(self) -> None:
-        for peer in [peer for peer in self._leaving if not self._scheduler.serves(peer)]:
-            self._leaving.remove(peer)
-            self._parent.send(Forgotten(peer.seat))
+    def _read(self, worker: WorkerConnection) -> Iterator[Arrival]:
+        for batch in worker.receive():
+            for sent_at, message in batch:
+                if type(message) is tuple:
+                    yield Arrival(sent_at, InvokeTemplate._make(message), worker)
+                elif isinstance(message, OutputsResized):
+                    self._scheduler.resized(message)
+                else:
+                    yield Arrival(sent_at, message, worker)
+        if worker.is_gone:
+            self._workers.pop(worker.socket.fileno()).socket.close()
+            self._draining.append(worker)
+            self._scheduler.cancel_all(worker)
+
+    def _report_drained(self) -> None:
+        for worker in [worker for worker in self._draining if not self._scheduler.serves(worker)]:
+            self._draining.remove(worker)
+            self._parent.send(WorkerDrained(worker.slot))
 
     def _wake_up(self) -> None:
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too

@@ -1,26 +1,26 @@
-"""The engine process."""
+"""The engine process's entry point."""
 
 import json
 import logging
 import os
 
-from attnd.engine.child import Parent
-from attnd.engine.messages import Refused
 from attnd.errors import StartupError
+from attnd.ipc.control import StartupFailed
+from attnd.ipc.process import ParentLink
 
 
 def main() -> None:
-    parent = Parent()
+    parent = ParentLink()
     # By default torch's idle threads spin, on cores that the HTTP workers need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
-        # Only now: importing torch takes seconds, during which the parent may die.
-        from attnd.engine.loop import Loop
+        # Imported only now: importing torch takes seconds, during which the parent may die.
+        from attnd.engine.loop import EngineLoop
 
         device, *numbers = parent.arguments
-        Loop(parent, device, *map(json.loads, numbers)).run()
+        EngineLoop(parent, device, *map(json.loads, numbers)).run()
     except StartupError as error:
-        parent.send(Refused(str(error)))
+        parent.send(StartupFailed(str(error)))
     except BaseException:
         logging.getLogger("attnd.engine").exception("the engine failed")
     os._exit(1)  # an ordinary exit would wait for the other threads

@@ -1,7 +1,8 @@
 """Copies tensors between the arena and the device.
 
-On a GPU the arena's warm part is pinned. A small copy there is only started: it runs while the host prepares
-the next request. A large one has a thread and a stream for its direction, and runs beside the kernels.
+On a GPU the start of the arena is pinned. A small copy there is asynchronous, and runs while the host
+prepares the next request. A large one has a thread and a stream for its direction, and overlaps with the
+kernels.
 """
 
 import logging
@@ -14,10 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from attnd.engine import pulse
-from attnd.engine.arena import WARM_BYTES, Arena, Slot
-from attnd.engine.devices import bind_thread
-from attnd.engine.tasks import Steps
+from attnd.device import bind_thread
+from attnd.engine import heartbeat
+from attnd.engine.task import TaskCoroutine
+from attnd.ipc.arena import WARM_BYTES, Arena, TensorRef
 from attnd_kernels.backends.gpu import driver
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,11 @@ class Transfers:
     """A copy of more than `piece_bytes` is large."""
 
     def __init__(self, arena: Arena, device: torch.device, piece_bytes: int) -> None:
-        self._arena, self.piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
-        self._address, self._pinned, self._stream = self._arena.data_ptr(), 0, 0
-        self._lanes = {inward: _Lane(device, inward) for inward in (True, False)}
-        self.reach = WARM_BYTES  # how much of the arena's start a kernel can read and write where it lies
+        self.arena = arena
+        self.arena_bytes, self.piece_bytes = torch.frombuffer(arena.memory, dtype=torch.uint8), piece_bytes
+        self._address, self._pinned, self._stream = self.arena_bytes.data_ptr(), 0, 0
+        self._streams = {inward: _CopyStream(device, inward) for inward in (True, False)}
+        self.device_visible_bytes = WARM_BYTES  # the start of the arena, which kernels can use in place
         if device.type == "cuda":
             self._stream = torch.cuda.current_stream(device).cuda_stream
             if driver.pin(self._address, WARM_BYTES):
@@ -45,25 +47,27 @@ class Transfers:
             else:
                 log.warning("cannot pin %d bytes of shared memory: copies will be slower", WARM_BYTES)
             if not (self._pinned and driver.is_reachable(self._address)):
-                self.reach = 0
+                self.device_visible_bytes = 0
                 log.warning("the GPU cannot reach the shared memory in place: decode steps will be slower")
 
-    def load(self, slots: Mapping[str, Slot], device: torch.device) -> Steps[dict[str, torch.Tensor]]:
-        """One copy for all of a request's tensors; none on the CPU."""
-        if filled := [slot for slot in slots.values() if slot.size]:
-            first = min([slot.offset for slot in filled])
-            count = max([slot.offset + slot.size for slot in filled]) - first
+    def load(
+        self, refs: Mapping[str, TensorRef], device: torch.device
+    ) -> TaskCoroutine[dict[str, torch.Tensor]]:
+        """Takes all of a request's tensors to the device in one copy. On the CPU they are used in place."""
+        if filled := [ref for ref in refs.values() if ref.size]:
+            first = min([ref.offset for ref in filled])
+            count = max([ref.offset + ref.size for ref in filled]) - first
             if device.type == "cpu":
-                data, first = self._arena, 0
+                data, first = self.arena_bytes, 0
             else:
                 data = torch.empty(count + -count % 8, dtype=torch.uint8, device=device)
-                if self._is_quick(first, count):
+                if self._is_small_and_pinned(first, count):
                     driver.copy(data.data_ptr(), self._address + first, count, self._stream)
                 else:
                     yield from self._copy([Copy(first, data[:count])], inward=True)
         tensors: dict[str, torch.Tensor] = {}
         typed: dict[str, torch.Tensor] = {}
-        for name, (offset, size, shape, dtype_name) in slots.items():
+        for name, (offset, size, shape, dtype_name) in refs.items():
             dtype = getattr(torch, dtype_name)
             if not size:
                 tensors[name] = torch.empty(shape, dtype=dtype, device=device)
@@ -75,29 +79,31 @@ class Transfers:
                 tensors[name] = typed[dtype_name].as_strided(shape, _strides(shape), start // dtype.itemsize)
         return tensors
 
-    def store(self, slots: Mapping[str, Slot], tensors: Mapping[str, torch.Tensor]) -> Steps[None]:
-        copies = [Copy(slot.offset, tensors[name].contiguous()) for name, slot in slots.items() if slot.size]
+    def store(
+        self, refs: Mapping[str, TensorRef], tensors: Mapping[str, torch.Tensor]
+    ) -> TaskCoroutine[None]:
+        copies = [Copy(ref.offset, tensors[name].contiguous()) for name, ref in refs.items() if ref.size]
         yield from self._copy(copies, inward=False)
 
     def await_loads(self) -> None:
-        """For an order that launches nothing. Once it is answered, its blocks may be overwritten."""
+        """For a request that launches nothing: once it has its reply, its blocks may be overwritten."""
         if self._pinned:
             torch.cuda.current_stream().synchronize()
 
-    def can_start_storing(self, slots: Mapping[str, Slot]) -> bool:
-        return all(self._is_quick(slot.offset, slot.size) for slot in slots.values())
+    def can_start_storing(self, refs: Mapping[str, TensorRef]) -> bool:
+        return all(self._is_small_and_pinned(ref.offset, ref.size) for ref in refs.values())
 
-    def start_storing(self, slots: Mapping[str, Slot], tensors: Mapping[str, torch.Tensor]) -> None:
-        """The copies follow what has been launched, and the caller waits for the stream."""
-        for name, slot in slots.items():
-            if slot.size:
+    def start_storing(self, refs: Mapping[str, TensorRef], tensors: Mapping[str, torch.Tensor]) -> None:
+        """Queues the copies behind what has been launched. The caller must wait for the stream."""
+        for name, ref in refs.items():
+            if ref.size:
                 source = tensors[name].contiguous()
-                driver.copy(self._address + slot.offset, source.data_ptr(), slot.size, self._stream)
+                driver.copy(self._address + ref.offset, source.data_ptr(), ref.size, self._stream)
 
-    def _is_quick(self, offset: int, size: int) -> bool:
+    def _is_small_and_pinned(self, offset: int, size: int) -> bool:
         return size <= self.piece_bytes and offset + size <= self._pinned
 
-    def _copy(self, copies: list[Copy], inward: bool) -> Steps[None]:
+    def _copy(self, copies: list[Copy], inward: bool) -> TaskCoroutine[None]:
         """In pieces, since a GPU does one copy at a time each way, and refuses one that is partly pinned."""
         pieces: list[Piece] = []
         for offset, tensor in copies:
@@ -105,14 +111,14 @@ class Transfers:
             content, end = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), offset + tensor.nbytes
             cuts = sorted({*range(offset, end, self.piece_bytes), min(max(self._pinned, offset), end), end})
             for start, stop in pairwise(cuts):
-                ours, theirs = content[start - offset : stop - offset], self._arena[start:stop]
+                ours, theirs = content[start - offset : stop - offset], self.arena_bytes[start:stop]
                 pieces.append(partial(ours.copy_, theirs) if inward else partial(theirs.copy_, ours))
         yield from self.move(pieces, sum(copy.tensor.nbytes for copy in copies), inward)
 
-    def move(self, pieces: list[Piece], size: int, inward: bool) -> Steps[None]:
-        """Runs the pieces of a copy of that many bytes: beside the loop, if it is large."""
+    def move(self, pieces: list[Piece], size: int, inward: bool) -> TaskCoroutine[None]:
+        """Runs the pieces of a copy of `size` bytes: on a side thread, if it is large."""
         if size > self.piece_bytes:
-            yield self._lanes[inward].copy(pieces)
+            yield self._streams[inward].copy(pieces)
         else:
             for piece in pieces:
                 piece()
@@ -123,7 +129,7 @@ def _strides(shape: tuple[int, ...]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-class _Lane:
+class _CopyStream:
     """A thread, with a stream of its own on a GPU."""
 
     def __init__(self, device: torch.device, inward: bool) -> None:
@@ -131,7 +137,7 @@ class _Lane:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def copy(self, pieces: list[Piece]) -> Future[None]:
-        """It starts once all that has been launched so far has run."""
+        """The copy starts once all that has been launched so far has run."""
         launched = torch.cuda.current_stream().record_event() if self._stream else None
         return self._thread.submit(self._copy, pieces, launched)
 
@@ -140,5 +146,5 @@ class _Lane:
             if launched:
                 launched.synchronize()
             for piece in pieces:
-                with pulse.watched():
+                with heartbeat.watched():
                     piece()

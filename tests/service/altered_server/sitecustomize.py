@@ -9,7 +9,7 @@ def fail_at(scale, given, secret):
 
 
 if "attnd.engine.main" in sys.orig_argv:
-    from attnd.engine import commands
+    from attnd.ipc import commands
 
     commands.MAX_CACHES = commands.MAX_TENSORS = 8
 
@@ -22,13 +22,13 @@ if "attnd.engine.main" in sys.orig_argv:
         return prepare(self, problem, *arguments)
 
     Dispatcher.prepare = faulty_prepare
-elif {"attnd.api.worker", "attnd.api.codec_process"} & set(sys.orig_argv):
-    from attnd.api import decode
+elif {"attnd.api.main", "attnd.offload.main"} & set(sys.orig_argv):
+    from attnd.parsing import jobs
 
-    check_options = decode._check_cache_options
+    check_options = jobs._check_cache_options
 
     def faulty_check(checked):
         fail_at(202, checked.scale, checked.caches)
         check_options(checked)
 
-    decode._check_cache_options = faulty_check
+    jobs._check_cache_options = faulty_check

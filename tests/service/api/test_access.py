@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from attnd.cli import parse_settings
-from attnd.engine import commands
+from attnd.ipc import commands
 from tests.deploy.tools import tool
 from tests.service.caches import Pool, Shape
 from tests.service.harness import (
@@ -102,7 +102,7 @@ def test_only_refusals_are_logged_by_default(server):
 
 
 @pytest.mark.parametrize(
-    ("scale", "padding"), [(201, 0), (202, 0), (202, 200_000)], ids=["engine", "worker", "codec"]
+    ("scale", "padding"), [(201, 0), (202, 0), (202, 200_000)], ids=["engine", "worker", "offload"]
 )
 def test_a_failure_in_any_process_is_logged_by_id_with_no_secret(guarded, scale, padding):
     with Pool(guarded) as pool:

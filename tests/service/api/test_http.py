@@ -200,6 +200,7 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
     samples = server.samples()
     histograms = ("request_duration_seconds", "stage_duration_seconds", "batch_requests")
     counters = ("requests", "flops", "kernel_compiles", "engine_restarts", "worker_restarts")
+    counters += ("engine_requests", "template_lookups")
     assert {sample.name for sample in samples} == {
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),
@@ -230,14 +231,14 @@ def test_an_append_is_answered_though_the_json_process_dies(server):
     tensors = random_qkv(512, 1, heads=1)
     options = {"params": {"caches": json.dumps([cache["id"]])}, "headers": {"accept": "application/json"}}
     assert server.post(pack(tensors), headers=options["headers"]).is_success  # so that the process runs
-    codecs = server.children("codec_process")
-    for codec in codecs:
-        codec.suspend()
+    offloads = server.children("attnd.offload.main")
+    for offload in offloads:
+        offload.suspend()
     answer = server.post_later(pack(tensors), **options)
     wait_until(lambda: server.http.get(f"/v1/caches/{cache['id']}").json()["lengths"] == [1])
     assert not wait([answer], 0.3).done
-    for codec in codecs:
-        codec.kill()
+    for offload in offloads:
+        offload.kill()
     assert_answer(answer.result(), out=tensors["v"].expand(1, 1, 512, 64).tolist())
     server.http.delete(f"/v1/caches/{cache['id']}")
     assert server.post(pack(tensors), headers=options["headers"]).is_success
@@ -248,4 +249,6 @@ def test_only_the_engine_loads_torch(server):
         return any("libtorch" in region.path for region in process.memory_maps())
 
     assert loads_torch(server.engine())
-    assert not any(map(loads_torch, [psutil.Process(server.process.pid), *server.children("codec_process")]))
+    assert not any(
+        map(loads_torch, [psutil.Process(server.process.pid), *server.children("attnd.offload.main")])
+    )

@@ -11,8 +11,8 @@ from collections import Counter
 import psutil
 import pytest
 
-from attnd.api.stalls import SWEEP_SECONDS, Lag, Patience
-from tests.service.faults import GOOD, WINDOW, assert_good, echo, granules_by_seat, long_job
+from attnd.api.http.slow_clients import SWEEP_SECONDS, StallPolicy, StallTracker
+from tests.service.faults import GOOD, WINDOW, assert_good, chunks_by_slot, echo, long_job
 from tests.service.harness import (
     assert_error,
     assert_near,
@@ -175,8 +175,8 @@ def test_a_stalled_upload_cannot_keep_the_whole_queue(fragile):
     ],
 )
 def test_how_long_a_pace_is_borne(pace, held, is_pressed, cut_after):
-    lag, patience = Lag(), Patience(30, is_pressed)
-    cuts = (n for n in range(1000) if lag.is_too_great(pace * SWEEP_SECONDS, held, patience))
+    lag, patience = StallTracker(), StallPolicy(30, is_pressed)
+    cuts = (n for n in range(1000) if lag.is_too_slow(pace * SWEEP_SECONDS, held, patience))
     assert next((n * SWEEP_SECONDS for n in cuts), None) == cut_after
 
 
@@ -192,7 +192,7 @@ def test_abandoned_work_ends_between_its_slices(fragile, how):
         else:
             wait_until((folder / "entered").exists)
     server.wait_idle()
-    assert max(granules_by_seat(server).values()) <= 64
+    assert max(chunks_by_slot(server).values()) <= 64
 
 
 def test_overload_gets_quick_refusals_and_takes_no_memory(fragile):

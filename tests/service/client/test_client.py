@@ -17,10 +17,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import attnd
 import attnd_kernels
 from attnd import AsyncClient, Client
-from attnd.api.schemas import Options as ServerOptions
 from attnd.client.errors import BY_CODE
 from attnd.client.options import Options
 from attnd.errors import STATUS
+from attnd.parsing.schemas import Options as ServerOptions
 from tests.service import client_kit
 from tests.service.client_kit import attention_of, tokens, url_of
 from tests.service.harness import assert_near, expected, random_qkv

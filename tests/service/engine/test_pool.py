@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnd.engine import pool as pooling
+from attnd.engine.kv_cache import block_pool
 from attnd_kernels.pages import UNIT
 
 UNITS = 200
@@ -15,9 +15,9 @@ UNITS = 200
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.sampled(3)
 def test_any_history(seed, monkeypatch):
-    monkeypatch.setattr(pooling, "MOVE_BYTES", 3 * UNIT)
+    monkeypatch.setattr(block_pool, "MOVE_BYTES", 3 * UNIT)
     choose, posted = random.Random(seed), []
-    pool = pooling.Pool(torch.zeros(UNITS * UNIT, dtype=torch.uint8), UNITS * UNIT, posted.append)
+    pool = block_pool.BlockPool(torch.zeros(UNITS * UNIT, dtype=torch.uint8), UNITS * UNIT, posted.append)
     marks, compactions = {}, 0  # for each holding, the byte that fills each of its blocks
 
     for step in range(400):
@@ -29,13 +29,13 @@ def test_any_history(seed, monkeypatch):
             marks = {holding: its for holding, its in marks.items() if holding not in leaving}
         elif marks and choose.random() < 0.2:
             old, count = choose.choice(list(marks)), choose.randint(0, 3)
-            marks[pool.hold(old.table[:count], old.units)] = marks[old][:count]
+            marks[pool.add_table(old.table[:count], old.units)] = marks[old][:count]
         else:
             if (tables := pool.take(wanted)) is None:
                 pool.compact(units)
                 tables, compactions = pool.take(wanted), compactions + 1
             for table, (size, _) in zip(tables, wanted, strict=True):
-                holding = pool.hold(table, size)
+                holding = pool.add_table(table, size)
                 marks[holding] = [(step + 50 * n + size) % 256 for n in range(len(table))]
                 for start, mark in zip(table, marks[holding], strict=True):
                     pool.block(start, size).fill_(mark)

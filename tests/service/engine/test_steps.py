@@ -1,10 +1,20 @@
 """Single steps, which a GPU's engine runs at once and in place. With no GPU, the interpreter stands in."""
 
+import contextlib
+
 import pytest
 import torch
 
 from tests.service.caches import Pool, Step, assert_intact
-from tests.service.harness import Server, assert_error, python_path, tensors_of
+from tests.service.harness import (
+    Server,
+    assert_error,
+    python_path,
+    random_qkv,
+    read_answer,
+    request,
+    tensors_of,
+)
 
 SMALL = {"kv_heads": 1, "head_dim": 16, "v_head_dim": 16}
 
@@ -103,3 +113,61 @@ def test_a_long_append_runs_on_the_prefill_kernel(pool):
     Step([cache], [70], layout="bhsd").run()
     assert launches(pool.server) == before
     assert_intact(cache)
+
+
+def paths(server):
+    return {
+        path: server.metric("attnd_engine_requests_total", path=path)
+        for path in ("decode_fast_path", "general")
+    }
+
+
+@contextlib.contextmanager
+def taking(server, path, requests=1):
+    before = paths(server)
+    yield
+    assert paths(server) == before | {path: before[path] + requests}
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": "alibi", "mask": "b:9,0"}, {"timeout_ms": 60_000}])
+def test_a_plain_step_takes_the_fast_path(pool, options):
+    cache = pool.create(127, **SMALL)
+    Step([cache], [1], layout="bhsd", **options).run()  # which on a GPU may have to wait for a compile
+    with taking(pool.server, "decode_fast_path", 3):
+        Step([cache], [1], layout="bhsd", **options).run()  # onto a new page
+        Step([cache], [1], layout="bhsd", **options).run(positions=cache.lengths)
+        Step([cache.fork()], [1], layout="bhsd", **options).run()  # onto a copy of a shared page
+    assert_intact(cache)
+
+
+def test_other_requests_take_the_general_path(pool):
+    cache, other = pool.create(5, **SMALL), pool.create(5, **SMALL)
+    step = Step([cache], [1], layout="bhsd")
+    step.run()
+    with taking(pool.server, "general", 3):
+        tensors_of(step.send(positions=[5]))  # a retry
+        Step([cache, other], [1, 1], layout="bhsd").run()
+        pool.server.attend(random_qkv(4))
+
+
+def test_a_worker_parses_a_repeated_step_once(pool):
+    def lookups():
+        return [pool.server.metric("attnd_template_lookups_total", result=each) for each in ("miss", "hit")]
+
+    cache, before = pool.create(5, layers=2, **SMALL), lookups()
+    with pool.server.connect() as connection:  # so that one worker gets them all
+        for layer in 0, 1, 0, 1:
+            step = Step([cache], [1], layout="bhsd", layer=layer, scale=0.123)
+            connection.sendall(request(step.body()))
+            step.accept(read_answer(connection))
+    assert lookups() == [before[0] + 1, before[1] + 3]
+
+
+def test_a_failure_to_prepare_the_fast_path_is_logged_once_and_harms_no_step(pool):
+    if torch.cuda.is_available():
+        pytest.skip("the fault is planted in the interpreted engine")
+    cache = pool.create(5, **SMALL)
+    with taking(pool.server, "general", 2):
+        for _ in range(2):
+            Step([cache], [1], layout="bhsd", scale=0.777).run()
+    assert pool.server.log().count("cannot take the fast path") == 1

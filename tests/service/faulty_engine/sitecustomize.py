@@ -88,7 +88,7 @@ if "attnd.engine.main" in sys.orig_argv:
     if Path(os.environ["FAULTS"], "broken").exists():
         os._exit(3)
     inject(Path(os.environ["FAULTS"]))
-if "attnd.api.worker" in sys.orig_argv and Path(os.environ["FAULTS"], "broken_worker").exists():
+if "attnd.api.main" in sys.orig_argv and Path(os.environ["FAULTS"], "broken_worker").exists():
     from attnd.api import app
 
     app.create_app = lambda service: 1 / 0

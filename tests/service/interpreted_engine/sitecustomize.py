@@ -1,4 +1,7 @@
-"""On a CPU server's PYTHONPATH, makes its engine take a GPU's way, through Triton's interpreter."""
+"""On a CPU server's PYTHONPATH, makes its engine take a GPU's way, through Triton's interpreter.
+
+Preparing the fast path fails for a step whose scale is 0.777.
+"""
 
 import os
 import runpy
@@ -18,3 +21,10 @@ if "attnd.engine.main" in sys.orig_argv:
         return [portable, cpu, decode]
 
     dispatch._backends_for = backends_for
+
+    from attnd_kernels.backends.decode import steps
+
+    def step_kind(dispatcher, cached, *others, usual=steps.step_kind):
+        return 1 / 0 if cached.new.scale == 0.777 else usual(dispatcher, cached, *others)
+
+    steps.step_kind = step_kind

@@ -7,7 +7,8 @@ import os
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnd.engine.arena import WARM_BYTES, Allocator, Arena
+from attnd.ipc.allocator import Allocator
+from attnd.ipc.arena import WARM_BYTES, Arena
 
 SIZE = 64 * mmap.PAGESIZE
 ARENA = Arena.create(SIZE)

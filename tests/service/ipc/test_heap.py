@@ -8,30 +8,37 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnd.engine.arena import WARM_BYTES, Block
-from attnd.engine.board import FIRST_WORKER, Board
-from attnd.engine.heap import CLAIM_BYTES, GRANULE, SPARE_BYTES, Heap, SharedAllocator, create_arena
+from attnd.ipc.allocator import (
+    CHUNK_BYTES,
+    CLAIM_BYTES,
+    SPARE_BYTES,
+    ChunkHeap,
+    SharedAllocator,
+    create_arena,
+)
+from attnd.ipc.arena import WARM_BYTES, Block
+from attnd.ipc.shared_state import FIRST_WORKER, SharedState
 
-SEATS = range(FIRST_WORKER, FIRST_WORKER + 3)
+SLOTS = range(FIRST_WORKER, FIRST_WORKER + 3)
 SIZE = 64 << 20
 ARENA = create_arena(SIZE)
 
 # Marks each page of its blocks, and looks for the marks before it frees them.
 CHURN = """
 import random, sys
-from attnd.engine.arena import Arena
-from attnd.engine.heap import SharedAllocator
+from attnd.ipc.arena import Arena
+from attnd.ipc.allocator import SharedAllocator
 
-arena, seat = Arena(int(sys.argv[1])), int(sys.argv[2])
-allocator, choose, held = SharedAllocator(arena, seat), random.Random(seat), []
+arena, slot = Arena(int(sys.argv[1])), int(sys.argv[2])
+allocator, choose, held = SharedAllocator(arena, slot), random.Random(slot), []
 for _ in range(5000):
     if block := allocator.allocate(choose.randrange(1, 1 << choose.randint(8, 24))):
         pages = arena.view(block)[::4096]
-        pages[:] = bytes([seat]) * len(pages)
+        pages[:] = bytes([slot]) * len(pages)
         held.append((block, pages))
     if len(held) > 3 or (held and not block):
         block, pages = held.pop(choose.randrange(len(held)))
-        assert pages.tobytes().count(seat) == len(pages)
+        assert pages.tobytes().count(slot) == len(pages)
         allocator.free(block)
 """
 
@@ -57,7 +64,7 @@ def content(arena, block):
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(SEATS),
+            st.sampled_from(SLOTS),
             st.sampled_from(["allocate"] * 4 + ["free", "free", "shrink", "die"]),
             st.integers(0, 10_000) | st.integers(0, SIZE // 4),
         ),
@@ -65,68 +72,68 @@ def content(arena, block):
     )
 )
 def test_seats_never_share_a_block_and_all_comes_back(steps):
-    heap, held = Heap(ARENA), {seat: [] for seat in SEATS}
-    for seat in SEATS:
-        heap.release_all(seat)
-    allocators = {seat: SharedAllocator(ARENA, seat) for seat in SEATS}
-    for seat, action, number in steps:
-        allocator, blocks = allocators[seat], held[seat]
+    heap, held = ChunkHeap(ARENA), {slot: [] for slot in SLOTS}
+    for slot in SLOTS:
+        heap.release_all(slot)
+    allocators = {slot: SharedAllocator(ARENA, slot) for slot in SLOTS}
+    for slot, action, number in steps:
+        allocator, blocks = allocators[slot], held[slot]
         if action == "allocate":
             blocks += filter(None, [allocator.allocate(number)])
         elif action == "die":
-            heap.release_all(seat)
-            allocators[seat], held[seat] = SharedAllocator(ARENA, seat), []
+            heap.release_all(slot)
+            allocators[slot], held[slot] = SharedAllocator(ARENA, slot), []
         elif blocks and action == "free":
             allocator.free(blocks.pop(number % len(blocks)))
         elif blocks:
             block = blocks.pop(number % len(blocks))
             blocks.append(allocator.shrink(block, min(number, block.size)))
-        everything = sorted(itertools.chain(*held.values(), [Block(Board(ARENA).offset, 0)]))
+        everything = sorted(itertools.chain(*held.values(), [Block(SharedState(ARENA).offset, 0)]))
         assert all(a.offset + max(a.size, 1) <= b.offset for a, b in itertools.pairwise(everything))
-        owned = set(heap.granules_of(seat).tolist())
-        for offset, size in held[seat]:
-            assert owned >= set(range(offset // GRANULE, (offset + max(size, 1) - 1) // GRANULE + 1))
-    for seat, blocks in held.items():
+        owned = set(heap.chunks_of(slot).tolist())
+        for offset, size in held[slot]:
+            assert owned >= set(range(offset // CHUNK_BYTES, (offset + max(size, 1) - 1) // CHUNK_BYTES + 1))
+    for slot, blocks in held.items():
         for block in blocks:
-            allocators[seat].free(block)
-        assert len(heap.granules_of(seat)) * GRANULE <= SPARE_BYTES + CLAIM_BYTES
-        heap.release_all(seat)
+            allocators[slot].free(block)
+        assert len(heap.chunks_of(slot)) * CHUNK_BYTES <= SPARE_BYTES + CLAIM_BYTES
+        heap.release_all(slot)
     assert heap.claim(FIRST_WORKER, SIZE) == (0, SIZE)
 
 
 def test_processes_never_share_a_block():
     arena = create_arena(SIZE)
-    processes = [run(CHURN, arena, seat) for seat in SEATS]
-    assert [process.wait(120) for process in processes] == [0] * len(SEATS)
+    processes = [run(CHURN, arena, slot) for slot in SLOTS]
+    assert [process.wait(120) for process in processes] == [0] * len(SLOTS)
 
 
 def test_cold_pages_return_to_the_system_once_they_have_rested():
     arena = create_arena(2 * WARM_BYTES)
-    heap, (allocator, block) = Heap(arena), cold_block(arena)
+    heap, (allocator, block) = ChunkHeap(arena), cold_block(arena)
     arena.memory[0] = 1
     allocator.free(block)
-    list(heap.tidy())
+    list(heap.release_idle_pages())
     assert allocator.allocate(block.size) == block
     for _ in range(3):
-        list(heap.tidy())
+        list(heap.release_idle_pages())
     assert content(arena, block) == {1}
 
     heap.release_all(FIRST_WORKER)
-    list(heap.tidy())
+    list(heap.release_idle_pages())
     assert content(arena, block) == {1}
-    list(heap.tidy())
+    list(heap.release_idle_pages())
     assert content(arena, block) == {0} and arena.memory[0] == 1
     assert heap.claim(FIRST_WORKER, 2 * WARM_BYTES)
 
 
 def test_the_supervisor_never_waits_for_a_frozen_holder_of_the_lock():
     arena = create_arena(2 * WARM_BYTES)
-    heap, (_, block) = Heap(arena), cold_block(arena)
+    heap, (_, block) = ChunkHeap(arena), cold_block(arena)
     program = "import fcntl, sys; fcntl.lockf(int(sys.argv[1]), fcntl.LOCK_EX); print(flush=True); input()"
     with run(program, arena, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         heap.release_all(FIRST_WORKER)
-        assert [*heap.tidy(), *heap.tidy()] == []
+        assert [*heap.release_idle_pages(), *heap.release_idle_pages()] == []
         holder.kill()
-    list(heap.tidy())
+    list(heap.release_idle_pages())
     assert content(arena, block) == {0}

@@ -13,11 +13,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnd.api import accept, cache_ids, decode, options, routes
-from attnd.api.exchange import read_fields
-from attnd.api.steps import Steps
-from attnd.engine.arena import Arena, Block
+from attnd.api import cache_ids
+from attnd.api.http import negotiation
+from attnd.api.routes import explain
+from attnd.api.templates import TemplateCache
 from attnd.errors import STATUS, ServiceError
+from attnd.ipc.arena import Arena, Block
+from attnd.parsing import jobs, options
+from attnd.parsing.body import parse_fields, room_needed
 from attnd.wire import cache_file, json_reader, json_text, json_writer, tensor_ids
 from tests.service.harness import EXAMPLE, pack, random_qkv
 
@@ -90,12 +93,12 @@ def clean_refusal():
         assert len(error.message.encode()) < 600
 
 
-def check_decoding(body, decoder=decode.attention, query=b""):
+def check_decoding(body, parser=jobs.attention, query=b""):
     block = Block(0, len(body))
     ARENA.view(block)[:] = body
-    room = Block(1 << 20, decode.room_needed(ARENA, block))
+    room = Block(1 << 20, room_needed(ARENA, block))
     with clean_refusal():
-        job = decode.decode_slowly(ARENA, block, query, room, decoder)
+        job = jobs.parse_offloaded(ARENA, block, query, room, parser)
         home = room if room.size else block
         for slot in job.inputs.values():
             assert home.offset <= slot.offset <= slot.offset + slot.size <= home.offset + home.size
@@ -104,8 +107,8 @@ def check_decoding(body, decoder=decode.attention, query=b""):
 @seeded
 @given(st.sampled_from(SEEDS), EDITS)
 def test_damaged_bytes(body, edits):
-    for decoder in decode.attention, decode.upload:
-        check_decoding(damaged(body, edits), decoder)
+    for parser in jobs.attention, jobs.upload:
+        check_decoding(damaged(body, edits), parser)
 
 
 @seeded
@@ -117,11 +120,11 @@ def test_any_value_in_any_place(name, value, field):
 @briefly
 @given(st.sampled_from(["out", "lse", "mask_values", "dtype", "refs", "layers", "kv_heads", "keep"]), VALUES)
 def test_any_value_on_the_other_routes(name, value):
-    for decoder in decode.merge, decode.upload:
-        check_decoding(json.dumps({"out": [[1]], "lse": [0], name: value}).encode(), decoder)
-    for vocabulary in options.CREATE, options.TRUNCATE:
+    for parser in jobs.merge, jobs.upload:
+        check_decoding(json.dumps({"out": [[1]], "lse": [0], name: value}).encode(), parser)
+    for schema in options.CREATE, options.TRUNCATE:
         with clean_refusal():
-            read_fields(json.dumps(json.loads(vocabulary.example) | {name: value}).encode(), {}, vocabulary)
+            parse_fields(json.dumps(json.loads(schema.example) | {name: value}).encode(), {}, schema)
 
 
 @briefly
@@ -147,7 +150,7 @@ def test_ids_stay_the_same_from_release_to_release():
     assert tensor_ids.identify((300, 1), "float32", bytes(1200)) == wanted + "fa5bce08"
 
 
-STEPS = Steps(ARENA)
+TEMPLATES = TemplateCache(ARENA)
 STEP = random_qkv(1, heads=1, dim=2) | {"mask_values": torch.tensor([True])}
 SPELLINGS = {
     "caches": ['["a.b"]', '[ "c" ]', '["a+%41"]', '["a","a"]', "[1]", "a", "null", "[]", f'["{"a" * 2000}"]'],
@@ -166,6 +169,17 @@ PAIRS = st.lists(
 )
 
 
+def parse_step(block, query):
+    return jobs.parse_offloaded(ARENA, block, query, Block(0, 0), jobs.attention)
+
+
+def comparable(request):
+    """Equal problems need not pickle alike."""
+    template = pickle.loads(request.template.for_engine)
+    for_engine = template._replace(problem=(template.problem.new.scale, template.problem.mask))
+    return request._replace(template=request.template._replace(for_engine=for_engine))
+
+
 @settings(seeded, max_examples=300)
 @given(PAIRS, PAIRS, st.integers(0, 64), st.booleans())
 def test_a_remembered_step_is_what_decoding_gives(metadata, pairs, offset, escaped):
@@ -173,15 +187,14 @@ def test_a_remembered_step_is_what_decoding_gives(metadata, pairs, offset, escap
     query = "&".join(f"{name}={quote_plus(text) if escaped else text}" for name, text in pairs).encode()
     block = Block(offset, len(body))
     ARENA.view(block)[:] = body
-    if seen := STEPS.sight(block, query):
-        recalled, job = STEPS.recall(seen), None
+    if seen := TEMPLATES.key_of_step(block, query):
+        recalled, job = TEMPLATES.get(seen), None
         with clean_refusal():
-            job = decode.decode_slowly(ARENA, block, query, Block(0, 0))
-            STEPS.remember(seen, job)
-            assert STEPS.recall(seen) == job
-        if recalled:  # equal problems need not pickle alike
-            assert recalled._replace(problem=recalled.problem[1:]) == job._replace(problem=job.problem[1:])
-            assert pickle.loads(recalled.problem[0]).new.scale == pickle.loads(job.problem[0]).new.scale
+            job = parse_step(block, query)
+            TEMPLATES.put(seen, job)
+            assert TEMPLATES.get(seen) == job
+        if recalled:
+            assert comparable(recalled) == comparable(job)
 
 
 def shape_of(value):
@@ -229,19 +242,19 @@ def test_any_text_in_the_query_string_or_the_metadata(name, text, in_query):
 def test_any_text_in_the_query_string_of_the_other_routes(name, text):
     query = f"{name}={quote_plus(text)}".encode()
     with clean_refusal():
-        routes._explain(query + b"&sk=3" + b"&sq=3" * (name != "sq"))
-    for vocabulary in options.CREATE, options.TRUNCATE, options.NOTHING:
+        explain._explain(query + b"&sk=3" + b"&sq=3" * (name != "sq"))
+    for schema in options.CREATE, options.TRUNCATE, options.NOTHING:
         with clean_refusal():
-            overrides = options.from_text(options.query_pairs(query), vocabulary)
-            read_fields(vocabulary.example.removesuffix(" or no body").encode(), overrides, vocabulary)
+            overrides = options.from_text(options.query_pairs(query), schema)
+            parse_fields(schema.example.removesuffix(" or no body").encode(), overrides, schema)
 
 
 @briefly
 @given(SHORT_EDITS)
 def test_damaged_fields_headers_and_cache_ids(edits):
     with clean_refusal():
-        read_fields(damaged(b'{"length": 1, "keep": [2, 3]}', edits), {}, options.TRUNCATE)
-    assert accept.choose(damaged(b"a/b;q=0.5, c/d; q=1", edits), "a/b", "c/d") in ("a/b", "c/d")
+        parse_fields(damaged(b'{"length": 1, "keep": [2, 3]}', edits), {}, options.TRUNCATE)
+    assert negotiation.choose(damaged(b"a/b;q=0.5, c/d; q=1", edits), "a/b", "c/d") in ("a/b", "c/d")
     cache_id = damaged(b"here.0123", edits).decode(errors="replace")
     try:
         cache_ids.require_local("here", [cache_id])
@@ -256,14 +269,14 @@ def test_a_forged_id_with_a_sound_check(dtype, axes, sizes, name):
     forged = (raw + zlib.crc32(raw).to_bytes(4, "little")).hex()
     check_decoding(json.dumps(EXAMPLE | {name: None, "refs": {name: forged}}).encode())
     check_decoding(json.dumps(EXAMPLE | {"refs": {name: forged}}).encode())
-    check_decoding(json.dumps({"refs": {"out": forged, "lse": forged}}).encode(), decode.merge)
+    check_decoding(json.dumps({"refs": {"out": forged, "lse": forged}}).encode(), jobs.merge)
 
 
 @settings(seeded, max_examples=300)
 @given(EDITS, st.integers(0, 1))
 def test_a_damaged_step_is_never_recalled_as_a_sound_one(edits, in_query):
     sound = pack(STEP, caches='["x"]', positions="[0]", mask="b"), b"layer=1&scale=2"
-    steps, parts = Steps(ARENA), list(sound)
+    templates, parts = TemplateCache(ARENA), list(sound)
     header = parts[0][8 : 8 + int.from_bytes(parts[0][:8], "little")]
     if in_query:
         parts[1] = damaged(parts[1], [(at % 16, *rest) for at, *rest in edits[:2]])
@@ -273,12 +286,12 @@ def test_a_damaged_step_is_never_recalled_as_a_sound_one(edits, in_query):
     for body, query in sound, parts:
         block = Block(0, len(body))
         ARENA.view(block)[:] = body
-        seen = steps.sight(block, query)
+        seen = templates.key_of_step(block, query)
         if (body, query) == sound:
-            steps.remember(seen, decode.decode_slowly(ARENA, block, query, Block(0, 0)))
-        elif seen and (recalled := steps.recall(seen)):
-            job = decode.decode_slowly(ARENA, block, query, Block(0, 0))
-            assert recalled._replace(problem=recalled.problem[1:]) == job._replace(problem=job.problem[1:])
+            templates.put(seen, parse_step(block, query))
+        elif seen and (recalled := templates.get(seen)):
+            job = parse_step(block, query)
+            assert comparable(recalled) == comparable(job)
 
 
 TOKENS = [b"NaN", b"-Infinity", b"Infinity", b"9" * 25, b"-" + b"9" * 19, b"0." + b"1" * 25, b"1e999", b"2"]

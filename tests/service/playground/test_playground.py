@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import numpy as np
 import pytest
 
-from attnd.api import pages
+from attnd.api.routes import static
 from attnd_kernels import reference
 from tests.service.commands import attnd, write
 from tests.service.harness import Server, assert_error, environment, random_qkv
@@ -308,8 +308,8 @@ def test_docs_run_the_example_with_a_key(visit, guarded):
 
 def test_the_files_need_no_key_and_the_tiles_do(guarded):
     ours = set(os.listdir(files("attnd") / "playground"))
-    assert ours - {path.removeprefix("/static/") for path in pages.PATHS} == {"index.html", "docs.html"}
-    for path in pages.PATHS:
+    assert ours - {path.removeprefix("/static/") for path in static.FILES} == {"index.html", "docs.html"}
+    for path in static.FILES:
         response = guarded.http.get(path)
         assert (
             response.status_code == 200

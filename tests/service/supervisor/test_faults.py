@@ -151,14 +151,14 @@ def test_a_cuda_fault_restarts_the_engine(faulty):
     assert_good(server.post(GOOD))
 
 
-def test_a_dead_codec_process_is_replaced(faulty):
+def test_a_dead_offload_process_is_replaced(faulty):
     server, _ = faulty
     request = {name: tensor.tolist() for name, tensor in random_qkv(200).items()}
     first = server.post(request)
-    (codec,) = server.children("codec_process")
-    codec.suspend()
+    (offload,) = server.children("attnd.offload.main")
+    offload.suspend()
     (lost,) = server.pile_up([request])
-    codec.kill()
+    offload.kill()
     assert_error(lost.result(), 429, "overloaded", "JSON")
     assert (first.status_code, server.post(request).content) == (200, first.content)
 

@@ -270,9 +270,12 @@ def test_health_answers_while_a_large_body_is_parsed(server):
     assert max(waits) < decode_seconds / 2
 
 
-def test_a_codec_gives_its_memory_back_once_it_is_idle(server):
+def test_an_offload_process_gives_its_memory_back_once_it_is_idle(server):
     def held():
-        return sum(codec.memory_info().rss - codec.memory_info().shared for codec in server.children("codec"))
+        return sum(
+            offload.memory_info().rss - offload.memory_info().shared
+            for offload in server.children("attnd.offload.main")
+        )
 
     zeros = [[[[0.5] * 64] * 2000] * 8]
     body = json.dumps({"q": [[[[0.5] * 64]] * 8], "k": zeros, "v": zeros}).encode()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from starlette.types import Message, Receive, Send
 
+from attnd.api.http.body import body_message
 from attnd.errors import shown, too_large, unreadable
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
@@ -21,8 +22,8 @@ def request_coding(headers: Mapping[bytes, bytes]) -> bytes | None:
     return coding
 
 
-def answer_coding(headers: Mapping[bytes, bytes]) -> bytes | None:
-    """Only one that is named alone. Many clients list several unasked, and floats hardly shrink."""
+def response_coding(headers: Mapping[bytes, bytes]) -> bytes | None:
+    """Only a coding that is named alone: many clients list several unasked, and floats hardly shrink."""
     coding = headers.get(b"accept-encoding", b"").strip().lower()
     return coding if coding in _WINDOW_BITS else None
 
@@ -67,10 +68,7 @@ async def send_compressed(send: Send, parts: Iterable[memoryview], coding: bytes
         for start in range(0, len(part), 8 * _PIECE_BYTES):
             piece = part[start : start + 8 * _PIECE_BYTES]
             is_quick = len(piece) < _PIECE_BYTES // 4
-            if (
-                made := stream.compress(piece)
-                if is_quick
-                else await asyncio.to_thread(stream.compress, piece)
-            ):
-                await send({"type": "http.response.body", "body": made, "more_body": True})
-    await send({"type": "http.response.body", "body": stream.flush()})
+            made = stream.compress(piece) if is_quick else await asyncio.to_thread(stream.compress, piece)
+            if made:
+                await send(body_message(made))
+    await send(body_message(stream.flush(), more=False))

@@ -2,93 +2,81 @@
 
 from collections.abc import Mapping
 from functools import partial
-from time import perf_counter
 
-from starlette.types import Receive, Scope, Send
+from fastapi import Response
+from starlette.types import Receive, Send
 
-from attnd.api.attention import AttentionEndpoint
-from attnd.api.body import content_length, receive_body, send_body
-from attnd.api.computing import SERVER_TIMING
-from attnd.api.connection import connection_of
-from attnd.api.contents import room_for_json
-from attnd.api.intake import take_in
-from attnd.api.oip import compression, reading
-from attnd.api.oip.answer import Answer, write_header
-from attnd.api.oip.reading import MAX_REPEATED, Inference
-from attnd.api.service import Service
-from attnd.engine.arena import Block
-from attnd.engine.messages import Shared
-from attnd.engine.queue import Lease
+from attnd.api import openapi
+from attnd.api.http.body import content_length, send_body
+from attnd.api.oip import compression
+from attnd.api.oip.metadata import MODEL_PATHS, TAG
+from attnd.api.oip.schemas import InferAnswer, InferRequest
+from attnd.api.pipeline import Headers, Received, TensorEndpoint
+from attnd.api.routes.dependencies import AsgiResponse, State, engine_router
 from attnd.errors import invalid, shown, too_large, unreadable
+from attnd.ipc.messages import RegionTensors
+from attnd.parsing import oip_request
+from attnd.parsing.body import room_for_json
+from attnd.parsing.jobs import ParsedRequest
+from attnd.parsing.oip_response import InferResponse
 from attnd.wire import json_reader
 from attnd.wire.oip import HEADER_LENGTH
-from attnd_kernels.spec.problem import Problem
+
+PATHS = tuple(f"{path}/infer" for path in MODEL_PATHS)
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
-_REMEMBERED, _REMEMBERED_BYTES = 256, 4096
+_BINARY = "application/octet-stream"
+
+router = engine_router(tags=[TAG])
 
 
-class InferEndpoint(AttentionEndpoint):
-    def __init__(self, service: Service) -> None:
-        super().__init__(service)
-        # A request whose tensors are all in shared memory tends to come again, byte for byte.
-        self._known: dict[tuple[bytes, bytes], Inference] = {}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began = perf_counter()
-        service, headers = self._service, dict(scope["headers"])
-        limit = service.settings.max_body_bytes
+class InferEndpoint(TensorEndpoint[InferResponse]):
+    def framing(self, headers: Headers, receive: Receive) -> tuple[Receive, int | None, int | None]:
+        limit = self._state.settings.max_body_bytes
         size, header_bytes = content_length(headers, limit), _header_length(headers)
         if coding := compression.request_coding(headers):
             most = min(limit, json_reader.MAX_BYTES) if header_bytes is None else limit
             receive, size = compression.Inflating(receive, coding, most), None
-        lease, connection = service.admit(scope), connection_of(scope)
-        try:
-            body = await receive_body(receive, self._arena, lease, size, limit, scope, header_bytes)
-            received = perf_counter()
-            connection.listen()
+        return receive, size, header_bytes
 
-            inference = await self._read(lease, body, scope["query_string"], header_bytes or body.size)
-            job = inference.job
-            self._check_limits(job)
-            lease.charge(self._shared_bytes(job.shared) if job.shared else 0)
-            answer = Answer(lease, inference, limit)
-            lease.charge(job.scratch_bytes)
-            decoded = perf_counter()
-
-            timing = await self._compute(lease, job, answer, began, connection)
-            computed = perf_counter()
-            room, outputs = answer.header, answer.outputs
-            write = partial(
-                write_header, request_id=inference.id, listed=answer.listed, outputs=outputs, room=room
-            )
-            parts = await self._encode(lease, job, write, room), *answer.binary_parts()
-            stages = (received - began, decoded - received, *timing, perf_counter() - computed)
-            service.metrics.count_stages(stages)
-            await _send(send, [*map(self._arena.view, parts)], stages, compression.answer_coding(headers))
-        finally:
-            lease.release()
-
-    async def _read(self, lease: Lease, body: Block, query: bytes, header_bytes: int) -> Inference:
-        if header_bytes > body.size:
+    async def parse(self, received: Received) -> ParsedRequest:
+        body = received.body
+        if (header_bytes := _header_length(received.headers) or body.size) > body.size:
             raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {body.size} bytes")
-        key = None
-        if header_bytes == body.size <= _REMEMBERED_BYTES - len(query):
-            key = bytes(self._arena.view(body)), query
-            if known := self._known.get(key):
-                return known
-        decoder, room = partial(reading.read, header_bytes), room_for_json(header_bytes) + body.size
-        inference: Inference = await take_in(self._service, lease, body, query, decoder, room)
-        problem = inference.job.problem
-        if key and not inference.inputs and isinstance(problem, Problem) and problem.batch <= MAX_REPEATED:
-            if len(self._known) >= _REMEMBERED:
-                del self._known[next(iter(self._known))]
-            self._known[key] = inference
-        return inference
+        key = self._state.templates.key_of_whole(body, received.query) if header_bytes == body.size else None
+        parser, room = partial(oip_request.parse, header_bytes), room_for_json(header_bytes) + body.size
+        return await self._parse_once(received, key, parser, room)
 
-    def _shared_bytes(self, shared: Shared) -> int:
+    def reserve_response(self, received: Received, request: ParsedRequest) -> InferResponse:
+        if request.template.regions:
+            received.lease.charge(self._input_bytes(request.template.regions))
+        return InferResponse(received.lease, request, self._state.settings.max_body_bytes)
+
+    async def send(
+        self, send: Send, received: Received, response: InferResponse, server_timing: bytes
+    ) -> None:
+        parts, coding = (
+            [*map(self._state.arena.view, response.parts())],
+            compression.response_coding(received.headers),
+        )
+        headers = [(b"server-timing", server_timing)]
+        if len(parts) > 1:
+            headers += [(b"content-type", _BINARY.encode()), (_HEADER_LENGTH, b"%d" % len(parts[0]))]
+        else:
+            headers.append((b"content-type", json_reader.MEDIA_TYPE.encode()))
+        headers.append(
+            (b"content-encoding", coding) if coding else (b"content-length", b"%d" % sum(map(len, parts)))
+        )
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if coding:
+            await compression.send_compressed(send, parts, coding)
+        else:
+            for index, part in enumerate(parts, 1):
+                await send_body(send, part, more=index < len(parts))
+
+    def _input_bytes(self, regions: RegionTensors) -> int:
         """The inputs in shared memory count as a body would, since the engine may have to copy them."""
-        settings, size = self._service.settings, sum(slot.size for slot in shared.inputs.values())
+        settings, size = self._state.settings, sum(ref.size for ref in regions.inputs.values())
         if settings.shared_memory == "off":
             raise invalid("a tensor has a shared_memory_region, but the server's --shared-memory is off")
         if size > settings.max_body_bytes:
@@ -97,6 +85,25 @@ class InferEndpoint(AttentionEndpoint):
                 f"but --max-body-bytes is {settings.max_body_bytes}"
             )
         return size
+
+
+async def infer(state: State) -> Response:
+    """As /v1/attention. The body may be gzip or deflate.
+
+    Binary tensors follow the JSON, whose length is then in the header Inference-Header-Content-Length.
+    """
+    return AsgiResponse(InferEndpoint(state))
+
+
+for _path, _name in zip(PATHS, ("infer", "infer_with_a_version"), strict=True):
+    router.post(
+        _path,
+        name=_name,
+        response_model=InferAnswer,
+        responses={200: {"content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}}}}
+        | openapi.errors("not_found", *openapi.ATTENTION_ERRORS),
+        openapi_extra=openapi.request(InferRequest),
+    )(infer)
 
 
 def _header_length(headers: Mapping[bytes, bytes]) -> int | None:
@@ -108,21 +115,3 @@ def _header_length(headers: Mapping[bytes, bytes]) -> int | None:
     if int(text) > json_reader.MAX_BYTES:
         raise too_large(f"{HEADER_LENGTH} is {int(text)}, but JSON may have {json_reader.MAX_BYTES} bytes")
     return int(text)
-
-
-async def _send(send: Send, parts: list[memoryview], stages: tuple[float, ...], coding: bytes | None) -> None:
-    """The header, then the binary outputs."""
-    headers = [(b"server-timing", SERVER_TIMING % tuple([1000 * seconds for seconds in stages]))]
-    if len(parts) > 1:
-        headers += [(b"content-type", b"application/octet-stream"), (_HEADER_LENGTH, b"%d" % len(parts[0]))]
-    else:
-        headers.append((b"content-type", json_reader.MEDIA_TYPE.encode()))
-    headers.append(
-        (b"content-encoding", coding) if coding else (b"content-length", b"%d" % sum(map(len, parts)))
-    )
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    if coding:
-        await compression.send_compressed(send, parts, coding)
-    else:
-        for index, part in enumerate(parts, 1):
-            await send_body(send, part, more=index < len(parts))

@@ -1,52 +1,68 @@
-"""The routes that register, list and unregister shared memory."""
+"""Registering, listing and unregistering shared memory."""
 
 import base64
 from functools import partial
 
-from starlette.types import ASGIApp
+from fastapi import Request, Response
+from pydantic import BaseModel
 
-from attnd.api import options
-from attnd.api.exchange import Exchange, endpoint
-from attnd.api.oip.schemas import CudaRegionRequest, SystemRegionRequest
-from attnd.api.options import Vocabulary
-from attnd.api.service import Service
-from attnd.engine.commands import (
-    CudaRegion,
-    ListRegions,
-    Region,
-    RegionKind,
-    Register,
-    SystemRegion,
-    Unregister,
-)
+from attnd.api import openapi
+from attnd.api.oip.metadata import TAG, allowed_kinds
+from attnd.api.oip.schemas import CudaRegionRequest, RegionList, SystemRegionRequest
+from attnd.api.routes.dependencies import Engine, EngineSession, engine_router, read_fields
 from attnd.errors import invalid
-from attnd.settings import Settings
+from attnd.ipc.commands import CudaRegion, ListRegions, Region, RegionKind, Register, SystemRegion, Unregister
+from attnd.parsing import options
+from attnd.parsing.options import RouteSchema
 from attnd.wire.oip import MAX_NAME_LENGTH
 
-KINDS: tuple[RegionKind, ...] = "system", "cuda"
+_SYSTEM = RouteSchema((), SystemRegionRequest, '{"key": "/tensors", "offset": 0, "byte_size": 4096}')
+_CUDA = RouteSchema((), CudaRegionRequest, '{"raw_handle": {"b64": ...}, "device_id": 0, "byte_size": 4096}')
 
-_SYSTEM = Vocabulary((), SystemRegionRequest, '{"key": "/tensors", "offset": 0, "byte_size": 4096}')
-_CUDA = Vocabulary((), CudaRegionRequest, '{"raw_handle": {"b64": ...}, "device_id": 0, "byte_size": 4096}')
-
-
-def allowed_kinds(settings: Settings) -> list[RegionKind]:
-    return [kind for kind in KINDS if settings.shared_memory in (kind, "all")]
+router = engine_router(tags=[TAG])
 
 
-def routes(service: Service) -> dict[str, dict[str, ASGIApp]]:
+def _add_routes(kind: RegionKind, model: type[BaseModel]) -> None:
     """Only registering needs the flag: Triton's examples begin by unregistering all of both kinds."""
-    found = {}
-    for kind in KINDS:
-        every, one = f"/v2/{kind}sharedmemory", f"/v2/{kind}sharedmemory/region/{{id}}"
-        found[f"{one}/register"] = {"POST": endpoint(service, partial(_register, kind))}
-        for path in every, one:
-            found[f"{path}/status"] = {"GET": endpoint(service, partial(_describe, kind))}
-            found[f"{path}/unregister"] = {"POST": endpoint(service, partial(_unregister, kind))}
-    return found
+    every, one = f"/v2/{kind}sharedmemory", f"/v2/{kind}sharedmemory/region/{{id}}"
+    missing = openapi.errors("not_found")
+    get = partial(router.get, responses=missing, response_model_exclude_none=True)
+    post = partial(router.post, responses=missing, response_class=Response)
+
+    @post(
+        f"{one}/register",
+        name=f"register_a_{kind}_region",
+        description=f"Needs --shared-memory {kind} or all.",
+        responses=missing | openapi.errors("cache_full"),
+        openapi_extra=openapi.request(model),
+    )
+    async def register(request: Request, engine: Engine, id: str) -> None:
+        await engine.ask(Register(await _read_region(request, engine, kind, id)))
+
+    @get(f"{one}/status", name=f"describe_a_{kind}_region")
+    async def describe(request: Request, engine: Engine, id: str) -> RegionList:
+        """A list, even of one. An engine restart loses the regions."""
+        await read_fields(request, engine, options.NOTHING)
+        regions: list[Region] = await engine.ask(ListRegions(kind, id or None))
+        return RegionList.model_validate([region._asdict() for region in regions])
+
+    @post(f"{one}/unregister", name=f"unregister_a_{kind}_region")
+    async def unregister(request: Request, engine: Engine, id: str) -> None:
+        """Responds once no request uses the memory."""
+        await read_fields(request, engine, options.NOTHING)
+        await engine.ask(Unregister(kind, id or None))
+
+    @get(f"{every}/status", name=f"describe_all_{kind}_regions", description=describe.__doc__)
+    async def describe_all(request: Request, engine: Engine) -> RegionList:
+        return await describe(request, engine, "")
+
+    @post(f"{every}/unregister", name=f"unregister_all_{kind}_regions", description=unregister.__doc__)
+    async def unregister_all(request: Request, engine: Engine) -> None:
+        await unregister(request, engine, "")
 
 
-async def _register(kind: RegionKind, exchange: Exchange) -> None:
-    settings, name = exchange.service.settings, exchange.path_id
+async def _read_region(request: Request, engine: EngineSession, kind: RegionKind, name: str) -> Region:
+    settings = engine.state.settings
     if kind not in allowed_kinds(settings):
         raise invalid(
             f"the region is {kind} memory, but --shared-memory is {settings.shared_memory}: "
@@ -54,28 +70,12 @@ async def _register(kind: RegionKind, exchange: Exchange) -> None:
         )
     if len(name) > MAX_NAME_LENGTH:
         raise invalid(f"the region's name has {len(name)} characters, but may have {MAX_NAME_LENGTH}")
-    region: Region
     if kind == "system":
-        system = await exchange.fields(_SYSTEM)
-        region = SystemRegion(name, system.key, system.offset or 0, system.byte_size)
-    else:
-        cuda = await exchange.fields(_CUDA)
-        region = CudaRegion(name, base64.b64decode(cuda.raw_handle.b64), cuda.device_id, cuda.byte_size)
-    await exchange.ask(Register(region))
-    await exchange.answer(200)
+        system = await read_fields(request, engine, _SYSTEM)
+        return SystemRegion(name, system.key, system.offset or 0, system.byte_size)
+    cuda = await read_fields(request, engine, _CUDA)
+    return CudaRegion(name, base64.b64decode(cuda.raw_handle.b64), cuda.device_id, cuda.byte_size)
 
 
-async def _describe(kind: RegionKind, exchange: Exchange) -> None:
-    await exchange.fields(options.NOTHING)
-    regions: list[Region] = await exchange.ask(ListRegions(kind, _name(exchange)))
-    await exchange.answer(200, [{n: v for n, v in r._asdict().items() if n != "handle"} for r in regions])
-
-
-async def _unregister(kind: RegionKind, exchange: Exchange) -> None:
-    await exchange.fields(options.NOTHING)
-    await exchange.ask(Unregister(kind, _name(exchange)))
-    await exchange.answer(200)
-
-
-def _name(exchange: Exchange) -> str | None:
-    return exchange.path_id if "path_params" in exchange.scope else None
+_add_routes("system", SystemRegionRequest)
+_add_routes("cuda", CudaRegionRequest)

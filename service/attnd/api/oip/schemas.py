@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
-from attnd.api.schemas import Flags, Numbers, Strict
+from attnd.parsing.schemas import Flags, Numbers, Strict
 
 Parameters = dict[str, str | int | float | bool]
 

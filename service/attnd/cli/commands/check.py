@@ -24,7 +24,7 @@ def main(
     # Imported late, so that bad input is refused before torch takes seconds to load.
     from attnd.cli.commands.checking import findings, report
     from attnd.cli.commands.checking.case import make_case
-    from attnd.engine.devices import open_device
+    from attnd.device import open_device
 
     place = open_device(device)
     # probs has the same axes in every layout, so its shape has already confirmed this layout.

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from attnd import client
-from attnd.api import options as named
-from attnd.api.contents import MASK, as_bool
 from attnd.cli.commands import archives
 from attnd.client.options import as_text
 from attnd.client.tensors import as_array, plain
 from attnd.errors import ServiceError, invalid, too_large, unreadable
+from attnd.parsing import options as named
+from attnd.parsing.body import MASK, as_bool
 from attnd.wire import foreign, json_reader, safetensors
 from attnd.wire.tensors import DTYPES, INTEGERS, Array, converted, rounded
 from attnd_kernels.spec.check import TENSOR_NAMES, check

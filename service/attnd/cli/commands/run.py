@@ -56,7 +56,7 @@ def _in_process(request: FileRequest, device: str | None, backend: str | None) -
     request.problem()  # bad input is refused before the seconds that torch takes to load
 
     import attnd_kernels
-    from attnd.engine.devices import open_device
+    from attnd.device import open_device
     from attnd_kernels.functional import dispatcher_for
 
     place = open_device(device or "auto")

@@ -1,0 +1,106 @@
+"""The FastAPI dependencies that the routes share: the worker's state, admission, and small JSON bodies."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, NamedTuple
+
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from attnd.api import cache_ids, openapi
+from attnd.api.http.body import declared_size
+from attnd.api.state import AppState
+from attnd.errors import ServiceError, too_large
+from attnd.ipc.admission import Lease
+from attnd.ipc.commands import Command, Delete
+from attnd.parsing import options
+from attnd.parsing.body import INLINE_TEXT_BYTES, parse_fields, parse_fields_offloaded
+from attnd.parsing.options import M, RouteSchema
+
+MAX_FIELDS_BYTES = 4 << 20  # room for a `keep` of half a million tokens
+
+
+def engine_router(**keywords: Any) -> APIRouter:
+    """For routes that reach the engine. Each function's name is its operation's id."""
+    errors = openapi.errors(*openapi.ENGINE_ERRORS)
+    return APIRouter(responses=errors, generate_unique_id_function=lambda route: route.name, **keywords)
+
+
+class AsgiResponse(Response):
+    """Leaves the response to an ASGI app, for a route that streams from the arena."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+class EngineSession(NamedTuple):
+    """An admitted request's use of the engine."""
+
+    state: AppState
+    lease: Lease
+
+    async def ask(self, command: Command) -> Any:
+        return await self.state.engine.ask(self.lease, command).result
+
+    async def discard(self, cache_id: str) -> None:
+        """Deletes a cache whose id no client knows. If that fails, it is gone already or will expire."""
+        with contextlib.suppress(ServiceError):
+            await self.ask(Delete(cache_id))
+
+
+async def _state(request: Request) -> AppState:
+    state: AppState = request.app.state.attnd
+    return state
+
+
+def _admitted(bounded: bool) -> Any:
+    async def admit(request: Request) -> AsyncIterator[EngineSession]:
+        state = await _state(request)
+        lease = state.admit(request.scope, bounded)
+        try:
+            yield EngineSession(state, lease)
+        finally:
+            lease.release()
+
+    return Depends(admit)
+
+
+async def _cache_id(id: str, request: Request) -> str:
+    cache_ids.require_local((await _state(request)).replica, [id])
+    return id
+
+
+State = Annotated[AppState, Depends(_state)]
+CacheId = Annotated[str, Depends(_cache_id)]
+# These admit the request, until its response has been sent. An export or an import holds one piece at a time,
+# so it is never refused for the queue's bytes.
+Engine = Annotated[EngineSession, _admitted(bounded=True)]
+StreamingEngine = Annotated[EngineSession, _admitted(bounded=False)]
+
+
+async def read_fields(request: Request, engine: EngineSession, schema: RouteSchema[M]) -> M:
+    """The route's model, from a JSON body and the query string, which wins.
+
+    FastAPI's own reading has no limit on size, knows no such override, and would parse on the event loop.
+    """
+    overrides, limit = read_query(request, schema), engine.state.settings.max_body_bytes
+    declared_size(dict(request.scope["headers"]), limit)
+    limit, body = min(limit, MAX_FIELDS_BYTES), bytearray()
+    async for chunk in request.stream():
+        if len(body) + len(chunk) > limit:
+            raise too_large(f"the body has over {limit} bytes, which is the most that this route takes")
+        if chunk:
+            engine.lease.charge(len(chunk))
+            body += chunk
+    if len(body) <= INLINE_TEXT_BYTES:
+        return parse_fields(bytes(body), overrides, schema)
+    async with engine.state.offload.acquire() as offload:
+        return await offload.call(parse_fields_offloaded, bytes(body), overrides, schema)
+
+
+def read_query(request: Request, schema: RouteSchema[Any]) -> dict[str, Any]:
+    return options.from_text(options.query_pairs(request.scope["query_string"]), schema)

@@ -1,0 +1,35 @@
+"""Resident tensors."""
+
+from fastapi import Request
+
+from attnd.api import openapi
+from attnd.api.http.body import declared_size, receive_body
+from attnd.api.pipeline import parse_body
+from attnd.api.routes.dependencies import Engine, engine_router, read_fields
+from attnd.ipc.commands import DropTensor, UploadTensors
+from attnd.parsing import jobs, options, schemas
+
+router = engine_router()
+
+
+@router.post(
+    "/v1/tensors",
+    response_description="All are resident.",
+    responses=openapi.errors("cache_full"),
+    openapi_extra=openapi.request(schemas.UploadRequest, schemas.UploadOptions, openapi.FILE),
+)
+async def upload_tensors(request: Request, engine: Engine) -> schemas.UploadAnswer:
+    """Keeps tensors on the device, for the option refs."""
+    (state, lease), scope, limit = engine, request.scope, engine.state.settings.max_body_bytes
+    size = declared_size(dict(scope["headers"]), limit)
+    body = await receive_body(request.receive, state.arena, lease, size, limit, scope)
+    upload = await parse_body(state, lease, body, scope["query_string"], jobs.upload)
+    await engine.ask(UploadTensors({upload.ids[name]: ref for name, ref in upload.inputs.items()}))
+    return schemas.UploadAnswer(refs=upload.ids)
+
+
+@router.delete("/v1/tensors/{id}", status_code=204, responses=openapi.errors("ref_not_found"))
+async def delete_tensor(request: Request, engine: Engine, id: str) -> None:
+    """Drops a resident tensor."""
+    await read_fields(request, engine, options.NOTHING)
+    await engine.ask(DropTensor(id))

@@ -1,0 +1,145 @@
+"""Attention over caches on the general path. An append is reserved first, and committed once it has run."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from attnd.engine.execution.executor import Executor, Tensors, token_bytes
+from attnd.engine.execution.templates import BoundRequest
+from attnd.engine.kv_cache.manager import KVCache, KVCacheManager, LayerUpdate, ReservedUpdate
+from attnd.engine.task import Computed, Task, TaskCoroutine, commit_or_raise
+from attnd.errors import ServiceError, invalid, shown, too_much_work
+from attnd.ipc.arena import Arena
+from attnd.ipc.messages import ResizeOutputs
+from attnd_kernels.appends import Append, NewTokens
+from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.pages import Paged
+from attnd_kernels.spec.cached import CachedProblem, CacheShape
+from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.ranges import keys_seen
+
+
+class CachedAttention:
+    def __init__(
+        self, dispatcher: Dispatcher, arena: Arena, executor: Executor, caches: KVCacheManager
+    ) -> None:
+        self._dispatcher, self._memory = dispatcher, arena.memory
+        self._executor, self._caches = executor, caches
+
+    def attend(self, task: Task, request: BoundRequest, cached: CachedProblem) -> TaskCoroutine[Computed]:
+        executor, message, new = self._executor, request.message, cached.new
+        caches = self._caches.find(message.caches)
+        _check_caches(cached, caches, message.layer)
+        pages, counts = caches[0].pages if caches else None, new.ranges.sk.tolist()
+        lengths = [cache.length(message.layer) for cache in caches]
+        # A client that lost the response sends its last append again, with the positions that it had then.
+        is_retry, starts = message.positions not in (None, lengths), message.positions or lengths
+        updates = [
+            LayerUpdate(cache, message.layer, start, start + count)
+            for cache, start, count in zip(caches, starts, counts, strict=True)
+        ]
+        if is_retry and not all(map(_was_last_append, updates)):
+            raise _mismatch(starts, lengths, "")
+
+        shape = pages.shape if pages else CacheShape(new.kv_heads, new.head_dim, new.v_head_dim, new.dtype)
+        problem = cached.over(shape, [update.stop for update in updates])
+        if problem.work > message.max_work:
+            raise too_much_work(problem.work, message.max_work)
+        key_bytes = sum(map(keys_seen, problem.ranges.each())) * token_bytes(problem)
+
+        with (
+            executor.pin_residents(request) as resident,
+            executor.regions.bind(request.template.regions) as binding,
+        ):
+            request = yield from _fit_outputs(task, request, problem)
+            device = self._dispatcher.device_for(problem)
+            inputs = yield from executor.load(request, resident, device, binding)
+            if is_retry:
+                reserved = [ReservedUpdate(update, None) for update in updates]
+                if not (
+                    yield from executor.matches_last_append(inputs, partial(self._appends, cached, reserved))
+                ):
+                    raise _mismatch(starts, lengths, " and k and v are not those of the last append")
+            else:
+                reserved = yield from self._caches.reserve(updates, "the append")
+
+            def to_pages(tensors: Tensors) -> tuple[Paged, list[Append]]:
+                appends = [] if is_retry else self._appends(cached, reserved, tensors)
+                for name in "kv":
+                    tensors.pop(name, None)
+                tables, masked_from = (
+                    [each.table for each in reserved],
+                    starts if cached.masks_new_keys else None,
+                )
+                return Paged(pages or self._caches.pages(shape), tables, masked_from), appends
+
+            try:
+                computed = yield from executor.run(request, problem, key_bytes, inputs, to_pages, sum(counts))
+                yield from executor.keep(inputs, request.template.refs)
+                commit_or_raise(self._memory, message.flags)
+            except BaseException:
+                self._caches.abort(reserved)
+                raise
+            self._caches.commit(reserved, is_append=True)
+            return computed
+
+    def _appends(
+        self, cached: CachedProblem, reserved: Sequence[ReservedUpdate], tensors: Tensors
+    ) -> list[Append]:
+        if not cached.appends or not reserved:
+            return []
+        k, v = (tensors[name].to(self._dispatcher.device) for name in "kv")
+        tokens, appends, token = NewTokens(reserved[0].update.cache.pages, cached.new, k, v), [], 0
+        for index, each in enumerate(reserved):
+            start, count = each.update.start, each.update.stop - each.update.start
+            if count:
+                appends.append(
+                    Append(tokens, token if cached.new.packed else index, each.table, start, count)
+                )
+            token += count
+        return appends
+
+
+def _fit_outputs(task: Task, request: BoundRequest, problem: Problem) -> TaskCoroutine[BoundRequest]:
+    """Asks the worker for other room if the caches give the outputs other shapes than it expected."""
+    regions = request.template.regions
+    outputs = request.outputs | regions.outputs if regions else request.outputs
+    if all(outputs[name].shape == info.shape for name, info in problem.outputs.items()):
+        return request
+    if task.resize is None:  # else this is a retry, and the worker has replied already
+        task.resize = Future()
+        task.worker.send(ResizeOutputs(request.message.flags, problem.outputs))
+    return request._replace(outputs=(yield task.resize))
+
+
+def _check_caches(cached: CachedProblem, caches: Sequence[KVCache], layer: int) -> None:
+    for cache in caches:
+        if layer >= cache.layer_count:
+            raise invalid(
+                f"layer is {layer}, but must be below {cache.layer_count}, "
+                f"the layers of cache {shown(cache.id)}"
+            )
+    for shape, cache in {cache.pages.shape: cache for cache in reversed(caches)}.items():
+        cached.check_cache(shape, f"cache {shown(cache.id)}")
+        if shape != caches[0].pages.shape:
+            raise invalid(
+                f"caches lists {shown(cache.id)}, but its kv_heads and v_head_dim must be those of the first"
+            )
+
+
+def _was_last_append(update: LayerUpdate) -> bool:
+    """Whether it covers the same tokens as its layer's last append. One that adds no token need not."""
+    cache, layer, start, stop = update
+    return stop == cache.length(layer) and (start == stop or cache.layers[layer].last_start == start)
+
+
+def _mismatch(positions: Sequence[int], lengths: list[int], more: str) -> ServiceError:
+    index = next(
+        n for n, (position, length) in enumerate(zip(positions, lengths, strict=True)) if position != length
+    )
+    return ServiceError(
+        "position_mismatch",
+        f"positions[{index}] is {shown(positions[index])}, but that cache holds {lengths[index]} tokens "
+        f"in this layer{more}: see lengths",
+        lengths=lengths,
+    )

@@ -1,0 +1,326 @@
+"""The general path: copy a request in, launch it whole or in slices, and copy its outputs out."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+from attnd.device import bind_thread
+from attnd.engine import heartbeat
+from attnd.engine.client_memory.binding import RegionBinding
+from attnd.engine.client_memory.registry import RegionRegistry
+from attnd.engine.cost_model import COST_MODELS
+from attnd.engine.execution.batch_runner import BatchRunner
+from attnd.engine.execution.templates import BoundRequest, Replay
+from attnd.engine.kv_cache.pool_manager import PoolManager
+from attnd.engine.kv_cache.resident_tensors import ResidentTensor
+from attnd.engine.task import PAUSE, Computed, Launch, TaskCoroutine, cancelled, commit_or_raise
+from attnd.engine.transfers import Transfers
+from attnd.errors import ServiceError
+from attnd.ipc.arena import Arena
+from attnd.ipc.messages import Refs
+from attnd.ipc.request_flags import CANCELLED, LAUNCHED
+from attnd.wire.tensors import byte_size
+from attnd_kernels.appends import Append
+from attnd_kernels.backends.base import Job
+from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.functional import as_bool
+from attnd_kernels.merging import merge
+from attnd_kernels.pages import Paged
+from attnd_kernels.spec.problem import Problem
+
+log = logging.getLogger(__name__)
+
+COMPILE_SECONDS = 600
+CPU_BLOCKS = 256  # blocks of 64 rows that take a CPU about a tenth of a second, however few keys they see
+PIECE_APPENDS, PIECE_TOKENS = 1024, 32768  # the most that is appended between two pauses
+
+Tensors = dict[str, torch.Tensor]
+Residents = dict[str, ResidentTensor]
+# Turns a request's k and v into appends, and gives its page tables. A compaction makes the result stale.
+ToPages = Callable[[Tensors], tuple[Paged, list[Append]]]
+
+
+class Inputs(NamedTuple):
+    """A request's tensors on the device."""
+
+    sent: Tensors
+    resident: Residents
+    seconds: float  # that `sent` took to reach the device
+    binding: RegionBinding | None = None  # the client's memory, to which some outputs may go
+
+
+class Executor:
+    """`on_compiled` is called, on any thread, after each compile."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        arena: Arena,
+        runner: BatchRunner,
+        pool: PoolManager,
+        on_compiled: Callable[[], None],
+    ) -> None:
+        self._dispatcher, self._memory, self._runner, self._pool = dispatcher, arena.memory, runner, pool
+        self._device, self._on_compiled = dispatcher.device, on_compiled
+        self.costs = COST_MODELS[self._device.type]
+        self.transfers = Transfers(arena, self._device, self.costs.piece_bytes)
+        self.regions = RegionRegistry(self._device, self.transfers)
+        # Side threads: for float64, which only the CPU runs, and for kernels that are not compiled yet.
+        self._host = ThreadPoolExecutor(1, "host", bind_thread, (self._device,))
+        self._compilers = ThreadPoolExecutor(4, "compile", bind_thread, (self._device,))
+        self._compiles: dict[Hashable, Future[None]] = {}
+
+    def attend(self, request: BoundRequest, problem: Problem) -> TaskCoroutine[Computed]:
+        """Attention over the keys that came with the request."""
+        with self.pin_residents(request) as resident, self.regions.bind(request.template.regions) as binding:
+            replay = request.prepared.replay
+            if replay and binding and self._can_replay(replay, binding):
+                commit_or_raise(self._memory, request.message.flags)
+                seconds, _ = yield Launch(replay.job, [], replay.seconds, None)
+                return Computed(0, seconds, replay.job.backend, problem.flops, "replay")
+            inputs = yield from self.load(request, resident, self._dispatcher.device_for(problem), binding)
+            # With few rows, the time goes to reading the keys and not to the flops.
+            key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
+            computed = yield from self.run(request, problem, key_bytes, inputs)
+            yield from self.keep(inputs, request.template.refs)
+            return computed
+
+    def merge(self, request: BoundRequest) -> TaskCoroutine[Computed]:
+        with self.pin_residents(request) as resident:
+            inputs = yield from self.load(request, resident, self._device, None)
+            tensors = self.tensors(inputs, self._device)
+            out, lse = tensors["out"], tensors["lse"]
+            parts, rows, size = len(out), math.prod(lse.shape[1:]), out.shape[-1]
+            merged = {"out": out.new_empty((rows, size)), "lse": lse.new_empty(rows)}
+
+            def merge_rows(piece: slice) -> None:
+                found = self.tensors(inputs, self._device)  # the pool may have moved during a pause
+                outs, lses = found["out"].view(parts, rows, size), found["lse"].view(parts, rows)
+                merged["out"][piece], merged["lse"][piece] = merge(outs[:, piece], lses[:, piece])
+
+            step = max(self.costs.piece_bytes // (max(parts, 1) * max(size, 1) * out.itemsize), 1)
+            seconds = 0.0
+            for first in range(0, rows, step):
+                if first:
+                    yield PAUSE
+                self._mark_launched(request.message.flags)
+                seconds += self._runner.timed(partial(merge_rows, slice(first, first + step))).kernel_seconds
+            began = perf_counter()
+            yield from self.transfers.store(request.outputs, merged)
+            yield from self.keep(inputs, request.template.refs)
+            return Computed(inputs.seconds + perf_counter() - began, seconds, "", 0)
+
+    @contextlib.contextmanager
+    def pin_residents(self, request: BoundRequest) -> Iterator[Residents]:
+        """The resident tensors that stand in for inputs which were not sent. None is evicted inside."""
+        wanted = {name: ref for name, ref in request.template.refs.items() if name not in request.inputs}
+        residents = self._pool.residents.pin(wanted.values())
+        try:
+            yield dict(zip(wanted, residents, strict=True))
+        finally:
+            self._pool.residents.unpin(residents)
+
+    def load(
+        self, request: BoundRequest, resident: Residents, device: torch.device, binding: RegionBinding | None
+    ) -> TaskCoroutine[Inputs]:
+        began = perf_counter()
+        sent = yield from self.transfers.load(request.inputs, device)
+        if binding:
+            sent |= yield from binding.load(device)
+        return Inputs(sent, resident, perf_counter() - began, binding)
+
+    def keep(self, inputs: Inputs, refs: Refs) -> TaskCoroutine[None]:
+        """Makes resident each tensor that was sent beside its ref, if it fits."""
+        for name, tensor_id in refs.items():
+            if name in inputs.sent:
+                self.transfers.await_loads()
+                with contextlib.suppress(ServiceError):
+                    yield from self._pool.keep({tensor_id: inputs.sent[name]})
+
+    def matches_last_append(
+        self, inputs: Inputs, to_appends: Callable[[Tensors], list[Append]]
+    ) -> TaskCoroutine[bool]:
+        """Whether the pages already hold the very bits of those appends."""
+        yield from self._pool.wait_for_compaction()
+        with self._pool.block_compaction():
+            appends = to_appends(self.tensors(inputs, self._device))
+            tokens = self.costs.piece_bytes // appends[0].tokens.pages.token_bytes if appends else 0
+            for index, piece in enumerate(_pieces(appends, max(tokens, 1))):
+                if index:
+                    yield PAUSE
+                if not all(append.is_in_place() for append in piece):
+                    return False
+        return True
+
+    def run(
+        self,
+        request: BoundRequest,
+        problem: Problem,
+        key_bytes: int,
+        inputs: Inputs,
+        to_pages: ToPages | None = None,
+        new_tokens: int = 0,
+    ) -> TaskCoroutine[Computed]:
+        """Runs a short job in a batch and a long one in slices, and copies out its outputs."""
+        flags, outputs, binding = request.message.flags, request.outputs, inputs.binding
+        device = self._dispatcher.device_for(problem)
+        costs = COST_MODELS[device.type]
+        seconds = costs.seconds(problem.work, key_bytes, problem.dtype)
+        size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
+        size += sum(ref.size for ref in binding.tensors.outputs.values()) if binding else 0
+        is_long = seconds > costs.slice_seconds or (
+            device.type == "cpu" and (size > 2 * costs.piece_bytes or _has_many_parts(problem))
+        )
+        is_long = is_long or new_tokens > self._piece_tokens(problem)
+        is_unbatched = is_long or device != self._device
+        reads_pool = bool(inputs.resident or to_pages)
+        if is_long:
+            yield PAUSE
+        while True:  # the job is made again after a compile, which may have switched its back end off
+            if is_unbatched and reads_pool:
+                yield from self._pool.wait_for_compaction()
+            self._raise_if_cancelled(flags)
+            tensors = self.tensors(inputs, device)
+            paged, appends = to_pages(tensors) if to_pages else (None, [])
+            job = self._dispatcher.prepare(problem, tensors, None, paged)
+            if self._dispatcher.is_compiled(job):
+                break
+            yield self._compile(job)
+
+        is_stored, copy_seconds = False, 0.0
+        if is_unbatched:
+            with self._pool.block_compaction() if reads_pool else contextlib.nullcontext():
+                slices = max(math.ceil(seconds / costs.slice_seconds), 1) if is_long else 0
+                seconds = yield from self._run_unbatched(flags, job, appends, slices, device != self._device)
+        else:
+            is_stored = self.transfers.can_start_storing(outputs) and device.type == "cuda"
+            copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
+            seconds += min(size, costs.piece_bytes) / costs.copy_bytes
+            if binding and not to_pages:
+                if binding.write_in_place(job):
+                    commit_or_raise(self._memory, flags)
+                if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
+                    request.prepared.replay = Replay(job, seconds, binding.memories)
+            seconds, copy_seconds = yield Launch(job, appends, seconds, copy_out)
+        began = perf_counter() - copy_seconds
+        if not is_stored:
+            yield from self.transfers.store(outputs, job.outputs)
+        if binding:
+            commit_or_raise(self._memory, flags)
+            yield from binding.store(job.outputs)
+        return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
+
+    def _can_replay(self, replay: Replay, binding: RegionBinding) -> bool:
+        """Not if a region has been registered anew, or its back end has since been switched off."""
+        job = replay.job
+        backend = self._dispatcher.backend_for(job.problem, job.inputs)
+        return replay.memories == binding.memories and job.backend == backend
+
+    def _run_unbatched(
+        self, flags: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool
+    ) -> TaskCoroutine[float]:
+        """Appends in pieces, then launches the job by itself: in `slices`, or whole if that is 0."""
+        for piece in _pieces(appends, self._piece_tokens(job.problem)):
+            self._dispatcher.append(piece)
+            yield PAUSE
+        if on_host:
+            seconds: float = yield self._host.submit(self._run_on_host, flags, job, slices)
+            return seconds
+        launches, seconds, more = self._dispatcher.run_in_slices(job, max(slices, 1)), 0.0, True
+
+        def launch_next() -> None:
+            nonlocal more
+            more = next(launches, False) is None
+
+        while True:
+            self._mark_launched(flags)
+            seconds += self._runner.timed(launch_next).kernel_seconds
+            if not more:
+                return seconds
+            yield PAUSE
+
+    def _piece_tokens(self, problem: Problem) -> int:
+        """The most tokens appended between two pauses. The cap is for the host's time on small pages."""
+        tokens = int(self.costs.slice_seconds * self.costs.read_bytes / 4) // token_bytes(problem)
+        return min(max(tokens, 1), PIECE_TOKENS)
+
+    def _run_on_host(self, flags: int, job: Job, slices: int) -> float:
+        self._mark_launched(flags)
+        began = perf_counter()
+        if slices:
+            launches = self._dispatcher.run_in_slices(job, slices)
+            while True:
+                with heartbeat.watched():
+                    if next(launches, True):
+                        break
+                self._raise_if_cancelled(flags)
+        else:
+            with heartbeat.watched():
+                self._dispatcher.run([job])
+        return perf_counter() - began
+
+    def tensors(self, inputs: Inputs, device: torch.device) -> Tensors:
+        """All of a request's tensors. The resident ones are views, which a compaction makes stale."""
+        tensors = dict(inputs.sent)
+        for name, resident in inputs.resident.items():
+            tensors[name] = self._pool.residents.tensor(resident).to(device)
+        if "mask_values" in tensors:  # integers if it is resident as such, or came beside such a ref
+            tensors["mask_values"] = as_bool(tensors["mask_values"])
+        return tensors
+
+    def _compile(self, job: Job) -> Future[None]:
+        def compile_and_report() -> None:
+            try:
+                with heartbeat.watched(COMPILE_SECONDS):
+                    self._dispatcher.compile(job)
+            finally:
+                self._on_compiled()
+
+        variant = job.backend, job.variant
+        if variant not in self._compiles or self._compiles[variant].done():
+            log.info("compiling the %s kernel for %s", *variant)
+            self._compiles[variant] = self._compilers.submit(compile_and_report)
+        return self._compiles[variant]
+
+    def _mark_launched(self, flags: int) -> None:
+        self._raise_if_cancelled(flags)
+        self._memory[flags + LAUNCHED] = 1
+
+    def _raise_if_cancelled(self, flags: int) -> None:
+        if self._memory[flags + CANCELLED]:
+            raise cancelled()
+
+
+def token_bytes(problem: Problem) -> int:
+    """The bytes of one token's keys and values, with no padding."""
+    return byte_size((problem.kv_heads, problem.head_dim + problem.v_head_dim), problem.dtype)
+
+
+def _has_many_parts(problem: Problem) -> bool:
+    """A CPU takes time for each sequence, head and block of rows, however few pairs they hold."""
+    blocks = problem.batch * -(-problem.rows // 64)
+    return blocks > CPU_BLOCKS or blocks * problem.heads > 256 * CPU_BLOCKS
+
+
+def _pieces(appends: Sequence[Append], tokens: int) -> Iterator[list[Append]]:
+    """The appends in groups of at most that many tokens."""
+    piece: list[Append] = []
+    room = tokens
+    for append in appends:
+        done = 0
+        while done < append.length:
+            count = min(append.length - done, room)
+            piece.append(append.part(done, count))
+            done, room = done + count, room - count
+            if not room or len(piece) == PIECE_APPENDS:
+                yield piece
+                piece, room = [], tokens
+    if piece:
+        yield piece

@@ -1,0 +1,80 @@
+"""Tensors that stay on the device between requests, for as long as nothing else needs their room."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from attnd.engine.kv_cache.block_pool import BlockPool, BlockTable
+from attnd.errors import ref_not_found
+from attnd_kernels.pages import UNIT
+
+
+@dataclass(slots=True, eq=False)
+class ResidentTensor:
+    blocks: BlockTable  # of one block
+    shape: torch.Size
+    dtype: torch.dtype
+    pins: int = 0
+    listed: bool = False  # can be found by its id; once it cannot, its last `unpin` frees it
+
+
+class ResidentTensors:
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._listed: OrderedDict[str, ResidentTensor] = OrderedDict()  # the least recently used first
+
+    def __contains__(self, tensor_id: str) -> bool:
+        return tensor_id in self._listed
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def pin(self, ids: Collection[str]) -> list[ResidentTensor]:
+        """The tensors stay until `unpin`, even if they are dropped. Raises `ref_not_found`."""
+        if missing := [tensor_id for tensor_id in dict.fromkeys(ids) if tensor_id not in self._listed]:
+            raise ref_not_found(missing)
+        for tensor_id in ids:
+            self._listed.move_to_end(tensor_id)
+            self._listed[tensor_id].pins += 1
+        return [self._listed[tensor_id] for tensor_id in ids]
+
+    def unpin(self, residents: Iterable[ResidentTensor]) -> None:
+        for resident in residents:
+            resident.pins -= 1
+            self._free_if_unused(resident)
+
+    def tensor(self, resident: ResidentTensor) -> torch.Tensor:
+        """A view of the pool, which a compaction makes stale."""
+        block = self._pool.block(resident.blocks.table.item(0), resident.blocks.units)
+        return block.view(resident.dtype)[: resident.shape.numel()].view(resident.shape)
+
+    def add(self, tensor_id: str, resident: ResidentTensor) -> None:
+        resident.listed = self._listed.setdefault(tensor_id, resident) is resident
+
+    def drop(self, tensor_id: str) -> None:
+        if tensor_id not in self._listed:
+            raise ref_not_found([tensor_id])
+        resident = self._listed.pop(tensor_id)
+        resident.listed = False
+        self._free_if_unused(resident)
+
+    def evict(self, size: int, count: int = 0) -> bool:
+        """Frees at least `size` bytes and `count` tensors, least recently used first; or else nothing."""
+        leaving: list[str] = []
+        for tensor_id, resident in self._listed.items():
+            if size <= 0 and len(leaving) >= count:
+                break
+            if not resident.pins:
+                leaving.append(tensor_id)
+                size -= resident.blocks.units * UNIT
+        if size > 0 or len(leaving) < count:
+            return False
+        residents = [self._listed.pop(tensor_id) for tensor_id in leaving]
+        self._pool.release([resident.blocks for resident in residents])
+        return True
+
+    def _free_if_unused(self, resident: ResidentTensor) -> None:
+        if not resident.pins and not resident.listed:
+            self._pool.release([resident.blocks])

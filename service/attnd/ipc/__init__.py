@@ -1,0 +1,1 @@
+"""What the processes share: the arena, admission control, messages and sockets. No torch and no HTTP."""

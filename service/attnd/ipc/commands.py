@@ -1,0 +1,144 @@
+"""What a worker can ask of the engine besides attention: about caches, resident tensors and regions.
+
+Requests that name the same cache apply in the order in which they reach the engine. A command that fails has
+changed nothing.
+"""
+
+from typing import Literal, NamedTuple
+
+from attnd.ipc.arena import TensorRef
+from attnd_kernels.spec.cached import CacheShape
+
+MAX_LAYERS = 1024
+MAX_CACHES = MAX_TENSORS = 65536
+MAX_REGIONS = 1024
+CUDA_HANDLE_BYTES = 64
+
+RegionKind = Literal["system", "cuda"]
+
+
+class Description(NamedTuple):
+    """The result of each command that creates, changes or describes a cache."""
+
+    id: str
+    shape: CacheShape
+    ttl_seconds: float
+    lengths: list[int]  # one for each layer
+
+
+class Create(NamedTuple):
+    """An import reserves `lengths` tokens, and keeps the id secret until `WriteTokens` has filled them."""
+
+    new_id: str
+    shape: CacheShape
+    ttl_seconds: float
+    lengths: list[int]
+
+
+class Describe(NamedTuple):
+    id: str
+
+
+class Delete(NamedTuple):
+    id: str
+
+
+class Fork(NamedTuple):
+    """With `snapshot_seconds`, the fork is an export's: it always fits, and expires after that long unread.
+
+    Its description has the `ttl_seconds` of its source even then.
+    """
+
+    id: str
+    new_id: str
+    snapshot_seconds: float | None = None
+
+
+class SetTtl(NamedTuple):
+    id: str
+    ttl_seconds: float
+
+
+class Truncate(NamedTuple):
+    id: str
+    length: int
+    keep: list[int]  # strictly ascending, from `length` on
+
+
+class ReadTokens(NamedTuple):
+    """Copies a layer's keys or values, from the token `start` on, to `tokens`: `[count, kv_heads, size]`."""
+
+    id: str
+    layer: int
+    part: Literal["k", "v"]
+    start: int
+    tokens: TensorRef
+
+
+class WriteTokens(NamedTuple):
+    """The reverse of `ReadTokens`, for a cache that shares no page."""
+
+    id: str
+    layer: int
+    part: Literal["k", "v"]
+    start: int
+    tokens: TensorRef
+
+
+class UploadTensors(NamedTuple):
+    """Makes all of the tensors resident, or none."""
+
+    tensors: dict[str, TensorRef]  # by id
+
+
+class FindTensors(NamedTuple):
+    """Fails with `ref_not_found` unless all are resident."""
+
+    ids: list[str]
+
+
+class DropTensor(NamedTuple):
+    tensor_id: str
+
+
+class SystemRegion(NamedTuple):
+    """Part of a POSIX shared-memory object."""
+
+    name: str
+    key: str
+    offset: int
+    byte_size: int
+
+
+class CudaRegion(NamedTuple):
+    """The start of another process's allocation on the GPU."""
+
+    name: str
+    handle: bytes
+    device_id: int
+    byte_size: int
+
+
+Region = SystemRegion | CudaRegion
+
+
+class Register(NamedTuple):
+    region: Region
+
+
+class Unregister(NamedTuple):
+    """Ends once no request uses the region. With no name, it unregisters all regions of that kind."""
+
+    kind: RegionKind
+    name: str | None
+
+
+class ListRegions(NamedTuple):
+    kind: RegionKind
+    name: str | None
+
+
+RegionCommand = Register | Unregister | ListRegions
+CacheCommand = Describe | Delete | Fork | SetTtl | Truncate | ReadTokens | WriteTokens
+Command = Create | CacheCommand | UploadTensors | FindTensors | DropTensor | RegionCommand
+Outcome = Description | list[Region] | None

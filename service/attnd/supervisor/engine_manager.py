@@ -1,0 +1,122 @@
+"""Starts the engine, connects it to the workers, and restarts it when it dies or hangs."""
+
+import asyncio
+import json
+import logging
+import socket
+from collections.abc import Callable
+from typing import NoReturn
+
+from attnd.errors import StartupError
+from attnd.ipc.admission import AdmissionController
+from attnd.ipc.control import StartupFailed, Status, WorkerDrained
+from attnd.ipc.engine_client import EngineClient
+from attnd.ipc.process import ChildProcess
+from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, ENGINE, READY, SUPERVISOR
+from attnd.metrics import Metrics
+from attnd.settings import Settings
+from attnd.supervisor import self_test
+from attnd.supervisor.watchdog import Watchdog, run_with_restarts
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 900  # to compile the common kernels with few cores and no cache
+
+
+class EngineManager(EngineClient):
+    """It is a client of the engine too, for the self-test."""
+
+    def __init__(
+        self, device: str, admission: AdmissionController, metrics: Metrics, settings: Settings | None = None
+    ) -> None:
+        super().__init__(admission)
+        self.on_start: Callable[[], None] = lambda: None  # a new engine needs a link to each worker
+        self.on_status: Callable[[Status], None] = lambda status: None
+        self.on_drained: Callable[[int], None] = lambda slot: None  # that worker's link has closed
+        self._device, self._settings = device, settings or Settings()
+        self._shared, self._metrics = admission.shared, metrics
+        self._child: ChildProcess | None = None
+        self._drained: dict[int, asyncio.Event] = {}  # by slot, for each open link
+        self._compiles = 0  # of the current process
+        self._has_passed = False  # the self-test
+
+    def open_link(self, slot: int) -> socket.socket | None:
+        """Returns the worker's end of a new socket to the engine, or None while there is no engine."""
+        if self._child is None:
+            return None
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child.send_socket(slot, theirs)
+        self._drained[slot] = asyncio.Event()
+        return ours
+
+    async def wait_drained(self, slot: int) -> None:
+        """Waits until the engine can no longer touch the blocks of a worker that has died."""
+        if slot in self._drained:
+            await self._drained[slot].wait()
+
+    async def supervise(self) -> NoReturn:
+        """Runs until cancelled, or raises StartupError."""
+        await run_with_restarts("the engine", self._run_process, self._metrics.engine_restarts)
+
+    async def _run_process(self) -> bool:
+        # A restart must not turn `auto` from a lost GPU to the CPU.
+        device, settings = self.status.device if self.status else self._device, self._settings
+        self._shared.open_slot(ENGINE)
+        arguments = device, *map(json.dumps, (settings.cache_bytes, settings.spin_seconds))
+        self._child = child = await ChildProcess.start(
+            "attnd.engine.main", self._arena, *arguments, computes=True
+        )
+        self._compiles, self._has_passed = 0, False
+        own_link = self.open_link(SUPERVISOR)
+        assert own_link is not None
+        self.on_start()
+        watchdog = Watchdog("the engine", START_SECONDS, settings.hang_seconds)
+        watching = watchdog.watch(child, lambda: self._shared.heartbeats[ENGINE], self._update_readiness)
+        tasks = [asyncio.create_task(watching)]
+        try:
+            await self.connect(own_link)
+            while True:
+                match await child.receive():
+                    case Status() as status:
+                        self._publish(status)
+                        if status.warm and len(tasks) == 1:
+                            tasks.append(asyncio.create_task(self._run_self_test(child, status)))
+                    case WorkerDrained(slot):
+                        self._drained.pop(slot).set()
+                        self.on_drained(slot)
+                    case StartupFailed(reason):
+                        raise StartupError(reason)
+        except EOFError:
+            pass
+        finally:
+            self._shared.server[READY], self._child = False, None
+            for task in tasks:
+                task.cancel()
+            exit_status = await child.stop()
+            self._shared.server[CACHE_BYTES] = self._shared.server[CACHES] = 0
+            while self._drained:
+                self._drained.popitem()[1].set()
+        log.error("the engine died with status %d", exit_status)
+        return self._has_passed
+
+    def _update_readiness(self, silent_seconds: float) -> None:
+        self._shared.server[READY] = self._has_passed and silent_seconds < self._settings.hang_seconds / 2
+
+    async def _run_self_test(self, child: ChildProcess, status: Status) -> None:
+        try:
+            await self_test.run(self, self._admission)
+        except Exception:
+            log.exception("the engine failed its first request")
+            child.process.kill()
+        else:
+            self._shared.server[READY] = self._has_passed = True
+            log.info("ready on %s (%s), back end %s", status.device, status.device_name, status.backend)
+
+    def _publish(self, status: Status) -> None:
+        self.status, self._shared.server[CACHE_CAPACITY] = status, status.cache_bytes
+        self._metrics.describe_build(status.device, status.backend, status.fallback)
+        if status.compiles > self._compiles:  # the compiling threads report in any order
+            self._metrics.kernel_compiles.inc(status.compiles - self._compiles)
+            self._compiles = status.compiles
+        self.on_status(status)
