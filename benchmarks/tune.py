@@ -1,6 +1,6 @@
 """Times other settings of a kernel beside the present ones and FA3.
 
-    python -m benchmarks.tune "causal 4x4096, 32 heads" turns=True k_slots=2,v_slots=2
+    python -m benchmarks.tune "causal 4x4096, 32 heads" ping_pong=False k_stages=2,v_stages=2
 
 The first argument is a part of a case's name; each further one is a trial.
 """

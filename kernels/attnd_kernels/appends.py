@@ -12,16 +12,16 @@ from attnd_kernels.spec.problem import Problem
 
 
 class NewTokens:
-    """A request's k and v."""
+    """A request's k and v, in the form that is copied to pages."""
 
     def __init__(self, pages: Pages, problem: Problem, k: torch.Tensor, v: torch.Tensor) -> None:
         self.pages = pages
-        # Their rows become as long as those of the pages.
+        # Rows are padded to the width that they have in a page.
         self.k, self.v = vector_rows(k, problem.layout), vector_rows(v, problem.v_layout)
         self.addresses = self.k.tensor.data_ptr(), self.v.tensor.data_ptr()
 
     def sequence(self, part: Part, index: int, count: int) -> torch.Tensor:
-        """`[count, heads, head size]`."""
+        """The first `count` new tokens of one sequence, as `[count, heads, head size]`."""
         shape = self.pages.shape
         (tensor, strides), size = (self.k, shape.head_dim) if part == "k" else (self.v, shape.v_head_dim)
         sequence, head, row = (stride // tensor.element_size() for stride in strides)
@@ -37,7 +37,7 @@ class Append(NamedTuple):
     table: PageTable
     start: int
     length: int
-    skipped: int = 0  # of the sequence's new tokens, before these
+    skipped: int = 0  # how many of the sequence's new tokens come before these
 
     def part(self, first: int, length: int) -> "Append":
         return self._replace(start=self.start + first, length=length, skipped=self.skipped + first)
@@ -46,7 +46,7 @@ class Append(NamedTuple):
         return self.tokens.sequence(part, self.sequence, self.skipped + self.length)[self.skipped :]
 
     def is_in_place(self) -> bool:
-        """Whether the pages hold these very bits already."""
+        """Whether the pages already hold exactly these bits."""
         where = np.arange(self.start, self.start + self.length)
         return all(
             torch.equal(

@@ -38,7 +38,7 @@ class Dispatcher:
         # In Triton's interpreter the CPU back end goes first, and the others run only when they are named.
         self.decodes = "decode" in self._backends and self.backend != "cpu"
         if self.decodes:
-            from attnd_kernels.backends.decode.append import Appender
+            from attnd_kernels.append_kernel import Appender
 
             self._appender = Appender(device)
 
@@ -105,7 +105,7 @@ class Dispatcher:
         (self._appender or append_with_torch)(appends)
 
     def warm_up(self) -> None:
-        """Compiles the common variants, side by side."""
+        """Compiles the common variants, in parallel."""
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             list(pool.map(lambda pair: self._compile(*pair), wanted))
@@ -116,12 +116,12 @@ class Dispatcher:
         return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
 
     def _compile(self, backend: Backend, variant: Hashable) -> bool:
-        if backend not in self._usable():  # it failed on another variant meanwhile
+        if backend not in self._usable():  # another thread has meanwhile switched it off
             return False
         try:
             backend.compile(variant)
         except Exception as error:
-            if backend.name != "hopper" or is_out_of_memory(error):  # which passes, so the next may succeed
+            if backend.name != "hopper" or is_out_of_memory(error):  # a later try may have the memory
                 raise
             self.fallback = f"the hopper kernel did not compile: {type(error).__name__}"
             log.warning("%s; using the slower portable kernel", self.fallback, exc_info=True)
@@ -130,7 +130,7 @@ class Dispatcher:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch on the CPU, and Triton when it loads a kernel, raise a plain RuntimeError."""
+    """Also by the message, since torch on the CPU, and Triton as it loads a kernel, raise RuntimeError."""
     phrases = "can't allocate memory", "out of memory"
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 

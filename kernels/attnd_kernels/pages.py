@@ -50,13 +50,13 @@ class Pages:
         self.k, self.v = part(k_width, 0), part(v_width, rows * k_width)
 
     def read(self, part: Part, table: PageTable, tokens: Ints) -> torch.Tensor:
-        """Those tokens as `[tokens, heads, head size]`."""
+        """Gathers the tokens at these positions, as `[tokens, heads, head size]`."""
         pages, size = self._part(part)
         page, row = self._places(table, tokens)
         return as_bits(pages)[page, :, row, :size].view(pages.dtype)
 
     def write(self, part: Part, table: PageTable, tokens: Ints, values: torch.Tensor) -> None:
-        """The reverse."""
+        """Scatters `[tokens, heads, head size]` to these positions."""
         pages, size = self._part(part)
         page, row = self._places(table, tokens)
         values = as_bits(values)
@@ -65,7 +65,7 @@ class Pages:
         as_bits(pages)[page, :, row] = values
 
     def runs(self, part: Part, table: PageTable, span: slice) -> list[torch.Tensor]:
-        """A span of tokens where it lies: `[heads, tokens, head size]` for each page that it touches."""
+        """Views of a span of tokens: `[heads, tokens, head size]` for each page that it touches."""
         pages, size = self._part(part)
         first = span.start // PAGE_TOKENS
         narrow = pages[..., :size]
@@ -84,13 +84,14 @@ class Pages:
 
 
 class Paged(NamedTuple):
-    """What stands in for a request's k and v."""
+    """A request's keys and values in a paged KV cache, in place of the tensors k and v."""
 
     pages: Pages
     tables: Sequence[PageTable]  # for each sequence, with at least the pages that its length needs
-    masked_from: Sequence[int] | None = None  # each one's first key that `mask_values` covers, unless 0
+    # Each sequence's first key that `mask_values` covers; None for 0.
+    masked_from: Sequence[int] | None = None
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers, which copy and compare exactly: NaN too."""
+    """A view as integers, which copy and compare exactly, even where they hold NaN."""
     return tensor.view(_BITS[tensor.element_size()])

@@ -122,13 +122,13 @@ class Draw(random.Random):
             bias=self.choice([none, none, alibi, alibi, relative, relative, *dense]),
             softcap=self.random() < 0.2,
             masked=self.random() < 0.25,
-            short=self.random() < 0.15 and not target.interpreted,
+            split_kv=self.random() < 0.15 and not target.interpreted,
         )
 
     def request(self, target, dtype=None, dims=None, longest=None, variant=None):
         """Any mix of what the target takes. All that lies past a length is NaN."""
         variant = variant or self.variant(target, dtype, dims)
-        dtype, short = getattr(torch, variant.dtype), variant.short and not longest
+        dtype, split_kv = getattr(torch, variant.dtype), variant.split_kv and not longest
         longest = longest or (70 if target.interpreted else self.choice([40, 300, 300, 700]))
         letters = self.choice(["sd", "hsd", "bsd", "bhsd", "bhsd", "thd", "thd"])
         packed = letters == "thd"
@@ -139,14 +139,14 @@ class Draw(random.Random):
         if not dims and variant.head_dim == variant.v_head_dim and self.random() < 0.6:
             v_dim = dim
 
-        request = {"mask": self.mask(2000 if short else longest, batch), "return_lse": self.random() < 0.7}
+        request = {"mask": self.mask(2000 if split_kv else longest, batch), "return_lse": self.random() < 0.7}
         sqs, sks = ([self.length(longest) for _ in range(batch)] for _ in "qk")
-        if short:  # with its padding, at most 128 rows against at least 1024 keys
+        if split_kv:  # with its padding, at most 128 rows against at least 1024 keys
             sqs = [self.length(self.choice([4, 125])) for _ in sqs]
             sks = [self.randint(1024, 3000), *(self.length(3000) for _ in sks[1:])]
         elif self.random() < 0.3:
             sks = sqs
-        if short or (variant.masked and target.name == "hopper"):  # an empty request takes another build
+        if split_kv or (variant.masked and target.name == "hopper"):  # an empty request takes another build
             sqs[0], sks[0] = max(sqs[0], 1), max(sks[0], 1)
         if packed or self.random() < 0.6:
             twins = [self.randint(0, n) for n in range(batch)]  # so that some sequences are alike

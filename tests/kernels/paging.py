@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from attnd_kernels.append_kernel import Appender
 from attnd_kernels.appends import Append, NewTokens
-from attnd_kernels.backends.decode.append import Appender
 from attnd_kernels.functional import dispatcher_for
 from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
 from attnd_kernels.spec.cached import CacheShape

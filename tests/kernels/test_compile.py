@@ -3,12 +3,16 @@
 import itertools
 import multiprocessing
 import re
+import shutil
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import attnd_kernels
 from attnd_kernels.backends.decode import tuning as decode_tuning
 from attnd_kernels.backends.decode.backend import DecodeBackend, DecodeVariant
+from attnd_kernels.backends.gpu import compiler as gpu_compiler
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
@@ -21,8 +25,8 @@ BARRIER_BYTES = 3 << 10  # all that hopper keeps in shared memory besides tiles
 DENSE_BYTES = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}
 
 
-def hopper(dtype, head_dim, v_head_dim=None, bias=table.NO_BIAS, softcap=False, masked=False, short=False):
-    return tuning.configure(dtype, head_dim, v_head_dim or head_dim, bias, softcap, masked, short)
+def hopper(dtype, head_dim, v_head_dim=None, bias=table.NO_BIAS, softcap=False, masked=False, split_kv=False):
+    return tuning.configure(dtype, head_dim, v_head_dim or head_dim, bias, softcap, masked, split_kv)
 
 
 HOPPER_VARIANTS = {
@@ -32,8 +36,10 @@ HOPPER_VARIANTS = {
     "relative, 96": hopper("bfloat16", 96, bias=table.RELATIVE),
     "bfloat16 bias, masked": hopper("bfloat16", 128, bias=table.DENSE_BFLOAT16, masked=True),
     "float32 bias, 256": hopper("float16", 256, bias=table.DENSE_FLOAT32),
-    "short, 192 by 128": hopper("bfloat16", 192, 128, short=True),
-    "short, float16 bias, masked": hopper("float16", 64, bias=table.DENSE_FLOAT16, masked=True, short=True),
+    "split-KV, 192 by 128": hopper("bfloat16", 192, 128, split_kv=True),
+    "split-KV, float16 bias, masked": hopper(
+        "float16", 64, bias=table.DENSE_FLOAT16, masked=True, split_kv=True
+    ),
 }
 PORTABLE_VARIANTS = [
     (90, "bfloat16", 128, True),
@@ -69,9 +75,9 @@ def slow_but(quick, cases):
 
 def tile_bytes(config):
     qk, v = sum(config.qk_widths), sum(config.v_widths)
-    by_row = config.rows * (config.q_slots * qk + config.staged * v)
-    by_key = config.keys * (config.k_slots * qk + config.v_slots * v)
-    bias = config.bias_slots * config.rows * config.keys * DENSE_BYTES.get(config.bias, 0)
+    by_row = config.rows * (config.q_stages * qk + config.tma_store * v)
+    by_key = config.keys * (config.k_stages * qk + config.v_stages * v)
+    bias = config.bias_stages * config.rows * config.keys * DENSE_BYTES.get(config.bias, 0)
     return 2 * (by_row + by_key) + bias
 
 
@@ -83,14 +89,14 @@ def matrix_instructions(ptx):
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)
-    assert len(others) == 2 * config.masked + config.short
+    assert len(others) == 2 * config.masked + config.split_kv
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[90]
     # This makes the arithmetic of the next test true of the kernels that are not compiled here.
     assert 0 <= kernel.shared_bytes - tile_bytes(config) <= BARRIER_BYTES
 
     assert {found.split(".")[0] for found in matrix_instructions(kernel.ptx)} == {"wgmma"}
     copies = set(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.(shared|global)", kernel.ptx))
-    assert copies == ({"shared", "global"} if config.staged else {"shared"})
+    assert copies == ({"shared", "global"} if config.tma_store else {"shared"})
 
     # Where ptxas cannot prove that a wgmma's registers are left alone, it waits after each one.
     # The results stay right, and only its remarks show that the overlap is lost.
@@ -153,3 +159,22 @@ def test_a_kernel_has_the_same_name_on_disk_in_every_process(compiler):
     keys = compiler(builds.cache_keys, HopperBackend)
     assert keys == builds.cache_keys(HopperBackend)
     assert len(set(keys)) == len(keys)
+
+
+def test_that_name_changes_with_any_module_of_the_package(tmp_path, monkeypatch):
+    """Otherwise an upgrade could load the binaries of older source."""
+    package = Path(attnd_kernels.__file__).parent
+    copy = shutil.copytree(package, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    digest = gpu_compiler.source_digest.__wrapped__
+    digests = [gpu_compiler.source_digest()]
+    assert digest(copy) == digests[0]
+    (copy / "backends" / "another").mkdir()
+    for file in [*copy.rglob("*.py"), copy / "backends" / "another" / "kernel.py"]:
+        with file.open("a") as source:
+            source.write("#")
+        digests.append(digest(copy))
+    assert len(set(digests)) == len(digests) > 50
+
+    keys = builds.cache_keys(HopperBackend)
+    monkeypatch.setattr(gpu_compiler, "source_digest", lambda: digests[-1])
+    assert not set(keys) & set(builds.cache_keys(HopperBackend))

@@ -143,7 +143,7 @@ def test_outputs_are_written_whole(target):
 
 @each_gpu_target
 def test_every_launch_gives_the_same_bits(target):
-    """With many more tiles than multiprocessors, which one takes which differs from launch to launch."""
+    """With many more tiles than SMs, which one takes which differs from launch to launch."""
     crowded = qkv(4, 16, 4, 1500, 1500) | {"mask": "t", "return_lse": True}
     for name, request in (requests() | {"crowded": crowded}).items():
         wanted = assert_accurate(target, request).values()

@@ -62,33 +62,33 @@ def assert_sees_exactly(target, request):
 
 @each_target
 @pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("size", ["aligned", "unaligned", "short"])
+@pytest.mark.parametrize("size", ["aligned", "unaligned", "split_kv"])
 def test_patterns(target, pattern, size):
-    small = {"aligned": (128, 128), "unaligned": (67, 149), "short": (5, 1031)}
-    large = {"aligned": (768, 1024), "unaligned": (901, 1237), "short": (37, 3001)}
+    small = {"aligned": (128, 128), "unaligned": (67, 149), "split_kv": (5, 1031)}
+    large = {"aligned": (768, 1024), "unaligned": (901, 1237), "split_kv": (37, 3001)}
     sq, sk = (small if target.interpreted else large)[size]
     draw = Draw(0, target.device)
     request = draw.qkv(target.dtypes[0], heads=1 if target.interpreted else 3, kv_heads=1, sq=sq, sk=sk)
     assert_sees_exactly(target, request | {"mask_values": PATTERNS[pattern](draw, sq, sk)})
 
 
-@each_target_and_mix(full=list(itertools.product((0, 1), repeat=4)), short=[False, True])
-def test_every_broadcast_over_many_tiles(target, short, full):
-    """Short queries pack heads only where they share the mask."""
-    small, large = ((2, 1030), (70, 2100)) if short else ((66, 135), (400, 700))
+@each_target_and_mix(full=list(itertools.product((0, 1), repeat=4)), split_kv=[False, True])
+def test_every_broadcast_over_many_tiles(target, split_kv, full):
+    """Packed GQA applies only where the heads share the mask."""
+    small, large = ((2, 1030), (70, 2100)) if split_kv else ((66, 135), (400, 700))
     sq, sk = small if target.interpreted else large
     draw = Draw(int("".join(map(str, full)), 2), target.device)
     request = draw.qkv(target.dtypes[0], batch=2, kv_heads=1, sq=sq, sk=sk)
     shape = [size if kept else 1 for size, kept in zip((2, 2, sq, sk), full, strict=True)]
     request |= {"mask_values": blocks(draw, *shape), "return_lse": True}
-    assert_accurate(target, request | {"mask": "b:150,0" if target.interpreted and short else None})
+    assert_accurate(target, request | {"mask": "b:150,0" if target.interpreted and split_kv else None})
 
 
 @each_target
 @pytest.mark.parametrize("mask", [*MASKS.values(), "b:40,0,200"], ids=[*MASKS, "tiles of sink tokens"])
-@pytest.mark.parametrize("short", [False, True], ids=["long", "short"])
-def test_with_structured_masks(target, mask, short):
-    small, large = ((3, 1030), (50, 2500)) if short else ((66, 390), (700, 1300))
+@pytest.mark.parametrize("split_kv", [False, True], ids=["long", "split_kv"])
+def test_with_structured_masks(target, mask, split_kv):
+    small, large = ((3, 1030), (50, 2500)) if split_kv else ((66, 390), (700, 1300))
     sq, sk = small if target.interpreted else large
     draw = Draw(1, target.device)
     request = draw.qkv(target.dtypes[0], heads=1 if target.interpreted else 2, kv_heads=1, sq=sq, sk=sk)

@@ -51,7 +51,7 @@ def test_any_request(target, seed):
 def test_any_step(target, seed):
     draw = Draw(seed, target.device)
     while True:
-        variant = draw.variant(target)._replace(short=not target.interpreted and seed % 2)
+        variant = draw.variant(target)._replace(split_kv=not target.interpreted and seed % 2)
         request = draw.request(target, variant=variant)
         problem = jobs.checked(request)[0]
         if problem.rows * problem.heads <= tuning.MOST_ROWS * problem.kv_heads:

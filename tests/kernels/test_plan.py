@@ -16,7 +16,7 @@ from attnd_kernels.dispatch import CPU
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 
-ROWS, LANES, DIM = 128, 132, 8
+ROWS, NUM_SMS, DIM = 128, 132, 8
 KEY_BYTES = 2 * DIM * 2
 WAVE_KEYS = 8192
 
@@ -55,19 +55,21 @@ def job_for(q_lens, kv_lens, heads=1, kv_heads=1, bias_shape=None, **options):
     infos = {name: TensorInfo(shape, "float16") for name, shape in shapes.items()}
     inputs = {name: torch.empty(shape, dtype=torch.float16) for name, shape in shapes.items()}
     problem = check(infos, q_lens=q_lens, kv_lens=kv_lens, **options)
-    return make_job(problem, inputs, "portable", None, Tile(ROWS, 64), LANES)
+    return make_job(problem, inputs, "portable", None, Tile(ROWS, 64), NUM_SMS)
 
 
-def random_job(draw, short=None):
-    short = draw.random() < 0.3 if short is None else short
+def random_job(draw, split_kv=None):
+    split_kv = draw.random() < 0.3 if split_kv is None else split_kv
     batch, (heads, kv_heads) = draw.randint(1, 5), draw.choice([(1, 1), (4, 4), (6, 2), (8, 1), (12, 12)])
-    q_lens = [0, 1, 3, 50, ROWS] if short else [0, 1, ROWS - 1, ROWS, ROWS + 1, 700, 1500]
-    kv_lens = [0, 1, 300, 1024, 9000, 20000] if short else [0, 1, 200, 700, 1500, 3000, 9000]
+    q_lens = [0, 1, 3, 50, ROWS] if split_kv else [0, 1, ROWS - 1, ROWS, ROWS + 1, 700, 1500]
+    kv_lens = [0, 1, 300, 1024, 9000, 20000] if split_kv else [0, 1, 200, 700, 1500, 3000, 9000]
     q_lens, kv_lens = draw.choices(q_lens, k=batch), draw.choices(kv_lens, k=batch)
-    if short:
+    if split_kv:
         q_lens[0], kv_lens[0] = draw.randint(1, 40), draw.randint(4000, 20000)
     chunked = {"type": "chunked", "size": 3000, "align": "bottom_right"}
-    mask = draw.choice([None, "b", "b:2000,0", "b:2000,0,4", chunked, *([] if short else ["t", "t:90,90"])])
+    mask = draw.choice(
+        [None, "b", "b:2000,0", "b:2000,0,4", chunked, *([] if split_kv else ["t", "t:90,90"])]
+    )
     return job_for(q_lens, kv_lens, heads, kv_heads, mask=mask)
 
 
@@ -92,9 +94,9 @@ def launched(jobs):
 
     count = sum(len(job.sequences) for job in jobs) // (4 * table.SEQUENCE_FIELDS)
     return Launch(
-        read(tables.work[1], count, table.SEQUENCE_FIELDS).tolist(),
-        read(tables.work[2], tables.work_count, table.WORK_FIELDS).tolist(),
-        read(tables.merges[2], tables.merge_count, table.WORK_FIELDS).tolist(),
+        read(tables.work.sequences, count, table.SEQUENCE_FIELDS).tolist(),
+        read(tables.work.entries, tables.work_count, table.WORK_FIELDS).tolist(),
+        read(tables.merges.entries, tables.merge_count, table.WORK_FIELDS).tolist(),
     )
 
 
@@ -211,10 +213,10 @@ def test_sequences_that_share_a_bias_go_head_by_head():
 
 @each_seed
 def test_splits_depend_on_the_request_alone(seed, each_plan):
-    alone = launched([random_job(random.Random(seed), short=True)])
+    alone = launched([random_job(random.Random(seed), split_kv=True)])
     assert alone.merges
     before, after = random_batch(100 + seed), random_batch(200 + seed)
-    together = launched([*before, random_job(random.Random(seed), short=True), *after])
+    together = launched([*before, random_job(random.Random(seed), split_kv=True), *after])
 
     def tiles(tables, of_job):
         return sorted((tables.sequences[n], *rest) for job, n, *rest in tables.work if job == of_job)
@@ -225,7 +227,7 @@ def test_splits_depend_on_the_request_alone(seed, each_plan):
 @each_seed
 def test_each_split_row_is_merged_once(seed, each_plan):
     draw = random.Random(seed)
-    jobs = [random_job(draw, short) for short in (True, False, True)]
+    jobs = [random_job(draw, split_kv) for split_kv in (True, False, True)]
     tables = launched(jobs)
     wanted = {
         (job, sequence - tables.sequences[sequence][table.SPLIT], *place)
@@ -252,14 +254,14 @@ def test_only_split_sequences_take_scratch():
 
 def test_one_row_over_many_keys_fills_the_device():
     tables = launched([job_for([1], [100_000], 8, 2)])
-    assert LANES // 2 < len(tables.work) <= 4 * LANES
+    assert NUM_SMS // 2 < len(tables.work) <= 4 * NUM_SMS
 
 
 @pytest.mark.parametrize(
     ("sq", "sk", "options"),
     [
-        (sequences.SHORT_ROWS + 1, 9000, {}),
-        (1, sequences.LONG_KEYS - 1, {}),
+        (sequences.SPLIT_KV_MAX_ROWS + 1, 9000, {}),
+        (1, sequences.SPLIT_KV_MIN_KEYS - 1, {}),
         (1, 9000, {"mask": "b:100,0"}),
         (1, 9000, {"return_probs": True}),
     ],

@@ -17,7 +17,7 @@ def test_the_list_is_short_and_covers_every_setting():
     assert len(configs) == len(HOPPER_VARIANTS) <= 60
     assert configs >= set(HopperBackend(torch.device("cpu")).common_variants())
     assert set(HEAD_SIZES) == {sum(widths) for widths in tuning.WIDTHS}
-    for flag in ("softcap", "masked", "short"):
+    for flag in ("softcap", "masked", "split_kv"):
         pairs = {(variant.bias, getattr(variant, flag)) for variant in HOPPER_VARIANTS}
         assert {bias for bias, on in pairs if not on} == set(BIAS_NAMES)
         assert len({bias for bias, on in pairs if on}) >= 4
@@ -26,11 +26,11 @@ def test_the_list_is_short_and_covers_every_setting():
 
 
 @pytest.mark.parametrize("variant", HOPPER_VARIANTS, ids=lambda variant: variant.label)
-def test_the_copy_engine_gets_aligned_rows(variant):
-    """It refuses any others, and no GPU is needed to see that."""
+def test_tma_gets_aligned_rows(variant):
+    """TMA refuses any others, and no GPU is needed to see that."""
     draw, backend = Draw(HOPPER_VARIANTS.index(variant)), HopperBackend(torch.device("cpu"))
     for longest in 1, 1, 1, 2, 5, 20:
-        request = draw.request(HOPPER, variant=variant._replace(short=False), longest=longest)
+        request = draw.request(HOPPER, variant=variant._replace(split_kv=False), longest=longest)
         job = backend.prepare(*checked(request))
         for name in job.operands.keys() & {Q, K, V, OUT} | ({BIAS} if job.variant.dense else set()):
             assert not any(n % 16 for n in (job.addresses[name], *job.operands[name].strides)), name
@@ -52,7 +52,7 @@ def test_random_requests(target, variant):
 def test_more_tiles_than_the_gpu_runs_at_once(target, variant):
     """The kernel is persistent, so only then do its buffers pass from one tile of work to the next."""
     draw = Draw(0, target.device)
-    batch, heads, sq, sk = (10, 32, 70, 1100) if variant.short else (5, 16, 530, 650)
+    batch, heads, sq, sk = (10, 32, 70, 1100) if variant.split_kv else (5, 16, 530, 650)
     shape = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
     request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **shape)
     request |= {"mask": "b", "softcap": 20.0 * variant.softcap, "return_lse": True}

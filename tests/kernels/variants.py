@@ -42,11 +42,11 @@ class Variant(NamedTuple):
     bias: int = NO_BIAS
     softcap: bool = False
     masked: bool = False
-    short: bool = False
+    split_kv: bool = False
 
     @property
     def label(self):
-        flags = [name for name in ("softcap", "masked", "short") if getattr(self, name)]
+        flags = [name for name in ("softcap", "masked", "split_kv") if getattr(self, name)]
         return "-".join([self.dtype, f"{self.head_dim}x{self.v_head_dim}", BIAS_NAMES[self.bias], *flags])
 
 
@@ -57,17 +57,17 @@ def width(head_size):
 HOPPER_VARIANTS = (
     # What a server compiles anyway.
     *(
-        Variant(dtype, size, size, bias, masked=masked, short=short)
+        Variant(dtype, size, size, bias, masked=masked, split_kv=split_kv)
         for dtype in ("float16", "bfloat16")
         for size in (64, 128)
         for bias, masked in ((NO_BIAS, False), (ALIBI, False), (NO_BIAS, True))
-        for short in (False, True)
+        for split_kv in (False, True)
     ),
     # Each other feature alone. Tests that do not care use float16 and a small head.
     *(
-        Variant("float16", 64, 64, bias, short=short)
+        Variant("float16", 64, 64, bias, split_kv=split_kv)
         for bias in (RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16)
-        for short in (False, True)
+        for split_kv in (False, True)
     ),
     Variant("float16", 64, 64, softcap=True),
     Variant("bfloat16", 64, 64, softcap=True),
@@ -77,13 +77,13 @@ HOPPER_VARIANTS = (
     Variant("bfloat16", 128, 128, DENSE_BFLOAT16),
     # Features together.
     Variant("float16", 64, 64, DENSE_FLOAT32, masked=True),
-    Variant("float16", 64, 64, ALIBI, softcap=True, masked=True, short=True),
+    Variant("float16", 64, 64, ALIBI, softcap=True, masked=True, split_kv=True),
     Variant("float16", 128, 128, ALIBI, softcap=True, masked=True),
     Variant("float16", 64, 64, DENSE_FLOAT32, softcap=True),
-    Variant("bfloat16", 128, 128, softcap=True, short=True),
+    Variant("bfloat16", 128, 128, softcap=True, split_kv=True),
     Variant("bfloat16", 128, 128, RELATIVE, softcap=True, masked=True),
-    Variant("bfloat16", 128, 128, RELATIVE, masked=True, short=True),
-    Variant("bfloat16", 128, 128, DENSE_FLOAT32, masked=True, short=True),
+    Variant("bfloat16", 128, 128, RELATIVE, masked=True, split_kv=True),
+    Variant("bfloat16", 128, 128, DENSE_FLOAT32, masked=True, split_kv=True),
     # Each other head size alone.
     Variant("float16", 80, 80),
     Variant("bfloat16", 96, 96),
@@ -92,12 +92,12 @@ HOPPER_VARIANTS = (
     Variant("float16", 192, 192),
     Variant("float16", 256, 256),
     # And with features, down to the least room in shared memory.
-    Variant("bfloat16", 80, 80, ALIBI, short=True),
+    Variant("bfloat16", 80, 80, ALIBI, split_kv=True),
     Variant("bfloat16", 80, 80, DENSE_BFLOAT16),
-    Variant("float16", 96, 96, masked=True, short=True),
-    Variant("float16", 192, 128, short=True),
+    Variant("float16", 96, 96, masked=True, split_kv=True),
+    Variant("float16", 192, 128, split_kv=True),
     Variant("bfloat16", 192, 128, RELATIVE, masked=True),
     Variant("bfloat16", 256, 256, softcap=True),
-    Variant("bfloat16", 256, 256, masked=True, short=True),
+    Variant("bfloat16", 256, 256, masked=True, split_kv=True),
     Variant("float16", 256, 256, DENSE_FLOAT32),
 )

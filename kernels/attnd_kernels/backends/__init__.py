@@ -1,1 +1,1 @@
-"""The ways to run a job: `cpu`, `portable` and `hopper`."""
+"""The back ends: `hopper`, `portable` and `decode` on a GPU, which share `gpu`; and `cpu`."""

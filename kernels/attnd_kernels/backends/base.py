@@ -26,16 +26,23 @@ class Job:
     paged: Paged | None = field(default=None, kw_only=True)
 
     def write_to(self, name: str, target: torch.Tensor) -> bool:
-        """Makes `target` that output, if it can. It is contiguous, and shares no memory with an input."""
+        """Has the kernel write that output straight into `target`, if it can, and says whether it will.
+
+        `target` is contiguous, and shares no memory with an input.
+        """
         return False
 
     def is_repeatable(self) -> bool:
-        """Whether it has made nothing of its inputs, so that it may run again once they have changed."""
+        """Whether the job holds no converted copy of an input, and so may run again after they change."""
         return False
 
 
 class Backend(ABC):
-    """Back end, variant and tiling depend on the request alone: that makes results batch-invariant."""
+    """One way to compute attention.
+
+    The back end, the variant and the tiling depend on the request alone, never on its neighbours in a batch.
+    That is what makes results batch-invariant.
+    """
 
     name: ClassVar[str]
     compiles = 0  # kernels made ready so far, by the compiler or from its cache on disk
@@ -46,9 +53,9 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> Job:
-        """Allocates the outputs. `inputs` may have any strides; `mask_values` is bool.
+        """Makes a job and allocates its outputs. `inputs` may have any strides; `mask_values` is bool.
 
-        With `paged`, they lack k and v. Its pages must stay where they are until the job has run.
+        With `paged`, `inputs` lacks k and v, and the pages must stay where they are until the job has run.
         """
 
     @abstractmethod

@@ -10,12 +10,15 @@ from attnd_kernels.spec.relative import Relative
 
 
 def longest_sequence(problem: Problem) -> int:
-    """No row stands this far from any key."""
+    """The longest query or key length, which bounds the distance between any row and key."""
     return int(max(problem.ranges.sq.max(initial=0), problem.ranges.sk.max(initial=0)))
 
 
 def horizon(relative: Relative, longest: int) -> int:
-    """How far a table must go: past every pair, or well into the last bucket. Few lengths give a new one."""
+    """The largest distance that a bucket table must cover: past every pair, or well into the last bucket.
+
+    It is rounded up to a power of two, so that few lengths need a new table.
+    """
     return min(1 << max(longest, 255).bit_length(), 2 * relative.max_distance)
 
 

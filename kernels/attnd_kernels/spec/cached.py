@@ -1,4 +1,4 @@
-"""Attention over caches, checked in two halves: only their owner knows how long the caches are."""
+"""Attention over KV caches. It is checked in two halves, since only the engine knows the caches' lengths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,19 +29,19 @@ class CacheShape(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CachedProblem:
-    """A request that is right as far as can be told without its caches. `check_cached` makes one."""
+    """A request that has passed every check that does not need its caches. `check_cached` makes one."""
 
-    # As if the caches were empty: its keys are the new tokens. Its outputs have the true shapes, but for
-    # the keys of `probs`, and the head size of `out` if nothing is appended.
+    # The problem as if the caches were empty: its keys are the new tokens. Its outputs have their true
+    # shapes, except for the key axis of `probs`, and the head size of `out` if nothing is appended.
     new: Problem
     appends: bool  # whether k and v came
     mask: Mask
     bias: Bias
     extras: dict[str, TensorInfo]  # the tensors other than q, k and v
-    masks_new_keys: bool  # `mask_values` covers only those
+    masks_new_keys: bool  # whether `mask_values` covers only the new keys
 
     def check_cache(self, shape: CacheShape, name: str) -> None:
-        """`name` is how a message calls the cache."""
+        """Refuses a cache whose shape does not fit the request. `name` is what the error calls the cache."""
         new = self.new
         if new.dtype != shape.dtype:
             raise InvalidRequest(

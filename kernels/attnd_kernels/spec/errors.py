@@ -1,4 +1,4 @@
-"""Refusals. A message is one sentence that names the field, what came and what would be right."""
+"""The errors for bad requests. A message names the field, what came and what would be right."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ class TooLarge(InvalidRequest):
 
 
 def shown(value: object, limit: int = 80) -> str:
-    """What came, for a message: short and printable, however large or odd it is."""
+    """A client's value as text for an error message: short and printable, however large or odd it is."""
     if isinstance(value, str):
         text = value if len(value) <= limit else value[:limit] + "..."
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

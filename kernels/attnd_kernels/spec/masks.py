@@ -27,7 +27,7 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Mask(ABC):
-    align: Align | None  # None where the caller did not say
+    align: Align | None  # None where the request did not say
 
     @abstractmethod
     def band(self, shift: Ints | int, batch: int) -> Band: ...
@@ -68,7 +68,10 @@ class Mask(ABC):
         return ranges
 
     def one_range(self, sq: int, sk: int) -> OneRange:
-        """The mask over one sequence. It must be the same for all, and aligned unless that is square."""
+        """The mask over one sequence, as plain integers.
+
+        The mask must be the same for every sequence, and must have an alignment unless `sq == sk`.
+        """
         shift = int(self.shift(sq, sk))
         low, high, chunk, prefix, sinks = self.band(shift, 1)
         edges = max(-sq, min(int(low), sk)), max(-sq, min(int(high), sk))

@@ -1,4 +1,4 @@
-"""A checked request, less its tensors' data."""
+"""A checked request, without its tensors' data."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple

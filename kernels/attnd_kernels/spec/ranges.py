@@ -12,7 +12,7 @@ OneRange = tuple[int, ...]  # the fields of `KeyRanges` for one sequence
 LENGTH_LIMIT = 2**30  # lengths lie below it, so that a sum of two fits 32 bits and a product 64
 
 _FEW = 16  # up to this many sequences, Python's arithmetic is faster than NumPy's
-MANY = 2**14  # past this many, a field that is the same for all is kept once, and cannot be written
+MANY = 2**14  # past this many sequences, a field that is the same for all is a read-only broadcast
 
 
 class KeyRanges(NamedTuple):
@@ -64,7 +64,7 @@ class KeyRanges(NamedTuple):
 
 
 def spread(batch: int, *fields: NDArray[np.integer[Any]] | int) -> KeyRanges:
-    """Each field has an entry for every sequence, or one for them all."""
+    """`KeyRanges` from fields that each have an entry for every sequence, or one for them all."""
     return KeyRanges(*(np.broadcast_to(np.asarray(field, np.int64), batch) for field in fields))
 
 

@@ -1,6 +1,6 @@
 """Which tiles of a sequence's scores the GPU kernels skip, test key by key, or take whole.
 
-This is the arithmetic of `whole_walk` and `interior` in the kernels, for showing it with no GPU.
+This is the arithmetic of `all_key_tiles` and `unmasked_keys` in the kernels, for showing it with no GPU.
 """
 
 from dataclasses import dataclass

@@ -22,9 +22,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def walk_kernel(sequence, kinds, width, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """Marks each tile that the kernels' own walk visits: 1 on an edge, 2 inside."""
     work = wk.Work(sequence, sequence, sequence, tl.program_id(0) * 0, tl.program_id(0) * ROWS)
-    walk = wk.whole_walk(work, ROWS, KEYS, True, False)
-    start, stop = tiles.interior(work, ROWS)
-    for step in range(walk.steps):
+    walk = wk.all_key_tiles(work, ROWS, KEYS, True, False)
+    start, stop = tiles.unmasked_keys(work, ROWS)
+    for step in range(walk.iterations):
         key, _ = wk.key_tile(walk, step, KEYS, False)
         kind = tl.where((key < start) | (key + KEYS > stop), 1, 2)
         tl.store(kinds + tl.program_id(0) * width + key // KEYS, kind)

@@ -1,4 +1,4 @@
-"""Walks a job's groups, blocks and heads, and gives each block to an operator."""
+"""Cuts a job into groups of sequences, blocks of rows and runs of heads, and gives each to an operator."""
 
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -39,7 +39,7 @@ class CpuBackend(Backend):
 
     def run(self, jobs: Sequence[Job]) -> None:
         with _plain_arithmetic():
-            for job in jobs:  # apart, as the operators' rounding depends on their operands' shapes
+            for job in jobs:  # one by one: the operators' rounding depends on their operands' shapes
                 for _ in _Attention(job).steps():
                     pass
 
@@ -56,7 +56,7 @@ class CpuBackend(Backend):
 
 @contextmanager
 def _plain_arithmetic() -> Iterator[None]:
-    """A caller's autocast would narrow the matrix products."""
+    """Turns off gradients, and any autocast in the calling thread, which would narrow the matrix products."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         yield
 
@@ -81,7 +81,8 @@ class _Attention:
             self.probs = like_scores(outputs["probs"].zero_(), problem)
 
         wide = torch.float64 in (self.q.dtype, inputs.get("bias_values", self.q).dtype)
-        # A caller may have let torch narrow float32 products. That switch is every thread's, so it stays.
+        # The host program may have let torch lower the precision of float32 products. That setting is
+        # process-wide and not ours to change, so we compute in float64 instead.
         precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
         wide = wide or precision in ("tf32", "bf16")
         masked_from = job.paged.masked_from if job.paged else None
@@ -100,7 +101,7 @@ class _Attention:
 
     def _run_group(self, group: Group) -> Iterator[None]:
         problem, sq, sk = self.problem, int(group.ranges.sq[0]), int(group.ranges.sk[0])
-        if self.lse is not None and self.sinks is not None:  # what rows that see no key are left with
+        if self.lse is not None and self.sinks is not None:  # a row that sees no key has only its sink logit
             by_sequence(self.lse, sq, problem.packed)[group.q_at] = narrowed(self.sinks, self.lse.dtype)
         whole = seeing_rows(group.ranges)
         if whole is None or len(whole.start) < sq:
@@ -109,7 +110,7 @@ class _Attention:
             yield
             return
         q = by_sequence(self.q, sq, problem.packed)[group.q_at].to(self.operand_dtype)
-        # Converted once for all blocks, and only from the first key that any of them sees.
+        # K and V are converted once for all blocks, and only from the first key that any block sees.
         seen = whole.spans
         if self.paged:
             k = yield from self._gather(self.paged, "k", group, seen)
@@ -145,7 +146,7 @@ class _Attention:
                 yield
         for rest in (whole.part(0, begin), whole.part(end, sq)):
             for block in rest.split(height):
-                hidden = self.changes.added(group, _ALL, block) if self.mask_only else None  # for any head
+                hidden = self.changes.added(group, _ALL, block) if self.mask_only else None  # for all heads
                 for heads, kv_heads in self._head_runs(group, block):
                     result = self._attend(group, heads, block, *operands(block, heads, kv_heads), hidden)
                     self._store(group, heads, block, result)
@@ -218,5 +219,7 @@ class _Attention:
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """BLAS rounds differently at different addresses, and a request's place in a buffer must not show."""
+    """Copies a tensor that is not on 64 bytes: BLAS rounds differently at different alignments, and a
+    request's bits must not depend on where it lies in a buffer.
+    """
     return tensor.clone() if tensor.data_ptr() % 64 else tensor

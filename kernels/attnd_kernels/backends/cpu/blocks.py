@@ -47,7 +47,7 @@ class Block(NamedTuple):
         return not others and self._same_start() and np.array_equal(self.stop, stops)
 
     def hide(self, scores: torch.Tensor) -> None:
-        """Writes -inf over the hidden pairs of `[..., rows, keys]`. Only the two edges can have any."""
+        """Writes -inf over the masked pairs of `[..., rows, keys]`, which lie only near its two sides."""
         keys = self.keys()
         past_sinks, last_start, first_stop = keys.searchsorted(
             (self.sinks, self.start[-1], self.stop[0])
@@ -60,7 +60,7 @@ class Block(NamedTuple):
             scores[..., first_stop:].masked_fill_(torch.from_numpy(late), -math.inf)
 
     def height(self) -> int:
-        """The rows to take at a time: fewest under a narrow mask, where a block's edges are most of it."""
+        """How many rows to put in a block: few under a narrow mask, where a tall block is mostly masked."""
         widest = int((self.stop - np.maximum(self.start - self.sinks, 0)).max())
         height = 64 if widest <= 512 else 256
         return max(1, min(height, BUDGET // max(widest, 1)))
@@ -69,12 +69,13 @@ class Block(NamedTuple):
         return Block(self.start[begin:end], self.stop[begin:end], self.first_row + begin, self.sinks)
 
     def split(self, height: int) -> Iterator["Block"]:
-        # Last first: a causal mask's scratch then shrinks, and reuses memory that is already mapped.
+        # The last block goes first: under a causal mask the scratch tensors then shrink, and reuse memory
+        # that is already mapped.
         for row in reversed(range(0, len(self.start), height)):
             yield self.part(row, row + height)
 
     def sliding(self, height: int) -> tuple[int, int]:
-        """A run of whole blocks in which a window moves one key with each row; perhaps an empty one."""
+        """The rows, in whole blocks, over which a window slides one key with each row; perhaps none."""
         (moves,) = ((np.diff(self.start) == 1) & (np.diff(self.stop) == 1)).nonzero()
         if self.sinks or len(moves) < 2 * height or moves[-1] - moves[0] >= len(moves):
             return 0, 0

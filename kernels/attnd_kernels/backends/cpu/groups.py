@@ -17,16 +17,16 @@ Index = slice | torch.Tensor
 class Group(NamedTuple):
     """Sequences with the same lengths and mask."""
 
-    ranges: KeyRanges  # of any one of them
+    ranges: KeyRanges  # of any one of the sequences
     size: int
     sequences: Index  # along the batch axis
     q_at: Index  # along the first axis of `by_sequence`, for q, out and lse
     k_at: Index  # likewise for k and v
-    first: int = 0  # of its sequences
+    first: int = 0  # the index of its first sequence
 
 
 def groups(problem: Problem, alone: bool = False) -> Iterator[Group]:
-    """Every sequence that has a row, once; each `alone` in its group if asked."""
+    """The groups, which hold each sequence that has a row once. With `alone`, each has one sequence."""
     ranges = problem.ranges
     if problem.packed:
         q_starts, k_starts = ranges.sq.cumsum() - ranges.sq, ranges.sk.cumsum() - ranges.sk
@@ -66,6 +66,7 @@ def by_sequence(tensor: torch.Tensor, length: int, packed: bool) -> torch.Tensor
 
 
 def _alike(ranges: KeyRanges) -> list[Ints]:
+    """The indices of the sequences, grouped by equal lengths and masks."""
     batch = len(ranges.sq)
     if batch <= 1:
         return [np.zeros(1, np.int64)] * batch

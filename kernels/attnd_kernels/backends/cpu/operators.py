@@ -14,7 +14,7 @@ VECTOR_KEYS = 16
 # MKL sums a float32 product of fewer than 4 rows one key after another, with several times the error.
 # The flash operator makes one of whatever its runs of 32 rows leave over.
 _FEWEST_ROWS, _FLASH_ROWS = 4, 32
-_MANY_KEYS = 128  # from here on, that shows
+_MANY_KEYS = 128  # with fewer keys, that error does not show
 
 
 class Result(NamedTuple):
@@ -59,7 +59,7 @@ def sliding(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, add
     def stacked(tensor: torch.Tensor, length: int) -> torch.Tensor:
         return tensor[0].unfold(1, length, height).permute(1, 0, 3, 2)
 
-    # Widened first: a copy of the overlapping windows would not be linear in the length.
+    # Pad the head size before unfolding: a copy of the overlapping windows would not be linear in the length.
     dim, v_dim = max(q.shape[3], v.shape[3]), v.shape[3]
     q, k, v = (_widened(tensor, dim) for tensor in (q, k, v))
     out, lse, _ = fused(stacked(q, height), stacked(k, width), stacked(v, width), scale, added)

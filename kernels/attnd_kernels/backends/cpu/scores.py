@@ -1,4 +1,4 @@
-"""What a request adds to its scores, and which it hides, for one block at a time."""
+"""A request's bias and masks as one additive tensor, for one block at a time."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class ScoreChanges:
             positions = np.arange(block.rows.start, block.rows.stop) + group.ranges.shift
             distance = torch.from_numpy(positions).int()[:, None] - torch.from_numpy(keys).int()
             added = distance.abs_().to(self.dtype) * -_part(self._slopes, group, heads, block)
-            if self._steep:  # a finite slope hides no key
+            if self._steep:  # a product that overflowed to -inf would mask its key
                 added.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         elif self._relative is not None:
             values, buckets = self._relative

@@ -1,1 +1,1 @@
-"""A few rows on long, paged keys: the kernel for decoding, and the one that appends. Plain Triton."""
+"""Decoding over a paged KV cache, in plain Triton: a split-KV attention kernel, and a kernel that appends."""

@@ -24,7 +24,7 @@ from attnd_kernels.views import like_scores
 
 _SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
 _ENTRY_BYTES = 4 * records.ENTRY_FIELDS
-KEPT_FLOATS = 1 << 20
+KEPT_FLOATS = 1 << 20  # split-KV scratch memory up to this size is reused from launch to launch
 
 
 class DecodeVariant(NamedTuple):
@@ -46,12 +46,12 @@ class Launch(NamedTuple):
     """A batch whose tables are on the device."""
 
     variant: DecodeVariant
-    work: tuple[int, int, int]  # the addresses of the jobs, the records and the work
+    work: table.Addresses
     work_count: int
-    merges: tuple[int, int, int]
+    merges: table.Addresses
     merge_count: int
-    scratch: tuple[int, int]
-    held: tuple[Staging, torch.Tensor | None]
+    scratch: records.Scratch
+    held: tuple[Staging, torch.Tensor | None]  # keeps alive the memory behind those addresses
 
 
 class DecodeBackend(CompiledBackend[DecodeVariant]):
@@ -59,7 +59,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._kept: dict[tuple[int, int], torch.Tensor] = {}  # by stream and thread
+        self._kept: dict[tuple[int, int], torch.Tensor] = {}  # scratch memory, by stream and thread
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         if "k" in inputs:
@@ -91,13 +91,13 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             parts.mask_step = visible.stride(3) if visible.shape[3] > 1 else 0
             masked_from = paged.masked_from or [0] * problem.batch
 
-        recorder = Recorder(problem.heads, problem.heads // problem.kv_heads, variant.settings, self._lanes)
+        recorder = Recorder(problem.heads, problem.heads // problem.kv_heads, variant.settings, self._num_sms)
         made, token = [], 0
         for index, ranges in enumerate(problem.ranges.each()):
             q_index = token if problem.packed else index
             outline = recorder.outline(ranges, index, q_index, masked_from[index])
             made.append((outline, records.NO_PLACES + paged.tables[index][: outline.pages].tobytes()))
-            token += ranges[0]
+            token += ranges[table.SQ]
         arguments = problem, inputs, parts.outputs, self.name, variant, variant
         return DecodeJob(*arguments, parts, parts.pack().row, recorder, made, paged=paged)
 
@@ -109,7 +109,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         with self._on_device():
             launch = self.upload([job], lasting=True)
         step = max(-(-launch.work_count // slices), 1)
-        step += -step % (launch.variant.settings.split_waves * self._lanes)
+        step += -step % (launch.variant.settings.split_waves * self._num_sms)
         for first in range(0, launch.work_count, step):
             if first:
                 yield
@@ -117,7 +117,9 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
                 self.launch(launch, first, step)
 
     def upload(self, jobs: Sequence[Job], lasting: bool = False) -> Launch:
-        """Unless it is `lasting`, the result serves only until this thread's next upload."""
+        """Plans a batch and copies its tables. Unless `lasting`, they serve only until this thread's next
+        upload.
+        """
         batch = cast(Sequence[DecodeJob], jobs)
         variant = cast(DecodeVariant, batch[0].variant)
         plan = records.make_plan([job.records for job in batch])
@@ -140,16 +142,16 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             partial = scratch.data_ptr()
         return Launch(
             variant,
-            (*shared, staging.address),
+            table.Addresses(*shared, staging.address),
             len(plan.work) // _ENTRY_BYTES,
-            (*shared, merges),
+            table.Addresses(*shared, merges),
             len(plan.merges) // _ENTRY_BYTES,
-            (partial, partial + 4 * plan.scratch_rows * variant.width),
+            records.Scratch(partial, partial + 4 * plan.scratch_rows * variant.width),
             (staging, scratch),
         )
 
     def launch(self, launch: Launch, first: int = 0, most: int | None = None) -> None:
-        """Starts the tiles from `first` on; and the merge, if the last is among them."""
+        """Starts at most `most` work tiles from `first` on, and the merge kernel if they include the last."""
         (kernel, merger), stream = self._kernels(launch.variant), self._stream()
         left = launch.work_count - first
         count = left if most is None else min(left, most)
@@ -159,7 +161,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             merger.launch(launch.merge_count, stream, launch.merges, launch.scratch)
 
     def _scratch_for_one_launch(self, floats: int) -> torch.Tensor:
-        """A small one is kept: the stream runs each merge before the next launch."""
+        """Small scratch memory can be reused, since the stream runs each merge before the next launch."""
         if floats > KEPT_FLOATS:
             return self._new_scratch(floats)
         if (key := (self._stream(), get_ident())) not in self._kept:
@@ -173,33 +175,34 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         width = next(width for width in WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
         rows = _packed_rows(problem)
         rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
-        # Many rows are mostly a draft tree, so one kernel serves them all.
+        # Many rows mostly come from speculative decoding with a tree mask, so only the rich kernel is built
+        # for them.
         rich = rich or rows > tuning.FEW_ROWS
         return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
-        settings, early = variant.settings, self._capability >= 90
+        settings, pdl = variant.settings, self._capability >= 90
         constants = {
             "DTYPE": triton_dtype(variant.dtype),
             "ROWS": settings.rows,
             "KEYS": settings.keys,
-            "SHARES": settings.shares,
+            "WARP_SPLITS": settings.warp_splits,
             "WIDTH": variant.width,
             "RICH": variant.rich,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,
-            "EARLY": early,
+            "PDL": pdl,
         }
         options = {"num_warps": settings.warps, "num_stages": settings.stages}
         kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
         return [
             kernel,
-            self._shared_kernel(_make_merger, variant.dtype, variant.width, early),
+            self._shared_kernel(_make_merger, variant.dtype, variant.width, pdl),
         ]
 
 
-def _make_merger(dtype: str, width: int, early: bool) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "EARLY": early}
-    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=max(width // 128, 1), launch_pdl=early)
+def _make_merger(dtype: str, width: int, pdl: bool) -> Kernel:
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "PDL": pdl}
+    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=max(width // 128, 1), launch_pdl=pdl)
 
 
 def _packed_rows(problem: Problem) -> int:

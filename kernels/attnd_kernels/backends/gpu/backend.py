@@ -1,4 +1,4 @@
-"""The half of a Triton back end that is the same for every kernel."""
+"""The host code that the Triton back ends share: compiled variants, and running a batch by the plan."""
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
@@ -24,10 +24,10 @@ from attnd_kernels.spec.problem import Problem
 
 # The first two arguments of every kernel that follows the plan.
 SIGNATURE = {"tables": ("i64",) * 3, "bases": ("i64",) * table.OPERANDS}
-INTERPRETER_LANES = 8
-GRAPH_COUNTERS = 1 << 16
+INTERPRETER_SMS = 8  # what Triton's interpreter is planned for
+GRAPH_COUNTERS = 1 << 16  # tile-scheduler counters set aside for launches that CUDA graphs capture
 
-_ALREADY = nullcontext()
+_ALREADY_ON_DEVICE = nullcontext()
 
 
 class Variant(Hashable, Protocol):
@@ -42,7 +42,7 @@ class Variant(Hashable, Protocol):
     @property
     def masked(self) -> bool: ...
     @property
-    def short(self) -> bool: ...
+    def split_kv(self) -> bool: ...
 
 
 K = TypeVar("K", bound=Hashable)
@@ -50,19 +50,20 @@ V = TypeVar("V", bound=Variant)
 
 
 class CompiledBackend(Backend, Generic[K]):
-    """Keeps the kernels of each variant."""
+    """A back end that compiles and keeps kernels for each variant."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._on_gpu = device.type == "cuda"
-        self._lanes, self._capability = INTERPRETER_LANES, 0
+        self._num_sms, self._capability = INTERPRETER_SMS, 0
         if self._on_gpu:
             properties = torch.cuda.get_device_properties(device)
-            self._lanes = properties.multi_processor_count
+            self._num_sms = properties.multi_processor_count
             self._capability = 10 * properties.major + properties.minor
         self._kernels = cache(self._make_kernels)
         self._shared_kernel = cache(lambda make, *arguments: make(*arguments))
-        self._making = Lock()  # or two threads that miss those caches would each load a kernel of their own
+        # Without it, two threads that miss those caches would each load a kernel of their own.
+        self._making = Lock()
         self._compiled: set[Hashable] = set()
 
     @abstractmethod
@@ -72,7 +73,9 @@ class CompiledBackend(Backend, Generic[K]):
     def _make_kernels(self, variant: K) -> list[Kernel]: ...
 
     def kernels(self, variant: K) -> list[Kernel]:
-        """The variant's kernel, then those that may run before and after it."""
+        """The variant's attention kernel, then those for `mask_values`, then the split-KV merge, if it has
+        them.
+        """
         with self._making:
             return self._kernels(variant)
 
@@ -87,16 +90,16 @@ class CompiledBackend(Backend, Generic[K]):
 
     def _on_device(self) -> AbstractContextManager[object]:
         elsewhere = self._on_gpu and torch.cuda.current_device() != self._device.index
-        return torch.cuda.device(self._device) if elsewhere else _ALREADY
+        return torch.cuda.device(self._device) if elsewhere else _ALREADY_ON_DEVICE
 
     def _stream(self) -> int:
         return current_stream(self._device)
 
 
 class TritonBackend(CompiledBackend[V]):
-    """For the kernels that follow the plan."""
+    """A back end whose kernel reads the tables of `table.py`: `hopper` and `portable`."""
 
-    merges_early = False  # needs Hopper's dependent launches
+    merge_uses_pdl = False  # whether the merge kernel uses programmatic dependent launch, which needs sm_90
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -116,7 +119,7 @@ class TritonBackend(CompiledBackend[V]):
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
         variant = self._variant(problem, inputs)
-        return make_job(problem, inputs, self.name, variant, variant.tile, self._lanes, paged)
+        return make_job(problem, inputs, self.name, variant, variant.tile, self._num_sms, paged)
 
     def run(self, jobs: Sequence[Job]) -> None:
         batch = cast(Sequence[GpuJob], jobs)
@@ -132,11 +135,11 @@ class TritonBackend(CompiledBackend[V]):
             self._start(batch[0], tables, bases)
 
     def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
-        """The tiles are those of `run`, and so are the results."""
+        """The work tiles are those of `run`, so the results have the same bits."""
         assert isinstance(job, GpuJob)
         with self._on_device():
             self._classify([job])
-            runs = list(tables_in_slices(job, cast(V, job.variant).tile, self._device, slices, self._lanes))
+            runs = list(tables_in_slices(job, cast(V, job.variant).tile, self._device, slices, self._num_sms))
         for index, (tables, bases) in enumerate(runs):
             if index:
                 yield
@@ -151,25 +154,28 @@ class TritonBackend(CompiledBackend[V]):
                     self._classifier(*variant.tile).launch(job.mask, self._stream())
 
     def _start(self, job: GpuJob, tables: Tables, bases: tuple[int, ...]) -> None:
-        kernels, stream = self._kernels(job.variant), self._stream()
+        (kernel, *others), stream = self._kernels(job.variant), self._stream()
         if tables.work_count:
-            self._launch(kernels[0], job, tables, bases, stream)
+            self._launch(kernel, job, tables, bases, stream)
         if tables.merge_count:
-            kernels[-1].launch(tables.merge_count, stream, tables.merges, bases)
+            *_, merger = others
+            merger.launch(tables.merge_count, stream, tables.merges, bases)
 
     def _make_kernels(self, variant: V) -> list[Kernel]:
         kernels = [self._make_kernel(variant)]
         if variant.masked:
             kernels += self._classifier(*variant.tile).kernels
-        if variant.short:
+        if variant.split_kv:
             kernels.append(self._shared_kernel(self._make_merger, variant.dtype, variant.v_width))
         return kernels
 
     def _graph_counter(self) -> int:
-        """A graph may be replayed on any stream, beside other users of its tables, so it counts alone."""
+        """A tile-scheduler counter for one captured launch. A graph may be replayed on any stream, beside
+        other users of its tables, so it cannot share theirs.
+        """
         if (n := next(self._graph_launches)) < GRAPH_COUNTERS:
             return self._graph_counters[n].data_ptr()
-        counter = self._graph_counters.new_zeros(1)  # the graph takes a step more, to clear it
+        counter = self._graph_counters.new_zeros(1)  # the graph gets one more node, which zeroes it
         self._in_graphs.append(counter)
         return counter.data_ptr()
 
@@ -178,9 +184,9 @@ class TritonBackend(CompiledBackend[V]):
             "DTYPE": triton_dtype(dtype),
             "WIDTH": triton.next_power_of_2(width),
             "BLOCK": 8,
-            "EARLY": self.merges_early,
+            "PDL": self.merge_uses_pdl,
         }
-        return Kernel(merge_kernel, SIGNATURE, constants, num_warps=1, launch_pdl=self.merges_early)
+        return Kernel(merge_kernel, SIGNATURE, constants, num_warps=1, launch_pdl=self.merge_uses_pdl)
 
 
 def triton_dtype(name: str) -> Any:

@@ -42,14 +42,14 @@ class Kernel:
         return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
 
     def cache_key(self) -> str:
-        """Its name in the cache on disk.
+        """The kernel's key in Triton's cache on disk. It covers all the source of this package.
 
-        Triton's own misses the constants that a kernel reads from a module, such as `table`'s. It also
+        Triton's own key misses the constants that a kernel reads from a module, such as `table`'s. It also
         changes with the order in which kernels that share functions are first hashed, so that a restart would
         compile them again.
         """
         function = self._function.fn
-        named = function.__module__, function.__name__, self._signature, self._constants, _source_digest()
+        named = function.__module__, function.__name__, self._signature, self._constants, source_digest()
         return hashlib.sha256(repr(named).encode()).hexdigest()
 
     def load(self, device: torch.device) -> None:
@@ -82,11 +82,11 @@ def current_stream(device: torch.device) -> int:
 
 
 @cache
-def _source_digest() -> str:
-    backends, packages = Path(__file__).parent.parent, ("gpu", "hopper", "portable", "decode")
-    files = sorted(file for package in packages for file in (backends / package).glob("*.py"))
-    files.append(backends.parent / "pages.py")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def source_digest(package: Path = Path(__file__).parents[2]) -> str:
+    """A hash of every module in the package, which does not depend on where the package is installed."""
+    files = sorted(package.rglob("*.py"))
+    contents = [(file.relative_to(package).as_posix(), file.read_bytes()) for file in files]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
 def _mend_interpreter() -> None:

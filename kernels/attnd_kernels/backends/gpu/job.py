@@ -1,4 +1,4 @@
-"""A request as rows of the tables."""
+"""Turns a checked request and its tensors into rows of the job and sequence tables."""
 
 import struct
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ from attnd_kernels.spec.problem import Problem
 
 _ADDRESSES = struct.Struct(f"<{table.OPERANDS}q")
 _FIELDS = struct.Struct(f"<{table.SCALE - table.STRIDES}qf4xf4x")
-_WRITTEN_WHOLE = {"out": table.OUT, "lse": table.LSE}  # but for padding
+_WRITTEN_WHOLE = {"out": table.OUT, "lse": table.LSE}  # the kernel writes every element, unless q is padded
 NO_ADDRESSES = (0,) * table.OPERANDS
 
 
@@ -35,13 +35,15 @@ class GpuJob(Job):
     sequences: bytes  # its rows of the sequence table
     mask: MaskTiles | None
     shares_bias: bool  # whether all its sequences read one large bias
-    cached: torch.Tensor | None  # what its bias reads that a cache may own
+    # A tensor of slopes or buckets that an LRU cache owns. A CUDA graph that reads it must keep it alive.
+    cached: torch.Tensor | None
 
     def write_to(self, name: str, target: torch.Tensor) -> bool:
         index = _WRITTEN_WHOLE.get(name)
         if index is None or self.problem.has_padding or target.data_ptr() % forms.VECTOR_BYTES:
             return False
-        if self.operands[index].tensor is not self.outputs[name]:  # the kernel's has another shape
+        # The kernel writes a padded or permuted one.
+        if self.operands[index].tensor is not self.outputs[name]:
             return False
         self.outputs[name], self.operands[index] = target, self.operands[index]._replace(tensor=target)
         self.addresses = *self.addresses[:index], target.data_ptr(), *self.addresses[index + 1 :]
@@ -63,7 +65,7 @@ class Packed(NamedTuple):
 
 
 class JobRow:
-    """What every kernel needs of a request. Each adds its own scratch, and its form of `mask_values`."""
+    """Builds a row of the job table. Each kernel adds its own scratch and its form of `mask_values`."""
 
     def __init__(self, problem: Problem, inputs: Tensors, paged: Paged | None) -> None:
         q = inputs["q"]
@@ -96,10 +98,10 @@ class JobRow:
 
     def pack(self) -> Packed:
         problem = self.problem
-        addresses, strides, present = [0] * table.OPERANDS, [0] * (3 * table.OPERANDS), 0
+        addresses, strides, present = [0] * table.OPERANDS, [0] * (table.AXES * table.OPERANDS), 0
         for name, found in self.operands.items():
             addresses[name] = found.tensor.data_ptr()
-            strides[3 * name : 3 * name + 3] = found.strides
+            strides[table.AXES * name : table.AXES * (name + 1)] = found.strides
             present |= 1 << name
         sizes = forms.round_up(problem.head_dim, table.ALIGN), forms.round_up(problem.v_head_dim, table.ALIGN)
         extras = self.bias_kind, self.bias_step, self.mask_step, self.reach
@@ -113,10 +115,10 @@ def make_job(
     backend: str,
     variant: Hashable,
     tile: Tile,
-    lanes: int,
+    num_sms: int,
     paged: Paged | None = None,
 ) -> GpuJob:
-    """`lanes` is how many tiles the device runs at once."""
+    """Makes a job for `hopper` or `portable`. `num_sms` is how many work tiles the GPU runs at once."""
     q, parts = inputs["q"], JobRow(problem, inputs, paged)
     operands, mask = parts.operands, None
     if is_masked(problem, inputs):
@@ -128,14 +130,15 @@ def make_job(
         operands[table.MASK_BITS] = forms.broadcast(mask.bits)
         parts.mask_step = mask.key_step
 
-    short = sequences.is_short(problem)
-    # A tile has one list of `mask_values` and one block of a dense bias, so these keep heads apart.
-    packs = problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1))
-    rows = sequences.describe(problem, problem.heads // problem.kv_heads if short and packs else 1)
+    split_kv = sequences.uses_split_kv(problem)
+    # A work tile has one list of `mask_values` tiles and one block of a dense bias, so either can rule out
+    # packed GQA.
+    can_pack_gqa = problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1))
+    rows = sequences.describe(problem, problem.heads // problem.kv_heads if split_kv and can_pack_gqa else 1)
     if paged:
         operands[table.PAGES], rows[:, table.K_INDEX] = forms.page_tables(paged, problem)
-    if short and "probs" not in parts.outputs:
-        rows = sequences.split_keys(rows, problem, tile.rows, lanes)
+    if split_kv and "probs" not in parts.outputs:
+        rows = sequences.split_keys(rows, problem, tile.rows, num_sms)
     if len(rows) > problem.batch:
         lengths = rows[rows[:, table.SPLITS] > 1, table.SQ]
         shape = len(lengths), problem.heads, int(lengths.max())
@@ -168,5 +171,5 @@ def is_masked(problem: Problem, inputs: Tensors) -> bool:
 
 
 def row_from_bases(job: GpuJob) -> bytes:
-    """The job's row for a launch that passes its addresses as the bases. Like requests get the same one."""
+    """The job's row with no addresses, for a launch that passes them as `bases`. Like requests share it."""
     return bytes(_ADDRESSES.size) + job.fields

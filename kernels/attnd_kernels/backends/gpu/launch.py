@@ -15,19 +15,19 @@ from attnd_kernels.backends.gpu.quick_plan import make_quick_plan
 from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
 
 CACHED_PLANS = 128
-CACHED_BYTES = 1 << 19  # each: a larger plan takes no time beside its work
+CACHED_BYTES = 1 << 19  # the largest tables to cache: planning larger ones is negligible beside their work
 
 _COUNTER = bytes(16)
 
 
 class Tables(NamedTuple):
     staging: Staging
-    counter: int  # the address of an int32, 0 between launches, that a persistent kernel may use
-    work: tuple[int, int, int]  # the addresses of the jobs, the sequences and the work
+    counter: int  # the address of the tile scheduler's int32 counter, which is 0 between launches
+    work: table.Addresses
     work_count: int
-    merges: tuple[int, int, int]  # likewise for the rows to merge
+    merges: table.Addresses
     merge_count: int
-    most_rows: int  # of any sequence, with its packed heads
+    most_rows: int  # of any sequence, counting the heads that packed GQA interleaves
 
 
 class _Key(NamedTuple):
@@ -42,7 +42,7 @@ class _Key(NamedTuple):
     stream: int  # two streams must not share a counter
 
 
-_recent: dict[_Key, Tables] = {}  # the last used comes last
+_recent: dict[_Key, Tables] = {}  # an LRU cache: the most recently used comes last
 
 
 def tables_for(
@@ -75,17 +75,18 @@ def tables_for(
 
 
 def tables_in_slices(
-    job: GpuJob, tile: Tile, device: torch.device, slices: int, lanes: int
+    job: GpuJob, tile: Tile, device: torch.device, slices: int, num_sms: int
 ) -> Iterator[tuple[Tables, tuple[int, ...]]]:
     """As `tables_for`, cut into runs of about equal work. The last has the rows to merge."""
     plan = make_plan([job.sequences], tile.rows, _key_bytes(job), job.shares_bias)
     tables = _upload([row_from_bases(job)], [job.sequences], plan, device)
-    *shared, start = tables.work
+    start = tables.work.entries
     at_work = start - tables.staging.address
     work: Table = np.ndarray((plan.work_count, table.WORK_FIELDS), np.int32, tables.staging.content, at_work)
-    cuts = cut_work(read_sequences([job.sequences])[0], work, tile, slices, lanes)
+    sequences, _ = read_sequences([job.sequences])
+    cuts = cut_work(sequences, work, tile, slices, num_sms)
     for first, stop in pairwise(cuts):
-        run = shared[0], shared[1], start + first * table.WORK_BYTES
+        run = tables.work._replace(entries=start + first * table.WORK_BYTES)
         merge_count = tables.merge_count if stop == plan.work_count else 0
         yield tables._replace(work=run, work_count=stop - first, merge_count=merge_count), job.addresses
 
@@ -101,7 +102,7 @@ def _upload(
     device: torch.device,
     once_on: int | None = None,
 ) -> Tables:
-    """`once_on` is the stream, for tables that serve one launch."""
+    """Copies the tables to the device. Given a stream, `once_on`, they serve one launch on it."""
     start = b"".join([_COUNTER, *job_rows, *sequence_rows, plan.merges])
     at_sequences = len(_COUNTER) + len(job_rows) * len(job_rows[0])
     at_work = round_up(len(start), table.WORK_BYTES)
@@ -115,9 +116,9 @@ def _upload(
     return Tables(
         staging,
         base,
-        (*shared, base + at_work),
+        table.Addresses(*shared, base + at_work),
         plan.work_count,
-        (*shared, base + len(start) - len(plan.merges)),
+        table.Addresses(*shared, base + len(start) - len(plan.merges)),
         len(plan.merges) // table.WORK_BYTES,
         plan.most_rows,
     )

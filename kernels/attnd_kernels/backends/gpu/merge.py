@@ -1,12 +1,21 @@
-"""Joins the splits of a row's keys, always in the same order."""
+"""The second kernel of split-KV: it merges the splits of each row, always in the same order."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finish, read_ending, within
-from attnd_kernels.backends.gpu.work import Work, address, pointer, read_work, vector_pointer
+from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finalize_softmax, read_epilogue_args, within
+from attnd_kernels.backends.gpu.work import Work, address, pointer, read_work, sequence_stride, vector_pointer
+
+
+class Splits(NamedTuple):
+    """Where one row's partial outputs, or its statistics, lie in scratch memory."""
+
+    address: tl.tensor  # of the first split's
+    stride: tl.tensor  # bytes from one split's to the next
 
 
 @triton.jit
@@ -16,38 +25,38 @@ def merge_kernel(
     DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     work = read_work(tables, bases, tl.program_id(0))
-    strides = work.job + table.STRIDES
-    partial = address(work, table.PARTIAL, work.head, work.row), tl.load(strides + 3 * table.PARTIAL)
-    stats = address(work, table.STATS, work.head, work.row), tl.load(strides + 3 * table.STATS)
-    merge_row(work, partial, stats, DTYPE, WIDTH, BLOCK, EARLY)
+    partial = Splits(address(work, table.PARTIAL, work.head, work.row), sequence_stride(work, table.PARTIAL))
+    stats = Splits(address(work, table.STATS, work.head, work.row), sequence_stride(work, table.STATS))
+    merge_row(work, partial, stats, DTYPE, WIDTH, BLOCK, PDL)
 
 
 @triton.jit
 def merge_row(
     work: Work,
-    partial: tl.tuple,
-    stats: tl.tuple,
+    partial: Splits,
+    stats: Splits,
     DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`partial` and `stats` are each the first split's address, and the bytes from one split to the next.
+    """Merges one row of one head, BLOCK splits at a time.
 
-    An EARLY launch starts, and reads its tables, while the kernel before it still runs.
+    With PDL (programmatic dependent launch), this kernel starts, and reads its tables, while the attention
+    kernel still runs.
     """
     splits = tl.load(work.sequence + table.SPLITS)
     column = tl.arange(0, WIDTH)
     inside = within(work, table.V_HEAD_DIM, column)
-    ending = read_ending(work, work.head)
+    epilogue_args = read_epilogue_args(work, work.head)
     out_row = pointer(address(work, table.OUT, work.head, work.row), DTYPE)
-    if EARLY:
+    if PDL:
         gdc_wait()
 
-    maximum, total, out = (
+    row_max, row_sum, out = (
         tl.full((), LOWEST, tl.float32),
         tl.zeros((), tl.float32),
         tl.zeros((WIDTH,), tl.float32),
@@ -55,15 +64,15 @@ def merge_row(
     for first in range(0, splits, BLOCK):
         split = first + tl.arange(0, BLOCK)
         live = split < splits
-        pairs = pointer(stats[0] + split * stats[1], tl.float32)
-        rows = vector_pointer(partial[0] + split * partial[1], tl.float32)
+        pairs = pointer(stats.address + split * stats.stride, tl.float32)
+        rows = vector_pointer(partial.address + split * partial.stride, tl.float32)
         maxima = tl.load(pairs, mask=live, other=LOWEST)
         parts = tl.load(rows[:, None] + column[None, :], mask=live[:, None] & inside[None, :], other=0.0)
-        top = tl.maximum(maximum, tl.max(maxima))
-        weights, decay = tl.exp2((maxima - top) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
-        total = total * decay + tl.sum(weights * tl.load(pairs + 1, mask=live, other=0.0))
-        out = out * decay + tl.sum(weights[:, None] * parts, 0)
-        maximum = top
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        weights, rescale = tl.exp2((maxima - new_max) * LOG2_E), tl.exp2((row_max - new_max) * LOG2_E)
+        row_sum = row_sum * rescale + tl.sum(weights * tl.load(pairs + 1, mask=live, other=0.0))
+        out = out * rescale + tl.sum(weights[:, None] * parts, 0)
+        row_max = new_max
 
-    out *= finish(work, ending, work.head, work.row, maximum, total)
+    out *= finalize_softmax(work, epilogue_args, work.head, work.row, row_max, row_sum)
     tl.store(out_row + column, out.to(DTYPE), mask=inside)

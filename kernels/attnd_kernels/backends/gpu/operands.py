@@ -28,6 +28,10 @@ class Operand(NamedTuple):
     tensor: torch.Tensor
     strides: tuple[int, int, int]  # bytes, for sequence, head and row
 
+    @property
+    def row_stride(self) -> int:
+        return self.strides[table.ROW_AXIS]
+
 
 class RelativeBias(NamedTuple):
     values: Operand  # float32 [heads, 2 * (reach + RELATIVE_MARGIN) + 1], with distance 0 in the middle
@@ -36,14 +40,14 @@ class RelativeBias(NamedTuple):
 
 
 def operand(tensor: torch.Tensor, layout: str) -> Operand:
-    """A tensor whose axes the layout names."""
+    """The operand for a tensor whose axes `layout` names."""
     strides, size = (*tensor.stride(), 0), tensor.element_size()
     batch, head, row = _places(layout)
     return Operand(tensor, (strides[batch] * size, strides[head] * size, strides[row] * size))
 
 
 def broadcast(tensor: torch.Tensor) -> Operand:
-    """A tensor with axes for sequence, head and row, where size 1 means all."""
+    """The operand for a tensor whose first axes are sequence, head and row. An axis of size 1 broadcasts."""
     size, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
     if 0 in shape:  # nothing is read, and torch gives an empty tensor strides that may not be aligned
         return Operand(tensor, (0, 0, 0))
@@ -52,7 +56,7 @@ def broadcast(tensor: torch.Tensor) -> Operand:
 
 
 def vector_rows(tensor: torch.Tensor, layout: str) -> Operand:
-    """q, k or v, as rows of whole, aligned vectors. Padding is 0, which changes no product."""
+    """q, k or v as rows of whole, aligned 16-byte vectors. Any padding is 0, which changes no product."""
     found = operand(tensor, layout)
     axis = layout.index("d")
     if tensor.stride(axis) == 1 and tensor.shape[axis] % table.ALIGN == 0 and _is_aligned(found):
@@ -94,7 +98,7 @@ def slopes(problem: Problem, given: torch.Tensor | None, device: torch.device) -
 
 
 def by_distance(problem: Problem, relative: Relative, values: torch.Tensor) -> RelativeBias:
-    """Spreads `[buckets, heads]` over the distances: one launch, and one more unless it is float32."""
+    """Expands T5's `[buckets, heads]` to a value for each distance: one launch in float32, else two."""
     longest = longest_sequence(problem)
     buckets, reach = _device_buckets(relative, values.shape[0], horizon(relative, longest), values.device)
     if reach > longest:
@@ -104,7 +108,7 @@ def by_distance(problem: Problem, relative: Relative, values: torch.Tensor) -> R
 
 
 def per_head(values: torch.Tensor) -> Operand:
-    """`[h]` or `[b, h]`."""
+    """The float32 operand for a value for each head, given as `[h]` or `[b, h]`."""
     return broadcast(canonical(narrowed(values, torch.float32), "bh"[-values.dim() :], "bhs"))
 
 
@@ -135,7 +139,7 @@ def page_tables(paged: Paged, problem: Problem) -> tuple[Operand, Ints]:
 
 
 def over_all_keys(visible: torch.Tensor, problem: Problem, masked_from: Sequence[int]) -> torch.Tensor:
-    """`mask_values` that covers each sequence's last keys, as one that also shows all before them."""
+    """Widens `mask_values` that covers only each sequence's last keys, so that it shows all earlier keys."""
     visible = like_scores(visible, problem).expand(problem.batch, -1, -1, -1)
     whole = visible.new_ones((*visible.shape[:3], round_up(problem.keys, VECTOR_BYTES)))
     for index, (first, stop) in enumerate(zip(masked_from, problem.ranges.sk.tolist(), strict=True)):

@@ -1,4 +1,4 @@
-"""Turns sequences into an ordered list of tiles of work. NumPy only, with no loop over sequences."""
+"""Turns sequences into an ordered list of work tiles. NumPy only, with no loop over sequences."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from attnd_kernels.spec.ranges import Ints, KeyRanges
 
 Table = NDArray[np.int32]
 
-# Keys and values that may be in use at once. An H100's 50 MB of L2 is two halves, and both cache what
-# all multiprocessors read.
+# How many bytes of K and V may be in use at once. An H100's 50 MB of L2 is two partitions, and each keeps its
+# own copy of what all SMs read.
 WAVE_BYTES = 16 << 20
 
 
@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     work_count: int
     write_work: Callable[[Table], object]  # fills the work table where it will be uploaded from
     merges: bytes  # the rows to merge, as another work table
-    most_rows: int  # of any sequence, with its packed heads
+    most_rows: int  # of any sequence, counting the heads that packed GQA interleaves
 
 
 def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head: bool = False) -> Plan:
@@ -85,14 +85,14 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     return work
 
 
-def cut_work(sequences: Table, work: Table, tile: tuple[int, int], slices: int, lanes: int) -> list[int]:
-    """The bounds of at most `slices` runs of about equal work, each of whole rounds of `lanes` tiles."""
+def cut_work(sequences: Table, work: Table, tile: tuple[int, int], slices: int, num_sms: int) -> list[int]:
+    """The bounds of at most `slices` runs of about equal work, each a multiple of `num_sms` work tiles."""
     rows, tile_keys = tile
     fields = sequences.T.astype(np.int64).take(work[:, table.SEQUENCE], axis=1)
     ranges, pack, row = KeyRanges(*fields[: table.INDEX]), fields[table.PACK], work[:, table.ROW]
     keys = np.maximum(ranges.stop((row + (rows - 1)) // pack) - ranges.start(row // pack), 0) + ranges.sinks
     done = (keys // fields[table.SPLITS] + tile_keys).cumsum()
-    cuts = done.searchsorted(np.linspace(0, done.max(initial=0), slices, endpoint=False)) // lanes * lanes
+    cuts = done.searchsorted(np.linspace(0, done.max(initial=0), slices, endpoint=False)) // num_sms * num_sms
     return [*np.unique(cuts).tolist(), len(work)]
 
 
@@ -106,7 +106,7 @@ def list_merges(sequences: Table, jobs: Ints) -> Table:
 
 
 def count_up(counts: NDArray[np.integer]) -> Table:
-    """0 to n - 1 for each n, end to end."""
+    """`range(n)` for each n in `counts`, concatenated."""
     ends = counts.cumsum(dtype=np.int32)
     total = int(ends[-1]) if len(ends) else 0
     counted = np.arange(total, dtype=np.int32)

@@ -1,7 +1,7 @@
-"""A plan for a small batch: whole sequences, the longest first, each head by head.
+"""A cheap plan for a small batch: whole sequences, the longest first, each head by head.
 
-Sorting single tiles, as `plan` does, saves the device at most the time of the longest one. If all are
-short, NumPy's hundred calls take the host longer than that. Here a sequence costs a few steps of Python.
+Sorting single work tiles, as `plan.py` does, saves the device at most the time of the longest one. If all are
+short, that plan's hundred NumPy calls cost the host more. Here a sequence costs a few lines of Python.
 """
 
 import struct
@@ -13,16 +13,16 @@ import numpy as np
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.plan import Plan, Table, list_merges, read_sequences
 
-MOST_KEYS = 4096  # for a tile
-MOST_SEQUENCES = 512  # past which NumPy is faster
-MOST_TILES = 2048  # for a sequence; it bounds the cache's memory
+MOST_KEYS = 4096  # in one work tile; with more, the order of tiles matters
+MOST_SEQUENCES = 512  # with more, NumPy is faster than this loop
+MOST_TILES = 2048  # in one sequence; it bounds the memory of `_tiles`' cache
 
 _WANTED = table.SQ, table.SK, table.HEADS, table.PACK, table.SPLITS  # in the table's order
 _FIELDS = struct.Struct("<" + "".join("i" if n in _WANTED else "4x" for n in range(table.SEQUENCE_FIELDS)))
 
 
 def make_quick_plan(sequence_rows: Sequence[bytes], rows: int) -> Plan | None:
-    """As `make_plan`, or None if the batch is worth that."""
+    """As `make_plan`; or None if the batch is large enough to be worth `make_plan`."""
     if not 0 < sum(map(len, sequence_rows)) <= MOST_SEQUENCES * table.SEQUENCE_BYTES:
         return None
     found: list[tuple[int, int, int, Table]] = []
@@ -49,7 +49,7 @@ def make_quick_plan(sequence_rows: Sequence[bytes], rows: int) -> Plan | None:
 
 @lru_cache(256)
 def _tiles(row_tiles: int, heads: int, pack: int, rows: int) -> Table | None:
-    """Any such sequence's rows of the work table, but for their JOB and SEQUENCE."""
+    """The work tiles of any sequence of this shape, with JOB and SEQUENCE left at 0."""
     if max(row_tiles, 1) * heads > MOST_TILES * pack:
         return None
     work = np.zeros((heads // pack, row_tiles, table.WORK_FIELDS), np.int32)

@@ -1,8 +1,10 @@
-"""Changes to a tile of scores, and the end of a softmax. Plain Triton and Gluon both call these.
+"""Masking and the softmax's epilogue, shared by the plain Triton and the Gluon kernels.
 
-`row` is a vector with an entry for each row of the tile; `column` is `[1, keys]`, from 0; `key` is the
-tile's first key.
+`row` is a vector with an entry for each row of the tile; `column` is `[1, keys]`, from 0; `key` is the tile's
+first key.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,21 +14,30 @@ from attnd_kernels.backends.gpu.work import Work, address, has, is_live, job_int
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
-HIDDEN = tl.constexpr(float("-inf"))
-# A running maximum starts here, never at -inf, so `HIDDEN - maximum` is never NaN. No score is lower.
+NEG_INF = tl.constexpr(float("-inf"))
+# A row maximum starts here, never at -inf, so `NEG_INF - row_max` is never NaN. No finite score is lower.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+class EpilogueArgs(NamedTuple):
+    """What `finalize_softmax` needs of the job, loaded ahead of time."""
+
+    present: tl.tensor  # `table.PRESENT`
+    sink_logit: tl.tensor  # -inf if there is none
 
 
 @triton.jit
 def column_parts(column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Two parts that add up to the column. In an accumulator, the first is the same for all of a thread's
-    registers, and the second is a constant for each: code that keeps them apart holds no columns at all.
+    """Splits column indices into two parts that add up to them.
+
+    In an MMA accumulator, the first part is the same for all of a thread's registers, and the second is a
+    compile-time constant for each register. Code that keeps them apart spends no registers on column indices.
     """
     return column & 6, column & ~6
 
 
 @triton.jit
-def hide_masked(
+def apply_mask_values(
     scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     """Applies `mask_values`, which comes as a bit for each key."""
@@ -37,7 +48,7 @@ def hide_masked(
     bits = tl.load(words, mask=live, other=0)[:, None] >> own
     for word in tl.static_range(1, scores.shape[1] // 32):
         bits = tl.where(fixed >= 32 * word, tl.load(words + word, mask=live, other=0)[:, None] >> own, bits)
-    return tl.where((bits & (1 << (fixed & 31))) != 0, scores, HIDDEN)
+    return tl.where((bits & (1 << (fixed & 31))) != 0, scores, NEG_INF)
 
 
 @triton.jit
@@ -46,48 +57,49 @@ def per_head(work: Work, operand: tl.constexpr, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_ending(work: Work, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """What `finish` needs of the job: which operands it has, and the sink logit if there is one."""
+def read_epilogue_args(work: Work, head: tl.tensor) -> EpilogueArgs:
     sinks = pointer(address(work, table.SINK_LOGITS, head, 0), tl.float32)
-    return job_int(work, table.PRESENT), tl.load(sinks, mask=has(work, table.SINK_LOGITS), other=HIDDEN)
+    return EpilogueArgs(
+        job_int(work, table.PRESENT), tl.load(sinks, mask=has(work, table.SINK_LOGITS), other=NEG_INF)
+    )
 
 
 @triton.jit
-def finish(
+def finalize_softmax(
     work: Work,
-    ending: tl.tuple,
+    epilogue_args: EpilogueArgs,
     head: tl.tensor,
     row: tl.tensor,
-    maximum: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
 ) -> tl.tensor:
-    """Stores `lse` if asked for, and returns what turns `exp(score - maximum)` into a probability.
+    """Stores `lse` if asked for, and returns what turns `exp(score - row_max)` into a probability.
 
-    `total` is the sum of those exponentials: 0 for a row that saw no key.
+    `row_sum` is the sum of those exponentials: 0 for a row that saw no key.
     """
-    present, sink = ending
-    empty = total == 0
-    share = total * 0 + 1
+    present, sink = epilogue_args
+    empty = row_sum == 0
+    rescale = row_sum * 0 + 1
     if (present & (1 << table.SINK_LOGITS)) != 0:
-        maximum = tl.where(empty, LOWEST, maximum)
-        top = tl.maximum(maximum, sink)
-        share = tl.exp2((maximum - top) * LOG2_E)
-        total = total * share + tl.exp2((sink - top) * LOG2_E)
-        maximum = top
+        row_max = tl.where(empty, LOWEST, row_max)
+        new_max = tl.maximum(row_max, sink)
+        rescale = tl.exp2((row_max - new_max) * LOG2_E)
+        row_sum = row_sum * rescale + tl.exp2((sink - new_max) * LOG2_E)
+        row_max = new_max
     if (present & (1 << table.LSE)) != 0:
         lse = pointer(address(work, table.LSE, head, row), tl.float32)
-        tl.store(lse, maximum + tl.log2(total) * LN_2, mask=is_live(work, row))
-    return tl.where(empty, 0.0, share / total)
+        tl.store(lse, row_max + tl.log2(row_sum) * LN_2, mask=is_live(work, row))
+    return tl.where(empty, 0.0, rescale / row_sum)
 
 
 @triton.jit
 def store_stats(
-    work: Work, head: tl.tensor, row: tl.tensor, maximum: tl.tensor, total: tl.tensor, live: tl.tensor
+    work: Work, head: tl.tensor, row: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, live: tl.tensor
 ) -> None:
-    """A split keeps its maximum and sum apart: `lse` would lose the sum under a huge bias."""
+    """Stores a split's row maximum and row sum apart, since `lse` would lose the sum under a huge bias."""
     stats = pointer(address(work, table.STATS, head, row), tl.float32)
-    tl.store(stats, maximum, mask=live)
-    tl.store(stats + 1, total, mask=live)
+    tl.store(stats, row_max, mask=live)
+    tl.store(stats + 1, row_sum, mask=live)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""A request's rows of the sequence table, and where its keys are split."""
+"""A request's rows of the sequence table, and the split-KV heuristic."""
 
 import numpy as np
 
@@ -7,17 +7,18 @@ from attnd_kernels.backends.gpu.plan import Table, count_up
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import Ints
 
-SHORT_ROWS = 128
-LONG_KEYS = 1024
-SPLIT_KEYS = 256  # the fewest that are worth a split, and about what starting one costs
+SPLIT_KV_MAX_ROWS = 128
+SPLIT_KV_MIN_KEYS = 1024
+SPLIT_KEYS = 256  # the fewest keys worth a split; starting a split costs about as much as this many
 
 
-def is_short(problem: Problem) -> bool:
-    """Whether the request has too few rows to fill a GPU unless its heads are packed and its keys split."""
-    return 0 < problem.rows <= SHORT_ROWS and problem.keys >= LONG_KEYS and problem.batch > 0
+def uses_split_kv(problem: Problem) -> bool:
+    """Whether the request has too few rows to fill a GPU without packed GQA and split-KV."""
+    return 0 < problem.rows <= SPLIT_KV_MAX_ROWS and problem.keys >= SPLIT_KV_MIN_KEYS and problem.batch > 0
 
 
 def describe(problem: Problem, pack: int) -> Table:
+    """A row of the sequence table for each sequence, with its keys unsplit. `pack` is as `table.PACK`."""
     rows = np.empty((table.SEQUENCE_FIELDS, problem.batch), np.int32)
     rows[: table.INDEX] = problem.ranges
     rows[table.INDEX : table.HEADS] = np.arange(problem.batch, dtype=np.int32)
@@ -29,8 +30,12 @@ def describe(problem: Problem, pack: int) -> Table:
     return sequences
 
 
-def split_keys(sequences: Table, problem: Problem, tile_rows: int, lanes: int) -> Table:
-    """Repeats each sequence once for each split. `lanes` is how many tiles the GPU runs at once."""
+def split_keys(sequences: Table, problem: Problem, tile_rows: int, num_sms: int) -> Table:
+    """Repeats each sequence's row once for each split of its keys.
+
+    It tries splits that fill the GPU's `num_sms` SMs once, twice and four times, and takes the fastest by
+    estimate.
+    """
     ranges, pack = problem.ranges, int(sequences[0, table.PACK])
     keys = np.maximum(ranges.stop(ranges.sq - 1) - ranges.start(0), 0) * (ranges.sq > 0) + 1
     tiles = -(-ranges.sq * pack // tile_rows) * (problem.heads // pack)
@@ -38,10 +43,10 @@ def split_keys(sequences: Table, problem: Problem, tile_rows: int, lanes: int) -
 
     def time(splits: Ints) -> float:
         count = max(int(tiles @ splits), 1)
-        rounds = -(-count // lanes)
+        rounds = -(-count // num_sms)
         return max(rounds * (total / count + SPLIT_KEYS), float((keys / splits).max()))
 
-    spans = (max(total / (lanes * rounds), SPLIT_KEYS) for rounds in (1, 2, 4))
+    spans = (max(total / (num_sms * rounds), SPLIT_KEYS) for rounds in (1, 2, 4))
     splits = min((np.maximum((keys / span).astype(np.int64), 1) for span in spans), key=time)
     parts = sequences.repeat(splits, axis=0)
     parts[:, table.SPLITS] = splits.repeat(splits)

@@ -1,4 +1,4 @@
-"""Memory in which tables travel to the device."""
+"""Pinned staging buffers, through which tables are copied to the device."""
 
 from collections import deque
 from threading import get_ident
@@ -7,7 +7,7 @@ import torch
 
 from attnd_kernels.backends.gpu import driver
 
-REUSED_BYTES = 1 << 19  # at most: larger tables take no time beside their work
+REUSED_BYTES = 1 << 19  # the largest buffer to reuse: allocating a larger one is negligible beside its work
 MOST_IN_FLIGHT = 16  # buffers of one size, past which the host waits for the oldest
 
 
@@ -24,7 +24,9 @@ class Staging:
 
 
 class Reusable(Staging):
-    """For a GPU. torch does not know of its copies, so it must outlive them."""
+    """A staging buffer that copies through the driver. torch cannot see those copies, so it must outlive
+    them.
+    """
 
     def __init__(self, size: int, device: torch.device, stream: int) -> None:
         super().__init__(size, device)
@@ -35,14 +37,15 @@ class Reusable(Staging):
         self.sent.record(self._stream)
 
 
-_reusable: dict[tuple[int, torch.device, int, int, str], deque[Reusable]] = {}  # the last used comes last
+# The most recently used buffer comes last.
+_reusable: dict[tuple[int, torch.device, int, int, str], deque[Reusable]] = {}
 
 
 def for_one_launch(size: int, device: torch.device, stream: int, use: str = "") -> Staging:
-    """Holds at least `size` bytes until this thread next asks for that `use`. `stream` is the current one.
+    """A buffer of at least `size` bytes, valid until this thread next asks for that `use` on `stream`.
 
-    The stream keeps the next copy behind the kernel that reads the last. The host has to see for itself
-    that the last copy has left.
+    `stream` is the current one. It orders the next copy after the kernel that reads the device side. Before
+    the host side is overwritten, an event must show that the last copy has finished.
     """
     if device.type != "cuda" or size > REUSED_BYTES:
         return Staging(size, device)

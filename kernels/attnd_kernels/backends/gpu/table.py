@@ -1,20 +1,35 @@
-"""The three tables through which the host describes a launch to a kernel.
+"""The three tables through which the host describes a launch to a kernel: jobs, sequences and work tiles.
 
-Lengths, masks, strides and scales are all data here, so that none of them causes a compile.
+Lengths, masks, strides and scales are all data here, so that none of them causes a compile. Most constants
+below are the index of a field in a table's row.
 """
 
-# Operands: the tensors that a job may have.
-Q, OUT, LSE = 0, 1, 2  # indexed by a sequence's Q_INDEX
-K, V, PAGES = 3, 4, 5  # by its K_INDEX. With PAGES, a page table, K and V are those of a page at unit 0.
-PARTIAL, STATS = 6, 7  # by its PART: a split's unnormalised output; its maximum and sum
-PROBS, BIAS, SLOPES, SINK_LOGITS = 8, 9, 10, 11  # by its INDEX, as are the next two
-MASK_TILES, MASK_BITS = 12, 13  # `mask_values`, as `mask_tiles.py` digests it
+from typing import NamedTuple
+
+
+class Addresses(NamedTuple):
+    """Where the tables are on the device: the first argument of a kernel."""
+
+    jobs: int
+    sequences: int
+    entries: int  # of the work tiles; or, for a merge kernel, of the rows to merge
+
+
+# Operands: the tensors that a job may have. They are grouped by the field of the sequence table that indexes
+# their first axis.
+Q, OUT, LSE = 0, 1, 2  # by Q_INDEX
+K, V, PAGES = 3, 4, 5  # by K_INDEX. With PAGES, a page table, K and V are those of the page at unit 0
+PARTIAL, STATS = 6, 7  # by PART: a split's unnormalised output; its row maximum and row sum
+PROBS, BIAS, SLOPES, SINK_LOGITS = 8, 9, 10, 11  # by INDEX, as are the next two
+MASK_TILES, MASK_BITS = 12, 13  # `mask_values`, as the tile lists and bitmasks of `mask_tiles.py`
 OPERANDS = 14
 
 # A job is a row of int64. It starts with each operand's address, which counts from the launch's base
 # for that operand; then come each operand's strides in bytes, for sequence, head and row.
 STRIDES = OPERANDS
-PRESENT = 4 * OPERANDS  # a bit for each operand
+SEQUENCE_AXIS, HEAD_AXIS, ROW_AXIS = range(3)
+AXES = 3
+PRESENT = STRIDES + AXES * OPERANDS  # a bit for each operand that the job has
 HEAD_DIM = PRESENT + 1  # rounded up to ALIGN elements, like the next
 V_HEAD_DIM = PRESENT + 2
 BIAS_KIND = PRESENT + 3
@@ -29,17 +44,17 @@ NO_BIAS, ALIBI, RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16 = range(6
 
 # A sequence, or one split of its keys, is a row of int32. It starts with the fields of `KeyRanges`.
 SQ, SK, SHIFT, LOW, HIGH, CHUNK, PREFIX, SINKS = range(8)
-INDEX = 8  # in its request
-Q_INDEX, K_INDEX = 9, 10  # the same; or its first token where sequences are packed; or its first page
+INDEX = 8  # the sequence's index in its request
+Q_INDEX, K_INDEX = 9, 10  # INDEX; or its first token under "thd"; or, for K_INDEX, its first entry in PAGES
 HEADS = 11
 GROUP = 12  # query heads for each key head
-PACK = 13  # query heads whose rows interleave in one tile: 1 or GROUP
-SPLIT, SPLITS = 14, 15
-PART = 16  # a split's place among all of its job's
+PACK = 13  # query heads whose rows interleave in one tile: GROUP with packed GQA, or else 1
+SPLIT, SPLITS = 14, 15  # this split's index, and how many the sequence has: 0 and 1 without split-KV
+PART = 16  # this split's index among all the splits of its job
 SEQUENCE_FIELDS = 17
 SEQUENCE_BYTES = 4 * SEQUENCE_FIELDS
 
-# A tile of work is a row of int32. Where heads are packed, ROW counts interleaved rows.
+# A work tile is a row of int32. With packed GQA, ROW counts interleaved rows.
 JOB, SEQUENCE, HEAD, ROW = range(4)
 WORK_FIELDS = 4
 WORK_BYTES = 4 * WORK_FIELDS

@@ -1,6 +1,6 @@
-"""How a kernel reads the tables: which tile is mine, where are its tensors, which keys does it visit?
+"""How a kernel reads the tables: its work tile, the addresses of its tensors, and the key tiles to visit.
 
-These functions name no layout, so plain Triton and Gluon can both call them.
+These functions name no register layout, so plain Triton and Gluon can both call them.
 """
 
 from typing import NamedTuple
@@ -13,21 +13,43 @@ from attnd_kernels.backends.gpu import table
 
 
 class Work(NamedTuple):
-    bases: tl.tuple  # an address for each operand
+    """A work tile: a run of rows in one head of one sequence, or of one split of its keys."""
+
+    bases: tl.tuple  # what each operand's address in the job table counts from
     job: tl.tensor  # points at a row of the job table
-    sequence: tl.tensor  # and of the sequence table
+    sequence: tl.tensor  # points at a row of the sequence table
+    head: tl.tensor  # the first of them, with packed GQA
+    row: tl.tensor  # the tile's first; with packed GQA, it counts interleaved rows
+
+
+class HeadRow(NamedTuple):
     head: tl.tensor
     row: tl.tensor
 
 
-class Walk(NamedTuple):
-    """The key tiles that a tile of rows visits: those with sink tokens, a gap, then those of its range."""
+class KeyTile(NamedTuple):
+    key: tl.tensor  # its first
+    is_partial: tl.tensor  # whether `mask_values` hides some of its pairs
 
-    first: tl.tensor  # steps that belong to earlier splits
-    steps: tl.tensor
-    lead: tl.tensor  # steps before the gap
+
+class PageTable(NamedTuple):
+    entries: tl.tensor  # points at the pool unit of each of the sequence's pages
+    is_paged: tl.tensor  # False where K and V are plain tensors
+
+
+class KeyLocation(NamedTuple):
+    page_offset: tl.tensor  # bytes from the start of K or V; 0 unless they are paged
+    row: tl.tensor  # from there
+
+
+class KeyTiles(NamedTuple):
+    """The key tiles that a work tile visits: those with sink tokens, a gap, then those of its range."""
+
+    first: tl.tensor  # how many of them belong to earlier splits
+    iterations: tl.tensor  # of the mainloop: one for each key tile of this split
+    sink_tiles: tl.tensor  # how many lie before the gap
     gap: tl.tensor
-    mask_tiles: tl.tensor  # points at this row tile's list, where there is one
+    mask_tiles: tl.tensor  # with `mask_values`, points at these rows' list from `mask_tiles.py`
 
 
 @triton.jit
@@ -37,16 +59,17 @@ def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def vector_pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """For addresses on 16 bytes. The hint must sit on the cast itself: on a call, inlining drops it."""
+    """For 16-byte-aligned addresses. The hint must sit on the cast itself: on a call, inlining drops it."""
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
 def read_work(tables: tl.tuple, bases: tl.tuple, index: tl.tensor) -> Work:
-    """`tables` holds the addresses of the jobs, the sequences and the work."""
-    entry = pointer(tables[2], tl.int32) + index.to(tl.int64) * table.WORK_FIELDS
-    job = pointer(tables[0], tl.int64) + tl.load(entry + table.JOB) * table.JOB_FIELDS
-    sequence = pointer(tables[1], tl.int32) + tl.load(entry + table.SEQUENCE) * table.SEQUENCE_FIELDS
+    """The work tile at `index`. `tables` is a `table.Addresses`; `bases` has an address for each operand."""
+    jobs, sequences, entries = tables
+    entry = pointer(entries, tl.int32) + index.to(tl.int64) * table.WORK_FIELDS
+    job = pointer(jobs, tl.int64) + tl.load(entry + table.JOB) * table.JOB_FIELDS
+    sequence = pointer(sequences, tl.int32) + tl.load(entry + table.SEQUENCE) * table.SEQUENCE_FIELDS
     return Work(bases, job, sequence, tl.load(entry + table.HEAD), tl.load(entry + table.ROW))
 
 
@@ -67,7 +90,12 @@ def has(work: Work, operand: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_stride(work: Work, operand: tl.constexpr) -> tl.tensor:
-    return tl.load(work.job + table.STRIDES + 3 * operand + 2)
+    return tl.load(work.job + table.STRIDES + table.AXES * operand + table.ROW_AXIS)
+
+
+@triton.jit
+def sequence_stride(work: Work, operand: tl.constexpr) -> tl.tensor:
+    return tl.load(work.job + table.STRIDES + table.AXES * operand + table.SEQUENCE_AXIS)
 
 
 @triton.jit
@@ -81,9 +109,9 @@ def address(work: Work, operand: tl.constexpr, head: tl.tensor, row: tl.tensor) 
         index = tl.load(work.sequence + table.PART)
     else:
         index = tl.load(work.sequence + table.INDEX)
-    strides = work.job + table.STRIDES + 3 * operand
-    start = work.bases[operand] + tl.load(work.job + operand) + index * tl.load(strides)
-    return start + head * tl.load(strides + 1) + row * tl.load(strides + 2)
+    strides = work.job + table.STRIDES + table.AXES * operand
+    start = work.bases[operand] + tl.load(work.job + operand) + index * tl.load(strides + table.SEQUENCE_AXIS)
+    return start + head * tl.load(strides + table.HEAD_AXIS) + row * tl.load(strides + table.ROW_AXIS)
 
 
 @triton.jit
@@ -92,27 +120,26 @@ def key_head(work: Work) -> tl.tensor:
 
 
 @triton.jit
-def find_pages(work: Work) -> tl.tuple:
-    """The sequence's page table, and whether it has one."""
-    return pointer(address(work, table.PAGES, 0, 0), tl.int32), has(work, table.PAGES)
+def find_pages(work: Work) -> PageTable:
+    return PageTable(pointer(address(work, table.PAGES, 0, 0), tl.int32), has(work, table.PAGES))
 
 
 @triton.jit
-def find_key(pages: tl.tuple, key: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """Where a key is, from the start of K or V: the bytes to its page, and its row there."""
+def find_key(pages: PageTable, key: tl.tensor, exists: tl.tensor) -> KeyLocation:
+    """Looks a key up in the page table, which is read only where the key `exists`."""
     entries, paged = pages
     unit = tl.load(entries + key // paging.PAGE_TOKENS, mask=paged & exists, other=0)
-    return unit.to(tl.int64) * paging.UNIT, tl.where(paged, key & (paging.PAGE_TOKENS - 1), key)
+    return KeyLocation(unit.to(tl.int64) * paging.UNIT, tl.where(paged, key & (paging.PAGE_TOKENS - 1), key))
 
 
 @triton.jit
-def locate(work: Work, offset: tl.tensor, PACKED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def locate(work: Work, offset: tl.tensor, PACK_GQA: tl.constexpr) -> HeadRow:
     """The query head and the row that stand at an offset into the tile."""
     head, row = work.head, work.row + offset
-    if PACKED:
+    if PACK_GQA:
         pack = tl.load(work.sequence + table.PACK)
         head, row = head + row % pack, row // pack
-    return head, row
+    return HeadRow(head, row)
 
 
 @triton.jit
@@ -122,16 +149,16 @@ def is_live(work: Work, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_span(
-    work: Work, offset: tl.constexpr, count: tl.constexpr, PACKED: tl.constexpr
+    work: Work, offset: tl.constexpr, count: tl.constexpr, PACK_GQA: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first and the last row among `count` offsets, less those past the sequence's end."""
-    last = tl.minimum(locate(work, offset + count - 1, PACKED)[1], tl.load(work.sequence + table.SQ) - 1)
-    return locate(work, offset, PACKED)[1], last
+    """The first and last row indices among `count` rows of the tile, clipped to the sequence's end."""
+    last = tl.minimum(locate(work, offset + count - 1, PACK_GQA).row, tl.load(work.sequence + table.SQ) - 1)
+    return locate(work, offset, PACK_GQA).row, last
 
 
 @triton.jit
 def key_start(work: Work, row: tl.tensor) -> tl.tensor:
-    """As `KeyRanges.start`."""
+    """The first key of a row's range, as `KeyRanges.start`."""
     start = tl.maximum(row + tl.load(work.sequence + table.LOW), 0)
     chunk = tl.load(work.sequence + table.CHUNK)
     if chunk > 1:  # spares every other mask a division
@@ -141,56 +168,61 @@ def key_start(work: Work, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_stop(work: Work, row: tl.tensor) -> tl.tensor:
-    """As `KeyRanges.stop`."""
+    """One past the last key that a row sees, as `KeyRanges.stop`."""
     stop = tl.maximum(row + tl.load(work.sequence + table.HIGH), tl.load(work.sequence + table.PREFIX))
     return tl.minimum(stop, tl.load(work.sequence + table.SK))
 
 
 @triton.jit
-def plan_walk(
-    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor
-) -> Walk:
-    walk = whole_walk(work, ROWS, KEYS, PACKED, masked)
-    if PACKED:  # only short queries are split
-        walk = share_walk(walk, tl.load(work.sequence + table.SPLIT), tl.load(work.sequence + table.SPLITS))
-    return walk
+def find_key_tiles(
+    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT_KV: tl.constexpr, masked: tl.tensor
+) -> KeyTiles:
+    """The key tiles of this work tile's split. A kernel with SPLIT_KV also has packed GQA."""
+    key_tiles = all_key_tiles(work, ROWS, KEYS, SPLIT_KV, masked)
+    if SPLIT_KV:
+        key_tiles = split_key_tiles(
+            key_tiles, tl.load(work.sequence + table.SPLIT), tl.load(work.sequence + table.SPLITS)
+        )
+    return key_tiles
 
 
 @triton.jit
-def share_walk(walk: Walk, split: tl.tensor, splits: tl.tensor) -> Walk:
-    share, spare = walk.steps // splits, walk.steps % splits
-    first, steps = split * share + tl.minimum(split, spare), share + (split < spare).to(tl.int32)
-    return Walk(first, steps, walk.lead, walk.gap, walk.mask_tiles)
+def split_key_tiles(key_tiles: KeyTiles, split: tl.tensor, splits: tl.tensor) -> KeyTiles:
+    """One split's even share of the key tiles."""
+    share, spare = key_tiles.iterations // splits, key_tiles.iterations % splits
+    first, iterations = split * share + tl.minimum(split, spare), share + (split < spare).to(tl.int32)
+    return KeyTiles(first, iterations, key_tiles.sink_tiles, key_tiles.gap, key_tiles.mask_tiles)
 
 
 @triton.jit
-def whole_walk(
-    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACKED: tl.constexpr, masked: tl.tensor
-) -> Walk:
-    """Ranges never move left as rows go down, so a tile's first and last rows bound all that it sees."""
-    first_row, last_row = row_span(work, 0, ROWS, PACKED)
+def all_key_tiles(
+    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACK_GQA: tl.constexpr, masked: tl.tensor
+) -> KeyTiles:
+    """The key tiles of all splits together.
+
+    Key ranges never move left as rows go down, so a tile's first and last rows bound all that it sees.
+    """
+    first_row, last_row = row_span(work, 0, ROWS, PACK_GQA)
     start, stop = key_start(work, first_row), key_stop(work, last_row)
     end = (stop + (KEYS - 1)) // KEYS
     begin = tl.where(start < stop, start // KEYS, end)
-    lead = tl.minimum((tl.load(work.sequence + table.SINKS) + (KEYS - 1)) // KEYS, begin)
+    sink_tiles = tl.minimum((tl.load(work.sequence + table.SINKS) + (KEYS - 1)) // KEYS, begin)
     mask_tiles = work.sequence
-    if masked:  # count in places of the list of tiles that show something, not in tiles
+    if masked:  # from here on, indices count only the tiles that `mask_values` does not leave empty
         mask_tiles = pointer(address(work, table.MASK_TILES, work.head, first_row // ROWS), tl.int32)
-        lead = tl.load(mask_tiles + 2 * lead)
+        sink_tiles = tl.load(mask_tiles + 2 * sink_tiles)
         begin = tl.load(mask_tiles + 2 * begin)
         end = tl.load(mask_tiles + 2 * end)
-    steps = lead + end - begin
-    return Walk(steps * 0, steps, lead, begin - lead, mask_tiles)
+    iterations = sink_tiles + end - begin
+    return KeyTiles(iterations * 0, iterations, sink_tiles, begin - sink_tiles, mask_tiles)
 
 
 @triton.jit
-def key_tile(
-    walk: Walk, step: tl.tensor, KEYS: tl.constexpr, masked: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A step's first key, and whether `mask_values` hides part of its tile. An empty walk gives NO_KEY."""
-    place = walk.first + step
-    place += tl.where(place < walk.lead, 0, walk.gap)
-    entry = place * 2
+def key_tile(key_tiles: KeyTiles, iteration: tl.tensor, KEYS: tl.constexpr, masked: tl.tensor) -> KeyTile:
+    """The key tile of one mainloop iteration. Where there are none to visit, its key is NO_KEY."""
+    index = key_tiles.first + iteration
+    index += tl.where(index < key_tiles.sink_tiles, 0, key_tiles.gap)
+    entry = index * 2
     if masked:
-        entry = tl.load(walk.mask_tiles + 2 * place + 1, mask=walk.steps > 0, other=0)
-    return tl.where(walk.steps > 0, (entry >> 1) * KEYS, table.NO_KEY), (entry & 1) != 0
+        entry = tl.load(key_tiles.mask_tiles + 2 * index + 1, mask=key_tiles.iterations > 0, other=0)
+    return KeyTile(tl.where(key_tiles.iterations > 0, (entry >> 1) * KEYS, table.NO_KEY), (entry & 1) != 0)

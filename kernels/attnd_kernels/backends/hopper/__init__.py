@@ -1,1 +1,4 @@
-"""Gluon for sm_90: a persistent kernel whose warps either load tiles or compute on them."""
+"""A persistent, warp-specialised Gluon kernel for sm_90, in the manner of FlashAttention-3.
+
+Start with `kernel.py`, which gives each warp its role, and `mainloop.py`, which draws the timeline.
+"""

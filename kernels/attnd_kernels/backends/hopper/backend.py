@@ -13,20 +13,20 @@ from attnd_kernels.backends.gpu.compiler import Kernel
 from attnd_kernels.backends.gpu.job import GpuJob, is_masked
 from attnd_kernels.backends.gpu.launch import Tables
 from attnd_kernels.backends.gpu.operands import bias_kind, round_up
-from attnd_kernels.backends.gpu.sequences import is_short
+from attnd_kernels.backends.gpu.sequences import uses_split_kv
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.config import Config, Constants
-from attnd_kernels.backends.hopper.copy_engine import anchor, descriptor
 from attnd_kernels.backends.hopper.kernel import hopper_kernel
+from attnd_kernels.backends.hopper.tma import anchor, descriptor
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
 # The kernel takes a row's maximum before it scales, and divides ALiBi's slopes by the scale.
-FACTORS = 2.0**-30, 2.0**30
+MIN_SCALE, MAX_SCALE = 2.0**-30, 2.0**30
 
 
 class RowShapes(NamedTuple):
-    """What the copy engine's descriptors fix, and so what jobs must agree on to share a launch."""
+    """What the TMA descriptors fix, and so what jobs must agree on to share a launch."""
 
     head_dim: int
     v_head_dim: int
@@ -39,7 +39,7 @@ class RowShapes(NamedTuple):
 
 class HopperBackend(TritonBackend[Config]):
     name = "hopper"
-    merges_early = True
+    merge_uses_pdl = True
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         if problem.dtype not in ("float16", "bfloat16"):
@@ -48,26 +48,24 @@ class HopperBackend(TritonBackend[Config]):
             return f"takes head sizes up to {sum(tuning.WIDTHS[-1])}"
         if "probs" in problem.outputs:
             return "does not return probs"
-        if not (
-            FACTORS[0] <= problem.scale <= FACTORS[1] and FACTORS[0] <= (problem.softcap or 1) <= FACTORS[1]
-        ):
+        if not (MIN_SCALE <= problem.scale <= MAX_SCALE and MIN_SCALE <= (problem.softcap or 1) <= MAX_SCALE):
             return "takes a scale and a softcap from 2^-30 to 2^30"
         return None
 
     def common_variants(self) -> list[Config]:
         features = (table.NO_BIAS, False), (table.ALIBI, False), (table.NO_BIAS, True)
         return [
-            tuning.configure(dtype, size, size, bias, False, masked, short)
+            tuning.configure(dtype, size, size, bias, False, masked, split_kv)
             for dtype in ("float16", "bfloat16")
             for size in (64, 128)
             for bias, masked in features
-            for short in (False, True)
+            for split_kv in (False, True)
         ]
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
         job = super().prepare(problem, inputs, paged)
         found = job.operands
-        strides = [found[name].strides[2] if name in found else 0 for name in _COPIED]
+        strides = [found[name].row_stride if name in found else 0 for name in _TMA_OPERANDS]
         sizes = round_up(problem.head_dim, table.ALIGN), round_up(problem.v_head_dim, table.ALIGN)
         job.batch_key = job.variant, RowShapes(*sizes, *strides)
         return job
@@ -77,17 +75,16 @@ class HopperBackend(TritonBackend[Config]):
             bias_kind(problem, inputs),
             problem.softcap > 0,
             is_masked(problem, inputs),
-            is_short(problem),
+            uses_split_kv(problem),
         )
         return tuning.configure(problem.dtype, problem.head_dim, problem.v_head_dim, *features)
 
     def _make_kernel(self, variant: Config) -> Kernel:
         any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
-        descriptors = dict(
-            zip(hopper_kernel.arg_names[5:-1], _descriptors(self._device, variant, any_shapes), strict=True)
-        )
+        names = [name for name in hopper_kernel.arg_names if name.endswith("_desc")]
+        descriptors = dict(zip(names, _descriptors(self._device, variant, any_shapes), strict=True))
         types = {name: mangle_type(value) for name, value in descriptors.items()}
-        scalars = {"count": "i32", "counter": "i64", "busy_groups": "i32"}
+        scalars = {"count": "i32", "counter": "i64", "busy_consumers": "i32"}
         signature = SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1)} | scalars | types
         return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, maxnreg=variant.launch_registers)
 
@@ -97,17 +94,17 @@ class HopperBackend(TritonBackend[Config]):
         count, counter = tables.work_count, tables.counter
         descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
         bases += (anchor(self._device).data_ptr(),)
-        busy_groups = 1 if tables.most_rows <= Config.group_rows else Config.groups
-        programs = min(count, self._lanes)
-        kernel.launch(programs, stream, tables.work, bases, count, counter, busy_groups, *descriptors)
+        busy_consumers = 1 if tables.most_rows <= Config.consumer_rows else Config.consumers
+        programs = min(count, self._num_sms)
+        kernel.launch(programs, stream, tables.work, bases, count, counter, busy_consumers, *descriptors)
 
 
-_COPIED = table.Q, table.K, table.V, table.BIAS, table.OUT
+_TMA_OPERANDS = table.Q, table.K, table.V, table.BIAS, table.OUT
 
 
 @lru_cache(1024)
 def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> list[Any]:
-    """As the kernel takes them: two each for q, k and v, one for the bias, and two for the output."""
+    """The TMA descriptors in the kernel's order: two each for q, k and v, one for the bias, two for out."""
 
     def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int) -> list[Any]:
         used = [
@@ -116,13 +113,13 @@ def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> lis
         ]
         return used + [None] * (2 - len(used))
 
-    rows, keys = config.group_rows, config.keys
+    rows, keys = config.consumer_rows, config.keys
     return [
-        *pieces(rows, () if config.short else config.qk_widths, shapes.head_dim, shapes.q_stride),
+        *pieces(rows, () if config.pack_gqa else config.qk_widths, shapes.head_dim, shapes.q_stride),
         *pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
         *pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
         descriptor(device, config.bias_dtype, config.rows, keys, keys, shapes.bias_stride)
         if config.dense
         else None,
-        *pieces(rows, config.v_widths if config.staged else (), shapes.v_head_dim, shapes.out_stride),
+        *pieces(rows, config.v_widths if config.tma_store else (), shapes.v_head_dim, shapes.out_stride),
     ]

@@ -1,4 +1,4 @@
-"""All that one build of the kernel fixes."""
+"""The compile-time configuration of the Hopper kernel."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,43 +17,62 @@ _BIAS_DTYPES = {
 }
 
 
+NAMED_BARRIERS = 16  # on an SM
+TRITON_BARRIERS = 3  # Triton keeps named barriers 0 to 2 for itself
+
+
+@dataclass(frozen=True)
+class NamedBarriers:
+    """The id of the first named barrier for each use. A pipeline has one for each of its stages."""
+
+    q: int
+    k: int
+    v: int
+    bias: int
+    ping_pong: int  # one for each consumer
+
+
 @dataclass(frozen=True)
 class Config:
     # What the request needs.
     dtype: str
     qk_widths: tuple[int, ...]  # a head is cut into powers of two: 96 is (64, 32)
     v_widths: tuple[int, ...]
-    bias: int  # a kind from `table`
+    bias: int  # `table.NO_BIAS`, `table.ALIBI` and so on
     softcap: bool
     masked: bool  # has `mask_values`
-    short: bool  # packs heads and splits keys
+    split_kv: bool  # for few rows on many keys: split-KV, with packed GQA
 
     # What `tuning` chose for it.
-    keys: int  # in a tile
-    q_slots: int  # buffers in shared memory, like the next three
-    k_slots: int
-    v_slots: int
-    bias_slots: int
-    staged: bool  # the output leaves through shared memory and the copy engine, not from registers
-    turns: bool  # warpgroups take turns at the matrix units
+    keys: int  # in one tile of K or V
+    q_stages: int  # pipeline stages in shared memory, like the next three
+    k_stages: int
+    v_stages: int
+    bias_stages: int
+    tma_store: bool  # the epilogue stores through shared memory and TMA, not straight from registers
+    ping_pong: bool  # the consumers alternate on the tensor cores
 
-    groups: ClassVar[int] = 2  # warpgroups that compute, each on its own rows
-    group_rows: ClassVar[int] = 64  # fixed by the matrix instruction
-    launch_registers: ClassVar[int] = 168  # for each thread, before the roles share them out
+    consumers: ClassVar[int] = 2  # warpgroups, each with its own rows of the work tile
+    consumer_rows: ClassVar[int] = 64  # the M dimension of `wgmma`
+    launch_registers: ClassVar[int] = 168  # for each thread, before `setmaxnreg` moves them between roles
 
     def __post_init__(self) -> None:
-        if self.barriers[-1] + self.turns * self.groups > 16 or self.k_slots > 4:
-            raise ValueError(f"too many slots for the barriers and the ring of tasks: {self}")
+        if self.barriers.ping_pong + self.ping_pong * self.consumers > NAMED_BARRIERS or self.k_stages > 4:
+            raise ValueError(f"too many stages for the named barriers or the tile scheduler: {self}")
+
+    @property
+    def pack_gqa(self) -> bool:
+        """Whether a tile may interleave the rows of all the query heads that share a key head."""
+        return self.split_kv
 
     @property
     def rows(self) -> int:
-        return self.groups * self.group_rows
+        return self.consumers * self.consumer_rows
 
     @property
-    def barriers(self) -> tuple[int, ...]:
-        """The first numbered barrier for q, k, v, the bias and the turns. Triton keeps 0 to 2 for itself."""
-        counts = self.q_slots * self.groups, self.k_slots, self.v_slots, self.bias_slots * self.dense
-        return tuple(accumulate(counts, initial=3))
+    def barriers(self) -> NamedBarriers:
+        counts = self.q_stages * self.consumers, self.k_stages, self.v_stages, self.bias_stages * self.dense
+        return NamedBarriers(*accumulate(counts, initial=TRITON_BARRIERS))
 
     @property
     def tile(self) -> Tile:
@@ -82,25 +101,27 @@ class Config:
     @property
     def shared_bytes(self) -> int:
         qk, v = sum(self.qk_widths), self.v_width
-        by_row = self.rows * (self.q_slots * qk + self.staged * v)
-        by_key = self.keys * (self.k_slots * qk + self.v_slots * v)
-        bias = self.bias_slots * self.rows * self.keys * self.bias_element.itemsize if self.dense else 0
+        by_row = self.rows * (self.q_stages * qk + self.tma_store * v)
+        by_key = self.keys * (self.k_stages * qk + self.v_stages * v)
+        bias = self.bias_stages * self.rows * self.keys * self.bias_element.itemsize if self.dense else 0
         return 2 * (by_row + by_key) + bias
 
     @property
-    def loaders(self) -> int:
-        """Warps: for keys, for values, and for queries unless the warpgroups gather their own."""
-        return 2 if self.short else 3
+    def producers(self) -> int:
+        """One each for K and V, and one for Q unless the consumers gather their own packed rows."""
+        return 2 if self.pack_gqa else 3
 
     @property
     def worker_warps(self) -> tuple[int, ...]:
-        """For each role but the first warpgroup's, which is the launch's own."""
-        return (4,) * (self.groups - 1) + (1,) * (1 + self.loaders)
+        """The warps of each `warp_specialize` worker: every role but the one that runs on the launch's own
+        warps.
+        """
+        return (4,) * (self.consumers - 1) + (1,) * (1 + self.producers)
 
     @property
     def worker_registers(self) -> tuple[int, ...]:
-        """For each thread, likewise. Together the roles use all that `launch_registers` reserves."""
-        return (232,) * (self.groups - 1) + (40,) * (1 + self.loaders)
+        """The registers for each thread of each worker. The roles use up all that the launch reserves."""
+        return (232,) * (self.consumers - 1) + (40,) * (1 + self.producers)
 
 
 @dataclass(frozen=True)

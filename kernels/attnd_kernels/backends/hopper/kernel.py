@@ -1,15 +1,20 @@
-"""Lays out shared memory and hands each warp its role. One program stays on each multiprocessor."""
+"""The kernel's entry: it lays out shared memory and gives each warp its role. One program stays on each SM.
+
+tile scheduler   1 warp        claims work tiles and describes them to the others   tile_scheduler.py
+producers        2 or 3 warps  load K (and a dense bias), V and Q with TMA          producers.py
+consumers        2 warpgroups  run both GEMMs and the softmax, on 64 rows each      mainloop.py
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from attnd_kernels.backends.hopper.compute import compute
-from attnd_kernels.backends.hopper.loaders import load_keys, load_queries, load_values
-from attnd_kernels.backends.hopper.ptx import declare_vote, let_next_kernel_start
-from attnd_kernels.backends.hopper.rings import Shared, make_barriers, tile_buffers, tile_ring
-from attnd_kernels.backends.hopper.tasks import schedule, task_ring
+from attnd_kernels.backends.hopper.mainloop import consume
+from attnd_kernels.backends.hopper.pipeline import SharedStorage, make_barriers, tile_buffers, tile_pipeline
+from attnd_kernels.backends.hopper.producers import load_keys, load_queries, load_values
+from attnd_kernels.backends.hopper.ptx import declare_vote, launch_dependents
+from attnd_kernels.backends.hopper.tile_scheduler import schedule, work_tile_pipeline
 
 
 @gluon.jit
@@ -18,61 +23,68 @@ def hopper_kernel(
     bases: gl.tuple,
     count: gl.tensor,
     counter: gl.tensor,
-    busy_groups: gl.tensor,
-    q_from: tensor_descriptor,
-    q_rest_from: tensor_descriptor,
-    k_from: tensor_descriptor,
-    k_rest_from: tensor_descriptor,
-    v_from: tensor_descriptor,
-    v_rest_from: tensor_descriptor,
-    bias_from: tensor_descriptor,
-    out_to: tensor_descriptor,
-    out_rest_to: tensor_descriptor,
+    busy_consumers: gl.tensor,
+    q_desc: tensor_descriptor,
+    q_rest_desc: tensor_descriptor,
+    k_desc: tensor_descriptor,
+    k_rest_desc: tensor_descriptor,
+    v_desc: tensor_descriptor,
+    v_rest_desc: tensor_descriptor,
+    bias_desc: tensor_descriptor,
+    out_desc: tensor_descriptor,
+    out_rest_desc: tensor_descriptor,
     C: gl.constexpr,
 ) -> None:
-    """A descriptor that the configuration does not use is None: Triton cannot pass tuples of them.
+    """`tables` and `bases` are as in `work.read_work`; `count` is the number of work tiles, and `counter` the
+    address of the int32 through which programs claim them.
 
-    Short queries often fill only the first warpgroup's rows. `busy_groups` then lets the second rest.
+    Each `*_desc` is a TMA descriptor, and `*_rest_desc` is for the second piece of a head size such as 96 =
+    64 + 32. One that the configuration does not use is None, since Triton cannot pass tuples of them.
+
+    A split-KV launch often has rows for the first consumer only. `busy_consumers` is then 1, and the second
+    consumer exits at once.
     """
-    readers = busy_groups if C.short else C.groups
-    q_pieces = (q_from, q_rest_from)[: 0 if C.short else len(C.qk_widths)]
-    k_pieces = (k_from, k_rest_from)[: len(C.qk_widths)]
-    v_pieces = (v_from, v_rest_from)[: len(C.v_widths)]
-    out_pieces = (out_to, out_rest_to)[: len(C.v_widths) if C.staged else 0]
+    consumers = busy_consumers if C.split_kv else C.consumers
+    q_pieces = (q_desc, q_rest_desc)[: 0 if C.split_kv else len(C.qk_widths)]
+    k_pieces = (k_desc, k_rest_desc)[: len(C.qk_widths)]
+    v_pieces = (v_desc, v_rest_desc)[: len(C.v_widths)]
+    out_pieces = (out_desc, out_rest_desc)[: len(C.v_widths) if C.tma_store else 0]
 
     declare_vote()
-    if C.short:
-        let_next_kernel_start()
-    q = tile_ring(tile_buffers(C.element, C.q_slots * C.groups, C.group_rows, C.qk_widths), C.barriers[0], 1)
-    k = tile_ring(tile_buffers(C.element, C.k_slots, C.keys, C.qk_widths), C.barriers[1], readers)
-    v = tile_ring(tile_buffers(C.element, C.v_slots, C.keys, C.v_widths), C.barriers[2], readers)
+    if C.split_kv:
+        launch_dependents()
+    q = tile_pipeline(
+        tile_buffers(C.element, C.q_stages * C.consumers, C.consumer_rows, C.qk_widths), C.barriers.q, 1
+    )
+    k = tile_pipeline(tile_buffers(C.element, C.k_stages, C.keys, C.qk_widths), C.barriers.k, consumers)
+    v = tile_pipeline(tile_buffers(C.element, C.v_stages, C.keys, C.v_widths), C.barriers.v, consumers)
     bias, out = (), ()
     if C.dense:
-        bias = tile_ring(
-            tile_buffers(C.bias_element, C.bias_slots, C.rows, (C.keys,)), C.barriers[3], readers
+        bias = tile_pipeline(
+            tile_buffers(C.bias_element, C.bias_stages, C.rows, (C.keys,)), C.barriers.bias, consumers
         )
-    if C.staged:
-        out = tile_buffers(C.element, C.groups, C.group_rows, C.v_widths)
-    shared = Shared(task_ring(), make_barriers(1).index(0), q, k, v, bias, out)
+    if C.tma_store:
+        out = tile_buffers(C.element, C.consumers, C.consumer_rows, C.v_widths)
+    shared = SharedStorage(work_tile_pipeline(), make_barriers(1).index(0), q, k, v, bias, out)
     fence_async_shared()
 
     gl.warp_specialize(
         (
-            (_compute_if_busy, (readers, bases, shared, out_pieces, C)),
-            (compute, (bases, shared, out_pieces, 0, C)),
+            (_consume_if_busy, (consumers, bases, shared, out_pieces, C)),
+            (consume, (bases, shared, out_pieces, 0, C)),
             (schedule, (tables, bases, count, counter, shared, C)),
-            (load_keys, (bases, shared, k_pieces, (bias_from,)[: 1 if C.dense else 0], C)),
+            (load_keys, (bases, shared, k_pieces, (bias_desc,)[: 1 if C.dense else 0], C)),
             (load_values, (bases, shared, v_pieces, C)),
             (load_queries, (bases, shared, q_pieces, C)),
-        )[: 3 + C.loaders],
+        )[: 3 + C.producers],
         C.worker_warps,
         C.worker_registers,
     )
 
 
 @gluon.jit
-def _compute_if_busy(
-    readers: gl.tensor, bases: gl.tuple, shared: Shared, out_to: gl.tuple, C: gl.constexpr
+def _consume_if_busy(
+    consumers: gl.tensor, bases: gl.tuple, shared: SharedStorage, out_desc: gl.tuple, C: gl.constexpr
 ) -> None:
-    if readers > 1 if C.short else True:
-        compute(bases, shared, out_to, 1, C)
+    if consumers > 1 if C.split_kv else True:
+        consume(bases, shared, out_desc, 1, C)

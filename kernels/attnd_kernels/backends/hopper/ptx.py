@@ -1,4 +1,4 @@
-"""What Gluon has no words for: a branch that each warp takes by itself, and limits on moving code."""
+"""Inline PTX for what Gluon lacks: warp votes, named barriers, and limits on instruction scheduling."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,21 +6,24 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def declare_vote() -> None:
-    """Call it once, first in the kernel. Gluon does not know of the register that a vote passes through."""
+    """Declares the predicate register that `warp_any` uses. Call it once, first in the kernel."""
     gl.inline_asm_elementwise(".reg .pred vote;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def let_next_kernel_start() -> None:
-    """Only one that asked to start early, and it still waits for this one before it reads the results."""
+def launch_dependents() -> None:
+    """Lets the merge kernel start early (programmatic dependent launch). That kernel still waits for this one
+    before it reads the splits.
+    """
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def in_any_row(condition: gl.tensor) -> gl.tensor:
+def warp_any(condition: gl.tensor) -> gl.tensor:
     """Whether the condition holds anywhere in this warp. Each thread has two elements, one for each row.
 
-    Gluon would ask every warp. What a warp does on its own answer must involve no other warp.
+    Gluon's own reductions span the warpgroup. Code that branches on this vote must not synchronise with other
+    warps.
     """
     either: gl.constexpr = "or.b32 $0, $2, $3; setp.ne.b32 vote, $0, 0;"
     gl.inline_asm_elementwise(either, "=r,=r,r,r", [condition.to(gl.int32)], gl.int32, False, 2)
@@ -28,30 +31,32 @@ def in_any_row(condition: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def here(tile: gl.tensor) -> gl.tensor:
-    """Keeps LLVM from putting off work on a float32 tile until after the wait that it should fill."""
+def compute_here(tile: gl.tensor) -> gl.tensor:
+    """Keeps LLVM from sinking the work on a float32 tile below the GEMM wait that it should overlap."""
     return gl.inline_asm_elementwise("", "=f,0", [tile], gl.float32, False, 1)
 
 
 @gluon.jit
-def meet(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
-    """Waits at a numbered barrier."""
+def barrier_sync(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    """Arrives at a named barrier, and waits for the other threads."""
     gl.inline_asm_elementwise(
         "@$3 bar.sync $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1
     )
 
 
 @gluon.jit
-def signal(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
-    """Arrives at a numbered barrier, and goes on."""
+def barrier_arrive(barrier: gl.tensor, threads: gl.tensor, when: gl.tensor) -> None:
+    """Arrives at a named barrier without waiting."""
     gl.inline_asm_elementwise(
         "@$3 bar.arrive $1, $2;", "=r,r,r,b", [barrier, threads, when], gl.int32, False, 1
     )
 
 
 @gluon.jit
-def signal_at_once(barrier: gl.tensor, threads: gl.tensor, never_negative: gl.tensor) -> None:
-    """ptxas leaves a signal for the end of its basic block, so this one sits in a loop that runs once."""
+def barrier_arrive_now(barrier: gl.tensor, threads: gl.tensor, never_negative: gl.tensor) -> None:
+    """As `barrier_arrive`, with no delay. ptxas moves an arrival to the end of its basic block, so this one
+    sits in a loop that runs once.
+    """
     loop: gl.constexpr = (
         "{ .reg .pred again; once: bar.arrive $1, $2; setp.lt.s32 again, $3, 0; @again bra.uni once; }"
     )
@@ -59,6 +64,10 @@ def signal_at_once(barrier: gl.tensor, threads: gl.tensor, never_negative: gl.te
 
 
 @gluon.jit
-def copy_here(tile: gl.tensor) -> gl.tensor:
-    """The tile of words in other registers. ptxas would drop a move; no word of weights is a float32 NaN."""
+def copy_registers(tile: gl.tensor) -> gl.tensor:
+    """Copies packed weights to other registers, at this very point.
+
+    ptxas would drop a plain move, so this multiplies by 1.0. That keeps every bit, since no pair of weights
+    looks like a float32 NaN.
+    """
     return gl.inline_asm_elementwise("mul.rn.f32 $0, $1, 0f3F800000;", "=r,r", [tile], gl.int32, False, 1)

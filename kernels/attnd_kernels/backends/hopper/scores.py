@@ -1,4 +1,4 @@
-"""Caps, biases and masks a tile of products. Only a tile on an edge of the mask pays for a predicate."""
+"""Applies the softcap, the bias and the masks to a tile of QK. Only a tile that needs a mask pays for one."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,100 +7,121 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
-from attnd_kernels.backends.hopper import rings
-from attnd_kernels.backends.hopper.layouts import accumulator, beside, by_thread, columns, heads_and_rows
-from attnd_kernels.backends.hopper.rings import Ring
-from attnd_kernels.backends.hopper.tasks import Task
+from attnd_kernels.backends.hopper import pipeline
+from attnd_kernels.backends.hopper.layouts import accumulator, as_column, by_thread, columns, heads_and_rows
+from attnd_kernels.backends.hopper.pipeline import Pipeline
+from attnd_kernels.backends.hopper.tile_scheduler import WorkTile
 
 
 @gluon.jit
 def fetch_bias(
-    ring: Ring, tile: gl.tensor, has_tile: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr
+    pipe: Pipeline, kv_index: gl.tensor, has_tile: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    """The warpgroup's rows of a dense bias, if there is one."""
+    """Reads this consumer's rows of a dense bias, if there is one, and releases their stage."""
     bias = 0.0
     if C.dense:
-        rings.await_full(ring, tile, has_tile)
-        rows = ring.buffers[0].index(rings.slot_of(ring, tile)).slice(GROUP * C.group_rows, C.group_rows)
+        pipeline.consumer_wait(pipe, kv_index, has_tile)
+        rows = (
+            pipe.buffers[0]
+            .index(pipeline.stage_of(pipe, kv_index))
+            .slice(CONSUMER * C.consumer_rows, C.consumer_rows)
+        )
         bias = rows.load(accumulator(C.keys))
-        fence_async_shared()  # the loads may still be queued, and the copy engine would overtake them
-        rings.release(ring, tile, has_tile)
+        fence_async_shared()  # the reads may still be queued, and the next TMA load would overtake them
+        pipeline.consumer_release(pipe, kv_index, has_tile)
     return bias
 
 
 @gluon.jit
-def to_scores(products: gl.tensor, task: Task, key: gl.tensor, bias: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    head, row = heads_and_rows(task.work, accumulator(C.keys), C)
-    column, scores = columns(C.keys, accumulator(C.keys)), products
+def to_scores(
+    qk: gl.tensor, work_tile: WorkTile, key: gl.tensor, bias: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    """Applies the softcap and the bias. `softmax._logit_scale` times the result is the logit."""
+    head, row = heads_and_rows(work_tile.work, accumulator(C.keys), C)
+    column, scores = columns(C.keys, accumulator(C.keys)), qk
     if C.softcap:
         scores = gl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [scores * task.squash], gl.float32, True, 1
+            "tanh.approx.f32 $0, $1;", "=f,f", [scores * work_tile.tanh_scale], gl.float32, True, 1
         )
     if C.bias == table.ALIBI:
         own, fixed = sc.column_parts(column)
-        distance = gl.abs(((key - task.shift - row)[:, None] + own).to(gl.float32) + fixed.to(gl.float32))
-        slope = (-sc.per_head(task.work, table.SLOPES, head) / task.unit)[:, None] if C.short else task.slope
+        distance = gl.abs(
+            ((key - work_tile.shift - row)[:, None] + own).to(gl.float32) + fixed.to(gl.float32)
+        )
+        slope = (
+            (-sc.per_head(work_tile.work, table.SLOPES, head) / work_tile.logit_scale)[:, None]
+            if C.pack_gqa
+            else work_tile.slope
+        )
         scores = gl.fma(distance, slope, scores)
     elif C.bias == table.RELATIVE:
-        scores = _add_relative(scores, task, head, row, key, column, C)
+        scores = _add_relative(scores, work_tile, head, row, key, column, C)
     elif C.dense:
-        scores = gl.fma(scores, task.unit, bias.to(gl.float32))
+        scores = gl.fma(scores, work_tile.logit_scale, bias.to(gl.float32))
     return scores
 
 
 @gluon.jit
-def on_edge(task: Task, key: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return (key < task.interior_start) | (key + C.keys > task.interior_stop)
+def needs_range_mask(work_tile: WorkTile, key: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Whether the structured mask, or the sequence's end, may hide some pair in the tile at `key`."""
+    return (key < work_tile.unmasked_start) | (key + C.keys > work_tile.unmasked_stop)
 
 
 @gluon.jit
-def hide(scores: gl.tensor, task: Task, key: gl.tensor, mixed: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    head, row = heads_and_rows(task.work, accumulator(C.keys), C)
-    if C.masked:  # noqa: SIM102 (one test is made when compiling, the other when running)
-        if mixed:
-            scores = sc.hide_masked(scores, task.work, head, row, key, columns(C.keys, accumulator(C.keys)))
-    if on_edge(task, key, C):
-        scores = _hide_edges(scores, task.work, row, key, C)
+def apply_masks(
+    scores: gl.tensor, work_tile: WorkTile, key: gl.tensor, is_partial: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    head, row = heads_and_rows(work_tile.work, accumulator(C.keys), C)
+    if C.masked:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+        if is_partial:
+            scores = sc.apply_mask_values(
+                scores, work_tile.work, head, row, key, columns(C.keys, accumulator(C.keys))
+            )
+    if needs_range_mask(work_tile, key, C):
+        scores = _apply_range_mask(scores, work_tile.work, row, key, C)
     return scores
 
 
 @gluon.jit
 def _add_relative(
     scores: gl.tensor,
-    task: Task,
+    work_tile: WorkTile,
     head: gl.tensor,
     row: gl.tensor,
     key: gl.tensor,
     column: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tensor:
-    work = task.work
+    """Adds the T5 bias. A tile that lies wholly beyond `reach` needs only one value for each row."""
+    work = work_tile.work
     reach = wk.job_int(work, table.REACH)
     by_distance = wk.pointer(wk.address(work, table.BIAS, head, row * 0), gl.float32) + (
         reach + table.RELATIVE_MARGIN
     )
-    distance = key - task.shift - wk.locate(work, 0, C.short)[1]  # from the first row
-    if (distance + C.keys <= -reach) | (distance - C.group_rows >= reach):
+    distance = key - work_tile.shift - wk.locate(work, 0, C.pack_gqa).row  # from the first row
+    if (distance + C.keys <= -reach) | (distance - C.consumer_rows >= reach):
         scores = gl.fma(
-            scores, task.unit, gl.load(by_distance + gl.where(distance < 0, -reach, reach))[:, None]
+            scores,
+            work_tile.logit_scale,
+            gl.load(by_distance + gl.where(distance < 0, -reach, reach))[:, None],
         )
     else:
         own, fixed = sc.column_parts(column)
-        first = (by_distance + (key - task.shift - row))[:, None] + own
-        scores = gl.fma(scores, task.unit, gl.load(first + fixed))
+        first = (by_distance + (key - work_tile.shift - row))[:, None] + own
+        scores = gl.fma(scores, work_tile.logit_scale, gl.load(first + fixed))
     return scores
 
 
 @gluon.jit
-def _hide_edges(
+def _apply_range_mask(
     scores: gl.tensor, work: wk.Work, row: gl.tensor, key: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    """Each thread makes a word for each of its rows, with a bit for each of its keys."""
+    """Applies the structured mask. Each thread builds a bitmask of its visible keys for each of its rows."""
     tile = by_thread(scores)
     like = gl.max(gl.max(tile, 3), 1)  # `[rows, threads]`; only its layout is used
     own_key = key + 2 * gl.arange(0, 4, gl.SliceLayout(0, like.type.layout))[None, :]
     sinks = gl.load(work.sequence + table.SINKS)
-    start, stop = beside(wk.key_start(work, row), like), beside(wk.key_stop(work, row), like)
+    start, stop = as_column(wk.key_start(work, row), like), as_column(wk.key_stop(work, row), like)
     visible = _first_bits(stop - own_key) & (~_first_bits(start - own_key) | _first_bits(sinks - own_key))
 
     visible = gl.expand_dims(gl.expand_dims(visible, 1), 3).broadcast_to(tile.shape).reshape(scores.shape)
@@ -113,7 +134,7 @@ def _hide_edges(
 
 @gluon.constexpr_function
 def _select_code(count: int) -> str:
-    """PTX that hides a thread's scores by their bits. In this order, ptxas tests seven bits at once."""
+    """PTX that sets a thread's masked scores to -inf. In this order, ptxas tests seven bits at once."""
     lines = []
     for row in range(2):
         for bit in range(count // 2):
@@ -132,7 +153,7 @@ def _select_operands(count: int) -> str:
 
 @gluon.jit
 def _first_bits(keys: gl.tensor) -> gl.tensor:
-    """Ones for those of a thread's keys that are among the `keys` from its first."""
+    """A bitmask over a thread's columns, with ones for those that lie less than `keys` past its first."""
     keys = gl.maximum(keys, 0)
     count = (keys >> 3) * 2 + gl.minimum(keys & 7, 2)
     return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)

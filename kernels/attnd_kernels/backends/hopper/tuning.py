@@ -1,4 +1,4 @@
-"""The settings for each kind of request. `python -m benchmarks.tune` measures them beside their rivals."""
+"""Tile sizes and pipeline depths. `python -m benchmarks.tune` measures them beside the alternatives."""
 
 from dataclasses import replace
 from functools import cache
@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from attnd_kernels.backends.hopper.config import Config
 
-# A head takes the first of these that holds it.
+# A head size is padded to the first of these sums that holds it.
 WIDTHS = ((64,), (64, 16), (64, 32), (128,), (128, 64), (256,))
-SHARED_BYTES = 224 << 10  # for tiles; tasks and barriers take most of the last 3 KB
-SHORT_BYTES = 128 << 10  # short queries stream their keys, and more loads at once only slow the memory down
-WIDEST_OUTPUT = 128  # beside which the registers hold scores for 128 keys
+SHARED_BYTES = 224 << 10  # for tiles; the tile scheduler and the mbarriers take most of the last 3 KB
+# For K and V under split-KV, which is memory-bound: more loads in flight only slow it down.
+SPLIT_KV_BYTES = 128 << 10
+WIDEST_OUTPUT = 128  # the widest output that leaves registers for the scores of 128 keys
 
 
 class Buffers(NamedTuple):
     keys: int
-    q_slots: int
-    k_slots: int
-    v_slots: int
-    bias_slots: int
-    staged: bool
+    q_stages: int
+    k_stages: int
+    v_stages: int
+    bias_stages: int
+    tma_store: bool
 
 
 # The fastest first. A request takes the first that fits.
@@ -37,15 +38,16 @@ BUFFERS = (
 
 @cache
 def configure(
-    dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, short: bool
+    dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, split_kv: bool
 ) -> Config:
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
     for buffers in BUFFERS:
-        if short:  # a warpgroup loads its own queries and stores its own output
-            buffers = buffers._replace(q_slots=1, staged=False)
-            if buffers.k_slots > 2 and 2 * buffers.keys * buffers.k_slots * sum(qk + v) > SHORT_BYTES:
+        if split_kv:  # with packed GQA, a consumer loads its own Q and stores its own output
+            buffers = buffers._replace(q_stages=1, tma_store=False)
+            if buffers.k_stages > 2 and 2 * buffers.keys * buffers.k_stages * sum(qk + v) > SPLIT_KV_BYTES:
                 continue
-        config = Config(dtype, qk, v, bias, softcap, masked, short, *buffers, turns=False)
+        config = Config(dtype, qk, v, bias, softcap, masked, split_kv, *buffers, ping_pong=False)
         if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
-            return replace(config, turns=not (short or config.dense))  # a bias takes the turns' barriers
+            # A dense bias's pipeline takes the named barriers that ping-pong would need.
+            return replace(config, ping_pong=not (split_kv or config.dense))
     raise AssertionError("the last buffers fit any request")

@@ -14,8 +14,8 @@ from attnd_kernels.spec.problem import Problem
 
 class PortableVariant(NamedTuple):
     dtype: str
-    v_width: int  # and q's and k's
-    rich: bool
+    v_width: int  # the padded head size, of q and k as well
+    rich: bool  # takes softcap, biases, `mask_values`, `probs` and pages
 
     @property
     def settings(self) -> tuning.Settings:
@@ -23,14 +23,14 @@ class PortableVariant(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        return Tile(*self.settings[:2])
+        return Tile(self.settings.rows, self.settings.keys)
 
     @property
     def masked(self) -> bool:
         return self.rich
 
     @property
-    def short(self) -> bool:
+    def split_kv(self) -> bool:
         return True
 
 
@@ -68,7 +68,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
             "KEYS": settings.keys,
             "WIDTH": variant.v_width,
             "RICH": variant.rich,
-            "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no matrix units
+            "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no tensor cores
         }
         return Kernel(
             portable_kernel, SIGNATURE, constants, num_warps=settings.warps, num_stages=settings.stages

@@ -1,7 +1,7 @@
-"""One program for each tile of rows: an online softmax over the key tiles that the tile can see.
+"""FlashAttention-2's forward pass: one program for each work tile, with an online softmax over its key tiles.
 
-A RICH kernel also takes softcap, biases, `mask_values`, `probs` and pages. Each is switched on by the
-job, at run time, so requests that use different ones share a launch.
+A RICH kernel also takes softcap, biases, `mask_values`, `probs` and pages. The job switches each on at run
+time, so requests that use different ones share a launch.
 """
 
 import triton
@@ -11,7 +11,7 @@ from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
-from attnd_kernels.backends.gpu.work import Walk, Work
+from attnd_kernels.backends.gpu.work import KeyTiles, Work
 from attnd_kernels.backends.portable import tiles
 
 
@@ -32,47 +32,53 @@ def portable_kernel(
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
     masked = wk.has(work, table.MASK_TILES) if RICH else False
-    walk = wk.plan_walk(work, ROWS, KEYS, True, masked)
+    key_tiles = wk.find_key_tiles(work, ROWS, KEYS, True, masked)
     k_rows = tiles.key_rows(work, table.K, table.HEAD_DIM, dim)
     v_rows = tiles.key_rows(work, table.V, table.V_HEAD_DIM, dim)
-    pages = wk.find_pages(work) if RICH else (work.sequence, False)
-    rows = q, head, row, wk.job_float(work, table.SCALE), tiles.interior(work, ROWS), pages
+    pages = wk.find_pages(work) if RICH else wk.PageTable(work.sequence, False)
+    rows = q, head, row, wk.job_float(work, table.SCALE), tiles.unmasked_keys(work, ROWS), pages
 
-    maximum, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(walk.steps):
-        key, place, scores = _scores(work, walk, step, rows, k_rows, masked, KEYS, RICH, PRECISION)
-        weights, decay, maximum, total = tiles.weigh(scores, maximum, total)
-        out = tiles.add_values(
-            out, weights, decay, tiles.load_keys(v_rows, key, place, KEYS, DTYPE), PRECISION
+    for iteration in range(key_tiles.iterations):
+        key, place, scores = _scores(work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, PRECISION)
+        weights, rescale, row_max, row_sum = tiles.online_softmax(scores, row_max, row_sum)
+        out = tiles.accumulate_pv(
+            out, weights, rescale, tiles.load_keys(v_rows, key, place, KEYS, DTYPE), PRECISION
         )
 
     stored = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
     if tl.load(work.sequence + table.SPLITS) > 1:
-        sc.store_stats(work, head, row, maximum, total, live)
+        sc.store_stats(work, head, row, row_max, row_sum, live)
         tl.store(sc.tile_pointers(work, table.PARTIAL, head, row, dim, tl.float32), out, mask=stored)
     else:
-        factor = sc.finish(work, sc.read_ending(work, head), head, row, maximum, total)[:, None]
+        normaliser = sc.finalize_softmax(
+            work, sc.read_epilogue_args(work, head), head, row, row_max, row_sum
+        )[:, None]
         tl.store(
-            sc.tile_pointers(work, table.OUT, head, row, dim, DTYPE), (out * factor).to(DTYPE), mask=stored
+            sc.tile_pointers(work, table.OUT, head, row, dim, DTYPE),
+            (out * normaliser).to(DTYPE),
+            mask=stored,
         )
-        if RICH:  # noqa: SIM102 (one test is made when compiling, the other when running)
+        if RICH:  # noqa: SIM102 (this test is made at compile time, the next at run time)
             if wk.has(work, table.PROBS):
                 probs = wk.pointer(wk.address(work, table.PROBS, head, row), tl.float32)[:, None]
-                for step in tl.range(walk.steps, num_stages=1):
-                    key, _, scores = _scores(work, walk, step, rows, k_rows, masked, KEYS, RICH, PRECISION)
+                for iteration in tl.range(key_tiles.iterations, num_stages=1):
+                    key, _, scores = _scores(
+                        work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, PRECISION
+                    )
                     keys = key + tl.arange(0, KEYS)[None, :]
                     inside = live[:, None] & (keys < tl.load(work.sequence + table.SK))
                     tl.store(
-                        probs + keys, tl.exp2((scores - maximum[:, None]) * LOG2_E) * factor, mask=inside
+                        probs + keys, tl.exp2((scores - row_max[:, None]) * LOG2_E) * normaliser, mask=inside
                     )
 
 
 @triton.jit
 def _scores(
     work: Work,
-    walk: Walk,
-    step: tl.tensor,
+    key_tiles: KeyTiles,
+    iteration: tl.tensor,
     rows: tl.tuple,
     k_rows: tl.tuple,
     masked: tl.tensor,
@@ -80,14 +86,14 @@ def _scores(
     RICH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """A step's first key, that key's place, and the step's finished scores."""
-    q, head, row, scale, interior, pages = rows
-    key, mixed = wk.key_tile(walk, step, KEYS, masked)
+    """An iteration's first key, that key's location, and the tile's scores after the bias and masks."""
+    q, head, row, scale, unmasked, pages = rows
+    key, is_partial = wk.key_tile(key_tiles, iteration, KEYS, masked)
     column, place = tl.arange(0, KEYS)[None, :], wk.find_key(pages, key, True)
     k = tiles.load_keys(k_rows, key, place, KEYS, q.dtype)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
     if RICH:
-        scores = tiles.change(scores, work, head, row, key, column)
-        if mixed:
-            scores = sc.hide_masked(scores, work, head, row, key, column)
-    return key, place, tiles.hide_edges(scores, work, row, key, column, interior, KEYS)
+        scores = tiles.apply_softcap_and_bias(scores, work, head, row, key, column)
+        if is_partial:
+            scores = sc.apply_mask_values(scores, work, head, row, key, column)
+    return key, place, tiles.apply_range_mask(scores, work, row, key, column, unmasked, KEYS)

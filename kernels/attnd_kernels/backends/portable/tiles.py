@@ -1,7 +1,9 @@
-"""One step of an online softmax in plain Triton, in parts.
+"""The parts of one mainloop iteration in plain Triton.
 
-The decode kernel uses them too. Its scores and columns may have one more axis, in front.
+The decode kernel uses them too. Its scores and columns may have one more axis in front, for its warps.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,8 +11,13 @@ import triton.language as tl
 from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
-from attnd_kernels.backends.gpu.scores import HIDDEN, LOG2_E
+from attnd_kernels.backends.gpu.scores import LOG2_E, NEG_INF
 from attnd_kernels.backends.gpu.work import Work
+
+
+class KeySpan(NamedTuple):
+    start: tl.tensor
+    stop: tl.tensor
 
 
 @triton.jit
@@ -22,27 +29,26 @@ def key_rows(work: Work, operand: tl.constexpr, size: tl.constexpr, dim: tl.tens
 
 @triton.jit
 def load_keys(
-    rows: tl.tuple, key: tl.tensor, place: tl.tuple, KEYS: tl.constexpr, DTYPE: tl.constexpr
+    rows: tl.tuple, key: tl.tensor, place: wk.KeyLocation, KEYS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """A tile of K or V, at the `place` of `find_key`. Rows past the sequence are zeros, whatever is there."""
+    """Loads a tile of K or V. Rows past the sequence's end are zeros, whatever the memory holds."""
     start, stride, length, dim, inside = rows
     offset = tl.arange(0, KEYS)
-    starts = wk.vector_pointer(start + place[0] + (place[1] + offset) * stride, DTYPE)
+    starts = wk.vector_pointer(start + place.page_offset + (place.row + offset) * stride, DTYPE)
     return tl.load(starts[:, None] + dim, mask=(key + offset < length)[:, None] & inside, other=0.0)
 
 
 @triton.jit
-def interior(work: Work, ROWS: tl.constexpr) -> tl.tuple:
-    """Every row of the tile sees every key between these two."""
+def unmasked_keys(work: Work, ROWS: tl.constexpr) -> KeySpan:
+    """The keys that every row of the work tile sees. A key tile inside them needs no range mask."""
     first_row, last_row = wk.row_span(work, 0, ROWS, True)
-    return wk.key_start(work, last_row), wk.key_stop(work, first_row)
+    return KeySpan(wk.key_start(work, last_row), wk.key_stop(work, first_row))
 
 
 @triton.jit
-def change(
+def apply_softcap_and_bias(
     scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """Applies the job's softcap and bias."""
     cap = wk.job_float(work, table.SOFTCAP)
     if cap != 0:
         scores = _softcap(scores, cap)
@@ -53,39 +59,43 @@ def change(
 
 
 @triton.jit
-def hide_edges(
+def apply_range_mask(
     scores: tl.tensor,
     work: Work,
     row: tl.tensor,
     key: tl.tensor,
     column: tl.tensor,
-    interior: tl.tuple,
+    unmasked: KeySpan,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    if (key < interior[0]) | (key + KEYS > interior[1]):
+    """Applies the structured mask and the sequence's end, unless the tile lies among the `unmasked` keys."""
+    if (key < unmasked.start) | (key + KEYS > unmasked.stop):
         keys, sinks = key + column, tl.load(work.sequence + table.SINKS)
         start, stop = wk.key_start(work, row)[:, None], wk.key_stop(work, row)[:, None]
-        scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, HIDDEN)
+        scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, NEG_INF)
     return scores
 
 
 @triton.jit
-def weigh(scores: tl.tensor, maximum: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """The tile's weights, what the earlier ones shrink by, and the new maximum and sum."""
-    top = tl.maximum(maximum, tl.max(scores, -1))
-    weights, decay = tl.exp2((scores - tl.expand_dims(top, -1)) * LOG2_E), tl.exp2((maximum - top) * LOG2_E)
-    return weights, decay, top, tl.fma(total, decay, tl.sum(weights, -1))
+def online_softmax(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """Returns the tile's weights, the rescale of the output so far, and the new row maximum and row sum."""
+    new_max = tl.maximum(row_max, tl.max(scores, -1))
+    weights, rescale = (
+        tl.exp2((scores - tl.expand_dims(new_max, -1)) * LOG2_E),
+        tl.exp2((row_max - new_max) * LOG2_E),
+    )
+    return weights, rescale, new_max, tl.fma(row_sum, rescale, tl.sum(weights, -1))
 
 
 @triton.jit
-def add_values(
-    out: tl.tensor, weights: tl.tensor, decay: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
+def accumulate_pv(
+    out: tl.tensor, weights: tl.tensor, rescale: tl.tensor, v: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    decay = tl.expand_dims(decay, -1)
-    if v.dtype == tl.float32:  # the matrix units truncate as they add, so they get short sums only
-        out = tl.fma(out, decay, tl.dot(weights, v, input_precision=PRECISION))
+    rescale = tl.expand_dims(rescale, -1)
+    if v.dtype == tl.float32:  # tensor cores truncate as they accumulate, so they sum only one tile
+        out = tl.fma(out, rescale, tl.dot(weights, v, input_precision=PRECISION))
     else:
-        out = tl.dot(weights.to(v.dtype), v, out * decay)
+        out = tl.dot(weights.to(v.dtype), v, out * rescale)
     return out
 
 
@@ -96,8 +106,8 @@ def _softcap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
     square = x * x
     series = tl.fma(square, tl.fma(square, tl.fma(square, -1382 / 155925, 62 / 2835), -17 / 315), 2 / 15)
     near = tl.fma(scores * square, tl.fma(square, series, -1 / 3), scores)
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    far = (1 - decay) / (1 + decay) * tl.where(x < 0, -cap, cap)
+    exp_2x = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    far = (1 - exp_2x) / (1 + exp_2x) * tl.where(x < 0, -cap, cap)
     return tl.where(square < 0.12, near, far)
 
 
@@ -127,7 +137,7 @@ def _bias(
 def _dense_bias(
     work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Reads whole vectors. What they hold past the sequence's end is hidden afterwards."""
+    """Reads whole 16-byte vectors. What they hold past the sequence's end is masked afterwards."""
     vector: tl.constexpr = 128 // dtype.primitive_bitwidth
     columns = tl.cdiv(tl.load(work.sequence + table.SK) - key, vector) * vector
     pointers = sc.tile_pointers(

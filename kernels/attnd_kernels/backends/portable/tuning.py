@@ -10,8 +10,8 @@ class Settings(NamedTuple):
     keys: int
     warps: int
     stages: int
-    # How float32 is multiplied. "bf16x6" cuts each number into three bfloat16s, which hold all of its
-    # 24 bits, and sums the six products that matter on the matrix units. "ieee" does without them.
+    # How float32 is multiplied. "bf16x6" cuts each number into three bfloat16s, which hold all of its 24
+    # bits, and sums the six products that matter on the tensor cores. "ieee" uses plain float32 FMAs.
     precision: str = "ieee"
 
 

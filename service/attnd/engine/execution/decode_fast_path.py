@@ -29,7 +29,7 @@ from attnd.wire.tensors import byte_size
 from attnd_kernels import InvalidRequest
 from attnd_kernels.backends.decode.backend import DecodeJob
 from attnd_kernels.backends.decode.records import GRAIN, PLACES
-from attnd_kernels.backends.decode.steps import step_kind
+from attnd_kernels.decode_steps import step_kind
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
 from attnd_kernels.pages import Pages
 from attnd_kernels.spec.cached import CachedProblem

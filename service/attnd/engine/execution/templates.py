@@ -13,7 +13,7 @@ from attnd_kernels.backends.base import Job
 from attnd_kernels.spec.cached import CacheShape
 
 if TYPE_CHECKING:
-    from attnd_kernels.backends.decode.steps import StepKind
+    from attnd_kernels.decode_steps import StepKind
 
 MAX_TEMPLATES = 256
 

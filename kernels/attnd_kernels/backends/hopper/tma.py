@@ -1,13 +1,13 @@
-"""Moves tiles between any address and shared memory, with descriptors that never change.
+"""TMA loads and stores of tiles at any address, through descriptors that never change.
 
-A descriptor usually describes one tensor, which would tie a launch to one request. Ours span the whole
-address space: their axes are the address's high bits, its low bits, a tile's rows and its columns.
-Only the stride between rows is fixed. Addresses count from an anchor and wrap around at 2^64. The anchor
-is real memory because the engine reads near a descriptor's base when it fills a tile with zeros.
+A TMA descriptor usually describes one tensor, which would tie a launch to one request. Ours span the whole
+address space: their axes are the address's high bits, its low bits, a tile's rows and its columns. Only the
+stride between rows is fixed. Addresses count from an anchor and wrap around at 2^64. The anchor is real
+memory because TMA reads near a descriptor's base when it fills out-of-bounds rows with zeros.
 
-The row axis is one tile long. To move fewer rows, a copy starts part of the way down that axis, at an
-address moved back by as much. The rest then falls off the axis: it loads as zeros, and is not stored.
-So nothing past a sequence's end is ever touched.
+The row axis is one tile long. To move fewer rows, a copy starts part of the way down that axis, at an address
+moved back by as much. The other rows are then out of bounds: they load as zeros, and are not stored. So
+nothing past a sequence's end is ever touched.
 """
 
 from functools import lru_cache
@@ -30,7 +30,9 @@ _anchors: dict[torch.device, torch.Tensor] = {}
 
 
 def anchor(device: torch.device) -> torch.Tensor:
-    """The same for every thread, which `functools.cache` does not promise to those that come at once."""
+    """The tensor that addresses count from. Racing threads must get the same one, which `functools.cache`
+    does not promise.
+    """
     if device not in _anchors:
         _anchors.setdefault(device, torch.zeros(1 << 18, dtype=torch.uint8, device=device))
     return _anchors[device]
@@ -40,7 +42,7 @@ def anchor(device: torch.device) -> torch.Tensor:
 def descriptor(
     device: torch.device, dtype: str, rows: int, width: int, columns: int, row_stride: int
 ) -> TensorDescriptor:
-    """For tiles of `rows` by `width`, of which the first `columns` exist. `row_stride` is in bytes."""
+    """Describes tiles of `rows` by `width`, whose first `columns` exist. `row_stride` is in bytes."""
     base = anchor(device).view(getattr(torch, dtype))
     block = [1, 1, rows, width]
     shape = [1 << (64 - LOW_BITS.value), 1 << (LOW_BITS.value - 4), rows, columns]
@@ -51,7 +53,7 @@ def descriptor(
 
 @gluon.jit
 def find_rows(work: wk.Work, operand: gl.constexpr, head: gl.tensor, row: gl.tensor) -> gl.tuple:
-    """The address and the stride that `load_rows` and `store_rows` take."""
+    """A row's address from the anchor, and the row stride, as `load_rows` and `store_rows` take them."""
     return wk.address(work, operand, head, row) - work.bases[ANCHOR], wk.row_stride(work, operand)
 
 
@@ -74,18 +76,20 @@ def _coordinates(
 def load_rows(
     descriptors: gl.tuple,
     buffers: gl.tuple,
-    slot: gl.tensor,
-    arrived: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    full: gl.shared_memory_descriptor,
     address: gl.tensor,
     stride: gl.tensor,
     rows: gl.tensor,
     column: gl.tensor,
 ) -> None:
-    """Starts loading at most `rows` rows: a piece of their width for each descriptor and buffer."""
+    """Starts loading at most `rows` rows, and reports to the mbarrier `full`. Each descriptor and buffer
+    takes one piece of the head size.
+    """
     for piece in gl.static_range(len(descriptors)):
         at = _coordinates(descriptors[piece], address, stride, rows, column)
-        tile = buffers[piece].index(slot).reshape(descriptors[piece].block_shape)
-        tma.async_copy_global_to_shared(descriptors[piece], at, arrived, tile)
+        tile = buffers[piece].index(stage).reshape(descriptors[piece].block_shape)
+        tma.async_copy_global_to_shared(descriptors[piece], at, full, tile)
         address += 2 * descriptors[piece].block_shape[3]
 
 
@@ -93,13 +97,13 @@ def load_rows(
 def store_rows(
     descriptors: gl.tuple,
     buffers: gl.tuple,
-    slot: gl.tensor,
+    stage: gl.tensor,
     address: gl.tensor,
     stride: gl.tensor,
     rows: gl.tensor,
 ) -> None:
     for piece in gl.static_range(len(descriptors)):
         at = _coordinates(descriptors[piece], address, stride, rows, 0)
-        tile = buffers[piece].index(slot).reshape(descriptors[piece].block_shape)
+        tile = buffers[piece].index(stage).reshape(descriptors[piece].block_shape)
         tma.async_copy_shared_to_global(descriptors[piece], at, tile)
         address += 2 * descriptors[piece].block_shape[3]

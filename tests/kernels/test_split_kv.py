@@ -1,4 +1,4 @@
-"""Few rows against many keys, where the Triton back ends pack heads into a tile and split the keys."""
+"""Few rows against many keys, where the Triton back ends use split-KV and packed GQA."""
 
 import math
 

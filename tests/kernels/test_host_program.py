@@ -1,4 +1,4 @@
-"""What an in-process caller may have done first: started threads, or changed torch's defaults."""
+"""What the calling program may have done first: started threads, or changed torch's defaults."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from attnd_kernels.backends.hopper import copy_engine
+from attnd_kernels.backends.hopper import tma
 from attnd_kernels.backends.portable.backend import PortableBackend
 from attnd_kernels.dispatch import CPU
 from tests.kernels.draws import Draw
@@ -28,9 +28,9 @@ def at_once(function):
 
 def test_threads_agree_on_the_anchor(monkeypatch):
     """A descriptor made on another anchor than the launch's would read the wrong memory."""
-    monkeypatch.setattr(copy_engine, "_anchors", {})
+    monkeypatch.setattr(tma, "_anchors", {})
     monkeypatch.setattr(torch, "zeros", slowed(torch.zeros))
-    assert all(found is copy_engine.anchor(CPU) for found in at_once(lambda: copy_engine.anchor(CPU)))
+    assert all(found is tma.anchor(CPU) for found in at_once(lambda: tma.anchor(CPU)))
 
 
 def test_threads_load_the_kernels_that_will_be_launched(monkeypatch):

@@ -1,7 +1,9 @@
-"""Single steps of many callers, read and answered where they lie in memory that the device can reach.
+"""The kernels' side of the decode fast path: single steps whose tensors lie in memory that the device can
+reach.
 
-Making tensors and a job of a step costs the host far more than the step costs the device. So all steps of one
-kind share a job that is made once, and a step only adds a record to it. The kernel itself appends its tokens.
+Making tensors and a job for a step costs the host far more than the step costs the device. So all steps with
+the same shapes and options share one job, and a step only adds a record to it. The kernel reads the inputs,
+appends the new tokens to the cache and writes the outputs, all in place.
 """
 
 from collections.abc import Mapping
@@ -26,7 +28,7 @@ MOST_NEW_TOKENS = 128
 
 
 class StepKind:
-    """To run steps, add their records to `job`, run it, and clear them."""
+    """The job that like decode steps share. To run steps, add their records to it, run it, clear them."""
 
     def __init__(self, job: DecodeJob, cached: CachedProblem) -> None:
         self.job, self._mask, self._rows = job, cached.mask, cached.new.rows
@@ -34,7 +36,7 @@ class StepKind:
         self.over = lru_cache(256)(self._over)  # all of a model's layers ask for the same length
 
     def _over(self, length: int) -> tuple[records.Outline, int, int]:
-        """A step's outline, its visible pairs and the keys that it reads; `length` counts its new tokens."""
+        """A step's outline, its visible pairs and the keys that it reads. `length` includes new tokens."""
         ranges = self._mask.one_range(self._rows, length)
         return self.job.recorder.outline(ranges, new_keys=self.new_keys), area_of(ranges), keys_seen(ranges)
 
@@ -46,9 +48,10 @@ def step_kind(
     tensors: Mapping[str, TensorInfo],
     memory: torch.Tensor,
 ) -> StepKind | None:
-    """None unless the request is one short sequence of q, k and v alone, in rows that need no copy.
+    """The shared job for such requests, or None if they cannot have one.
 
-    A step's tensors and outputs must lie in `memory`, aligned as `records` says.
+    The request must be one short sequence of q, k and v alone, whose rows need no copy. A step's tensors and
+    outputs must lie in `memory`, aligned to `records.GRAIN`.
     """
     new, shape, mask = cached.new, pages.shape, cached.mask
     if new.batch != 1 or new.packed or cached.extras or not new.rows or new.keys > MOST_NEW_TOKENS:

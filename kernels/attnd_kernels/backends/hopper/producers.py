@@ -1,0 +1,156 @@
+"""The producer warps. Each loads tiles in the consumers' order, as far ahead as its pipeline allows."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import work as wk
+from attnd_kernels.backends.gpu.work import Work
+from attnd_kernels.backends.hopper import pipeline
+from attnd_kernels.backends.hopper.pipeline import Pipeline, SharedStorage
+from attnd_kernels.backends.hopper.tile_scheduler import key_tile, read_work_tile, wait_work_tile
+from attnd_kernels.backends.hopper.tma import find_rows, load_rows
+
+# The K producer asks the tile scheduler for the next work tile when it has this many tiles left to load.
+LOOKAHEAD = gl.constexpr(3)
+
+
+class KeySource(NamedTuple):
+    """Where one key head of a sequence's K or V lies."""
+
+    start: gl.tensor
+    stride: gl.tensor  # bytes between rows
+    length: gl.tensor
+    pages: wk.PageTable
+
+
+@gluon.jit
+def load_queries(bases: gl.tuple, shared: SharedStorage, q_desc: gl.tuple, C: gl.constexpr) -> None:
+    work_index = 0
+    while wait_work_tile(shared.work_tiles, work_index):
+        work = read_work_tile(shared.work_tiles, work_index, bases, 0, C).work
+        address, stride = find_rows(work, table.Q, work.head, work.row)
+        rows = _rows_left(work)
+        for consumer in range(C.consumers):
+            first = consumer * C.consumer_rows
+            _load(
+                shared.q,
+                work_index * C.consumers + consumer,
+                q_desc,
+                address + first * stride,
+                stride,
+                rows - first,
+                0,
+            )
+        work_index += 1
+
+
+@gluon.jit
+def load_keys(
+    bases: gl.tuple, shared: SharedStorage, k_desc: gl.tuple, bias_desc: gl.tuple, C: gl.constexpr
+) -> None:
+    """Loads K, and a dense bias too, whose tiles the consumers need at the same moment."""
+    work_index, kv_index = 0, 0
+    while wait_work_tile(shared.work_tiles, work_index):
+        work_tile = read_work_tile(shared.work_tiles, work_index, bases, 0, C)
+        iterations = gl.maximum(work_tile.key_tiles.iterations, 1)
+        mbarrier.arrive(shared.fetch_next, pred=iterations <= LOOKAHEAD + 1)
+        keys = _find_keys(work_tile.work, table.K)
+        for iteration in range(iterations):
+            key = key_tile(work_tile, iteration, C).key
+            _load_key_tile(shared.k, kv_index, k_desc, keys, key)
+            mbarrier.arrive(
+                shared.fetch_next, pred=(iteration > 0) & (iteration + LOOKAHEAD + 1 == iterations)
+            )
+            if C.dense:
+                _load_bias_tile(work_tile.work, shared, kv_index, bias_desc, key, C)
+            kv_index += 1
+        work_index += 1
+    for extra in range(2):  # the consumers wait for this many K tiles past the last
+        _commit_dummy(shared.k, kv_index + extra)
+
+
+@gluon.jit
+def load_values(bases: gl.tuple, shared: SharedStorage, v_desc: gl.tuple, C: gl.constexpr) -> None:
+    """PV runs one iteration behind QK, so the V pipeline starts with a dummy tile."""
+    work_index, kv_index = 0, 1
+    _commit_dummy(shared.v, work_index)
+    while wait_work_tile(shared.work_tiles, work_index):
+        work_tile = read_work_tile(shared.work_tiles, work_index, bases, 0, C)
+        values = _find_keys(work_tile.work, table.V)
+        for iteration in range(gl.maximum(work_tile.key_tiles.iterations, 1)):
+            _load_key_tile(shared.v, kv_index, v_desc, values, key_tile(work_tile, iteration, C).key)
+            kv_index += 1
+        work_index += 1
+
+
+@gluon.jit
+def _find_keys(work: Work, operand: gl.constexpr) -> KeySource:
+    """Only this function and `_load_key_tile` know whether K and V are contiguous or paged."""
+    start, stride = find_rows(work, operand, wk.key_head(work), 0)
+    return KeySource(start, stride, gl.load(work.sequence + table.SK), wk.find_pages(work))
+
+
+@gluon.jit
+def _load_key_tile(pipe: Pipeline, n: gl.tensor, source: gl.tuple, keys: KeySource, key: gl.tensor) -> None:
+    start, stride, length, pages = keys
+    address = start + key * stride
+    # A branch, not predication: a producer's instructions take issue slots from the consumers.
+    if pages.is_paged:
+        page, row = wk.find_key(wk.PageTable(pages.entries, True), key, key < length)
+        address = start + page + row * stride
+    _load(pipe, n, source, address, stride, length - key, 0)
+
+
+@gluon.jit
+def _load_bias_tile(
+    work: Work, shared: SharedStorage, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr
+) -> None:
+    size: gl.constexpr = C.bias_element.primitive_bitwidth // 8
+    start, stride = find_rows(work, table.BIAS, work.head, work.row)
+    # Columns past the last key are cut off the way that `tma.py` cuts off rows, but only by whole 16-byte
+    # vectors.
+    skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(
+        16 // size
+    )
+    address = start + (key * wk.job_int(work, table.BIAS_STEP) - skipped).to(gl.int64) * size
+    _load(shared.bias, n, source, address, stride, _rows_left(work), skipped)
+
+
+@gluon.jit
+def _rows_left(work: Work) -> gl.tensor:
+    return gl.load(work.sequence + table.SQ) - work.row
+
+
+@gluon.jit
+def _commit_dummy(pipe: Pipeline, n: gl.tensor) -> None:
+    """Reports tile `n` full without loading anything."""
+    pipeline.producer_acquire(pipe, n)
+    mbarrier.arrive(pipe.full.index(pipeline.stage_of(pipe, n)))
+
+
+@gluon.constexpr_function
+def _stage_bytes(buffers: list[gl.shared_memory_descriptor]) -> int:
+    return sum(
+        int(buffer.numel // buffer.shape[0] * buffer.dtype.primitive_bitwidth) // 8 for buffer in buffers
+    )
+
+
+@gluon.jit
+def _load(
+    pipe: Pipeline,
+    n: gl.tensor,
+    source: gl.tuple,
+    address: gl.tensor,
+    stride: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
+) -> None:
+    """Acquires tile `n`'s stage and starts the TMA load that fills it."""
+    full = pipe.full.index(pipeline.stage_of(pipe, n))
+    pipeline.producer_acquire(pipe, n)
+    mbarrier.expect(full, _stage_bytes(pipe.buffers))
+    load_rows(source, pipe.buffers, pipeline.stage_of(pipe, n), full, address, stride, rows, column)
