@@ -6,7 +6,16 @@ reads tensor data straight into arrays.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, RootModel, field_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    NonNegativeInt,
+    PositiveInt,
+    RootModel,
+    field_serializer,
+)
 
 from attnd.errors import Code
 
@@ -20,7 +29,18 @@ Align = Annotated[
 ]
 
 
-class Strict(BaseModel):
+class Model(BaseModel):
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Leaves out `"default": null`, since openapi-typescript makes a field with a default required."""
+        schema = handler(core_schema)
+        for field in handler.resolve_ref_schema(schema).get("properties", {}).values():
+            if "default" in field and field["default"] is None:
+                del field["default"]
+        return schema
+
+
+class Strict(Model):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
@@ -187,12 +207,32 @@ Base64 = Annotated[
 ]
 
 
+_TYPED_RANKS = 5  # of /v1/merge's out, the most that any operation takes
+
+
+def _unroll(schema: dict[str, Any]) -> None:
+    """Spells out a nested list's first ranks, since TypeScript refuses a generated type that holds itself.
+
+    Deeper lists recurse through `unevaluatedItems`. That validates as `items` does, but code generators
+    ignore it, and type those lists' members as unknown.
+    """
+    *scalars, recursive = schema["anyOf"]
+    nested = {"type": "array", "unevaluatedItems": recursive["items"]}
+    for _ in range(_TYPED_RANKS):
+        nested = {"type": "array", "items": {"anyOf": [*scalars, nested]}}
+    schema["anyOf"] = [*scalars, nested]
+
+
 class Numbers(RootModel["float | NonFinite | list[Numbers]"]):
     """A rectangular nested list. Non-finite numbers are the strings "-Infinity", "Infinity" and "NaN"."""
+
+    model_config = ConfigDict(json_schema_extra=_unroll)
 
 
 class Flags(RootModel["bool | Literal[0, 1] | list[Flags]"]):
     """A rectangular nested list; true or 1 is visible."""
+
+    model_config = ConfigDict(json_schema_extra=_unroll)
 
 
 class FloatTensor(Strict):
@@ -210,12 +250,17 @@ class MaskTensor(Strict):
 Tensor = Numbers | FloatTensor
 
 
+def _requires_any(*choices: list[str]) -> dict[str, Any]:
+    """Inside `allOf`, since openapi-typescript would make a bare `anyOf` a union that takes any value."""
+    return {"allOf": [{"anyOf": [{"required": fields} for fields in choices]}]}
+
+
 class AttentionRequest(Options):
     """Tensors and options. Null means absent."""
 
     model_config = ConfigDict(
         json_schema_extra={
-            "anyOf": [{"required": ["q", "k", "v"]}, {"required": ["q", "caches"]}, {"required": ["refs"]}],
+            **_requires_any(["q", "k", "v"], ["q", "caches"], ["refs"]),
             "examples": [
                 {"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 2], [3, 4]], "mask": "causal"}
             ],
@@ -233,7 +278,7 @@ class AttentionRequest(Options):
     sink_logits: Tensor | None = Field(None, description="[h]; joins the softmax's denominator.")
 
 
-class AttentionAnswer(BaseModel):
+class AttentionAnswer(Model):
     """Tensors take the form that q had."""
 
     out: Tensor = Field(description="In q's layout and dtype, with v's head size.")
@@ -248,7 +293,7 @@ class MergeRequest(MergeOptions):
 
     model_config = ConfigDict(
         json_schema_extra={
-            "anyOf": [{"required": ["out", "lse"]}, {"required": ["refs"]}],
+            **_requires_any(["out", "lse"], ["refs"]),
             "examples": [{"out": [[[1, 2]], [[3, 4]]], "lse": [[0], [0]]}],
         }
     )
@@ -322,7 +367,7 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-class ErrorAnswer(BaseModel):
+class ErrorAnswer(Model):
     error: str = Field(description="One sentence for people.")
     code: Code
     ids: list[str] | None = Field(None, description="With cache_not_found and ref_not_found: the missing.")

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field, NonNegativeInt, RootModel
 
-from attnd.parsing.schemas import Flags, Numbers, Strict
+from attnd.parsing.schemas import Flags, Model, Numbers, Strict
 
 Parameters = dict[str, str | int | float | bool]
 
@@ -23,7 +23,7 @@ class CudaRegionRequest(Strict):
     byte_size: int = Field(gt=0, description="an integer from 1 up")
 
 
-class RegionStatus(BaseModel):
+class RegionStatus(Model):
     name: str
     byte_size: int
     key: str | None = Field(None, description="Of system memory.")
@@ -77,7 +77,7 @@ class InferRequest(Strict):
     }
 
 
-class InferAnswer(BaseModel):
+class InferAnswer(Model):
     model_name: str
     model_version: str
     id: str | None = None
