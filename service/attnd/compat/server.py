@@ -62,7 +62,7 @@ engine.cached         engine.execution.cached_attention
 engine.caches         engine.kv_cache.manager Cache=KVCache Caches=KVCacheManager Change=LayerUpdate
                       Draft=ReservedUpdate
 engine.child          ipc.process Child=ChildProcess Parent=ParentLink
-engine.client         compat.embedding
+engine.client         compat.embedding ipc.engine_client
 engine.commands       ipc.commands KeepTensors=UploadTensors
 engine.compute        engine.execution.executor Compute=Executor
 engine.cuda_memory    engine.client_memory.cuda
@@ -90,7 +90,7 @@ engine.regions        engine.client_memory.registry Regions=RegionRegistry
 engine.residents      engine.kv_cache.resident_tensors Resident=ResidentTensor Residents=ResidentTensors
 engine.runner         engine.execution.batch_runner Runner=BatchRunner for_caller=error_for_client
 engine.store          engine.kv_cache.pool_manager Store=PoolManager
-engine.supervisor     compat.embedding supervisor.watchdog
+engine.supervisor     compat.embedding supervisor.watchdog ipc.engine_client
 engine.system_memory  engine.client_memory.posix
 engine.tasks          engine.task Ran=LaunchTimes Until=WaitUntil dropped=cancelled
                       commit=commit_or_raise

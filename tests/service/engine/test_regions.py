@@ -167,8 +167,11 @@ def test_a_repeated_request_follows_the_memory_and_its_name(server, client, make
         assert (region.content()[MB // 2 + wanted["out"].nbytes :] == 0xFF).all()
 
     first, second = make(kind), make(kind)
+    replays = server.metric("attnd_engine_requests_total", path="replay")
     for seed in range(3):
         check(first, seed)
+    if kind == "cuda" and "mask" in options:
+        assert server.metric("attnd_engine_requests_total", path="replay") == replays + 2
     first.unregister()
     second.unregister()
     second.name = first.name

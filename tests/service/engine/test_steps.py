@@ -129,13 +129,13 @@ def taking(server, path, requests=1):
     assert paths(server) == before | {path: before[path] + requests}
 
 
-@pytest.mark.parametrize("options", [{}, {"bias": "alibi", "mask": "b:9,0"}, {"timeout_ms": 60_000}])
+@pytest.mark.parametrize("options", [{}, {"bias": "alibi", "mask": "b:9,0"}])
 def test_a_plain_step_takes_the_fast_path(pool, options):
     cache = pool.create(127, **SMALL)
     Step([cache], [1], layout="bhsd", **options).run()  # which on a GPU may have to wait for a compile
     with taking(pool.server, "decode_fast_path", 3):
         Step([cache], [1], layout="bhsd", **options).run()  # onto a new page
-        Step([cache], [1], layout="bhsd", **options).run(positions=cache.lengths)
+        Step([cache], [1], layout="bhsd", **options).run(positions=cache.lengths, timeout_ms=60_000)
         Step([cache.fork()], [1], layout="bhsd", **options).run()  # onto a copy of a shared page
     assert_intact(cache)
 
