@@ -91,7 +91,7 @@ class ServerCache(Cache, _Closing):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        fork = self._wrap(SequenceCaches(own.client, own.layers, own.ttl_seconds))
+        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds))
         fork._select(self, list(range(len(self._stored_mask()))))
         return fork
 
@@ -145,11 +145,13 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
         )
     if not isinstance(client := client or attention.clients[name], Client):
         raise InvalidRequest("a ServerCache needs an attnd.Client: pass one to it, or to attnd.hf.register")
-    kinds = [type(layer).__name__ for layer in DynamicCache(config=config).layers]
-    if other := set(kinds).difference(_KINDS):
+    layers = DynamicCache(config=config).layers
+    if other := {type(layer).__name__ for layer in layers}.difference(_KINDS):
         raise InvalidRequest(
             f"the model's cache has a {min(other)}, but the server holds only keys and values: "
             "use a DynamicCache"
         )
     # T5's config counts the encoder's layers as `num_hidden_layers`.
-    return SequenceCaches(client, getattr(config, "num_decoder_layers", None) or len(kinds), ttl_seconds)
+    count = getattr(config, "num_decoder_layers", None) or len(layers)
+    windows = {n: layer.sliding_window for n, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
+    return SequenceCaches(client, count, windows, ttl_seconds)

@@ -14,6 +14,7 @@ from attnd.client import InvalidRequest
 from attnd.hf import packing
 from attnd.hf.fitting import fit
 from attnd.hf.masks import MaskPattern
+from attnd.hf.rules import MaskRule
 from attnd.hf.sequences import KVShape, SequenceCaches
 from attnd.wire.tensors import Array
 
@@ -115,6 +116,8 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def attend(self, q: torch.Tensor, pattern: MaskPattern, options: dict[str, Any]) -> packing.Result:
         (batch, old), sk = self.stored.shape, self.get_seq_length()
+        if (window := self._sequences.windows.get(self._index)) and old >= window:
+            _require_window(pattern.rule, window)
         stored = np.ones((batch, sk), bool)
         if pattern.keys is not None and pattern.is_padding:
             stored[:, old:] = pattern.keys[:, old:]
@@ -130,6 +133,15 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         result = packing.call(self._sequences.client.attention, q, new, fitted, options)
         self.stored, self.new = stored, ()
         return result
+
+
+def _require_window(rule: MaskRule | None, window: int) -> None:
+    """Moshi's mask is plainly causal: it counts on its cache to drop the tokens before the window."""
+    if rule and (rule.left, rule.right, rule.chunk) == (None, 0, None):
+        raise InvalidRequest(
+            f"the model leaves its sliding window of {window} tokens to its cache, but a ServerCache keeps "
+            "every token: past that length, use a DynamicCache"
+        )
 
 
 def _require_hidden(visible: torch.Tensor, absent: Array) -> None:

@@ -24,8 +24,11 @@ class KVShape(NamedTuple):
 class SequenceCaches:
     """Owns the server's caches, and deletes any that are left when it is garbage collected."""
 
-    def __init__(self, client: Client, layers: int, ttl_seconds: float | None) -> None:
+    def __init__(
+        self, client: Client, layers: int, windows: dict[int, int], ttl_seconds: float | None
+    ) -> None:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
+        self.windows = windows  # by layer, where Transformers' own cache would drop the older tokens
         self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
         weakref.finalize(self, _collect, self.by_shape, os.getpid())
 
