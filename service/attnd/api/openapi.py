@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from attnd.errors import STATUS, Code
+from attnd.errors import STATUS, Code, cache_not_found, ref_not_found
 from attnd.parsing import schemas
 from attnd.wire import json_reader, safetensors
 
@@ -29,6 +29,28 @@ _MEANINGS: dict[Code, str] = {
     "unavailable": "The engine is starting or down, and ran nothing. See Retry-After.",
     "timed_out": "timeout_ms passed.",
     "cache_full": "The memory for caches and resident tensors is full. Nothing has changed.",
+}
+_CACHE, _TENSOR = "attnd-0.3f9c1e7a", "9b74c9897bac770f"
+_EXAMPLES: dict[Code, str] = {
+    "unreadable_body": "the body is empty, but must be JSON or safetensors that holds the tensors",
+    "unauthorized": "the Authorization header is missing: send 'Bearer <key>'",
+    "not_found": 'there is no region "tensors"',
+    "cache_not_found": cache_not_found([_CACHE]).message,
+    "ref_not_found": ref_not_found([_TENSOR]).message,
+    "position_mismatch": "positions[0] is 5, but that cache has 7 tokens",
+    "too_large": "the query string has 70000 bytes, but may have 65536: put long lists in the body",
+    "wrong_replica": 'X-Attnd-Replica is "attnd-1", but this is attnd-0',
+    "invalid_request": '"masc" is not a known name: did you mean mask?',
+    "overloaded": "the queue is full: try again shortly",
+    "engine_fault": "the server failed on this request: its log has the cause",
+    "unavailable": "the engine is starting: try again shortly",
+    "timed_out": "timeout_ms is 50, which passed before the answer was ready",
+    "cache_full": "the memory of --cache-bytes is full",
+}
+_EXAMPLE_FIELDS: dict[Code, Json] = {
+    "cache_not_found": {"ids": [_CACHE]},
+    "ref_not_found": {"ids": [_TENSOR]},
+    "position_mismatch": {"lengths": [7]},
 }
 ENGINE_ERRORS: tuple[Code, ...] = (
     "unreadable_body",
@@ -69,7 +91,10 @@ def errors(*codes: Code) -> Responses:
     return {
         status: {
             "description": " ".join(f"{code}: {_MEANINGS[code]}" for code in codes if STATUS[code] == status),
-            "content": _as_json(schemas.ErrorAnswer),
+            "content": _as_json(
+                schemas.ErrorAnswer,
+                examples={code: {"value": _example(code)} for code in codes if STATUS[code] == status},
+            ),
         }
         for status in sorted({STATUS[code] for code in codes})
     }
@@ -122,6 +147,10 @@ def build(app: FastAPI, needs_key: bool) -> Json:
     return document
 
 
-def _as_json(model: type[BaseModel]) -> Json:
+def _example(code: Code) -> Json:
+    return {"error": _EXAMPLES[code], "code": code, **_EXAMPLE_FIELDS.get(code, {})}
+
+
+def _as_json(model: type[BaseModel], **more: Json) -> Json:
     _referenced[model] = None
-    return {json_reader.MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}
+    return {json_reader.MEDIA_TYPE: {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}, **more}}

@@ -1,7 +1,10 @@
 """/openapi.json agrees with what the server takes and gives."""
 
+import re
+
 import pytest
 
+from attnd.errors import STATUS
 from tests.cases import ATTENTION
 from tests.service.harness import EXAMPLE, SAFETENSORS
 
@@ -133,6 +136,19 @@ def test_the_open_inference_example_runs_and_is_answered_as_described(server, do
     answer = server.http.post("/v2/models/attention/infer", json=example).json()
     for name, content in ("InferRequest", example), ("InferAnswer", answer):
         jsonschema.validate(content, document | {"$ref": f"#/components/schemas/{name}"})
+
+
+def test_each_error_has_its_own_example_and_each_route_a_group(document):
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            assert len(operation["tags"]) == 1
+            for status, described in operation["responses"].items():
+                if int(status) >= 400:
+                    examples = described["content"]["application/json"]["examples"]
+                    assert list(examples) == re.findall(r"(\w+): ", described["description"])
+                    for code, example in examples.items():
+                        assert (example["value"]["code"], STATUS[code]) == (code, int(status))
+                        validator(document, described).validate(example["value"])
 
 
 def test_the_schemas_are_valid_and_the_example_runs(server, document):

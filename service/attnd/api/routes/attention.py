@@ -17,7 +17,7 @@ from attnd.wire.safetensors import MEDIA_TYPE as SAFETENSORS
 
 PATH = "/v1/attention"
 
-router = engine_router()
+router = engine_router(tags=["Attention"])
 
 
 class V1Endpoint(TensorEndpoint[TensorResponse]):

@@ -17,7 +17,7 @@ from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
 DEFAULT_TTL_SECONDS = 600.0
 
-router = engine_router(prefix="/v1/caches")
+router = engine_router(prefix="/v1/caches", tags=["Caches"])
 
 
 @router.post(

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 SVG = "image/svg+xml"
 
-router = APIRouter(responses=openapi.errors("too_large", "invalid_request"))
+router = APIRouter(tags=["Masks"], responses=openapi.errors("too_large", "invalid_request"))
 
 # The integer parameters: what each counts, and its default.
 _COUNTS = {
