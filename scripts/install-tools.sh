@@ -3,7 +3,7 @@
 # A test whose program is missing is skipped, but with CI=true it fails.
 #
 #   install-tools.sh           what CI runs
-#   install-tools.sh --slow    also Kubernetes's API server and controllers, for the slow tests
+#   install-tools.sh --slow    also Kubernetes's control plane, KServe's client and perf_analyzer, for the slow tests
 set -eu
 cd "$(dirname "$0")/.."
 tools=.venv/tools
@@ -59,6 +59,28 @@ from_npm() {
     (cd $tools/npm && npm ci --include=dev --ignore-scripts --no-audit --no-fund --loglevel=error)
 }
 
+# KServe's pins conflict with ours, so it has an environment of its own.
+install_kserve() {
+    python3 -m venv $tools/kserve
+    $tools/kserve/bin/pip install --quiet kserve==0.21.0
+    mkdir -p $tools/bin
+    printf '#!/bin/sh\nexec "%s" "$@"\n' "$PWD/$tools/kserve/bin/python" >$tools/bin/kserve-python
+    chmod +x $tools/bin/kserve-python
+}
+
+# NVIDIA's build needs glibc 2.38, which Debian 12 lacks, so it runs on conda-forge's. For x86-64.
+install_perf_analyzer() {
+    home=$PWD/$tools/perf-analyzer
+    micromamba create --quiet --yes --prefix "$home" --override-channels --channel conda-forge \
+        sysroot_linux-64=2.39 libstdcxx openssl=3 libzlib
+    $tools/kserve/bin/pip install --quiet --target "$home/wheel" --no-deps --only-binary :all: \
+        --platform manylinux_2_38_x86_64 perf-analyzer==2.60.0
+    glibc=$home/x86_64-conda-linux-gnu/sysroot/lib64
+    printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$glibc/ld-linux-x86-64.so.2" \
+        "$glibc:$home/lib" "$home/wheel/perf_analyzer/bin/perf_analyzer" >$tools/bin/perf_analyzer
+    chmod +x $tools/bin/perf_analyzer
+}
+
 # shellcheck disable=SC2086 # the lists are meant to be split
 {
     packages=$(missing "$conda") beside=
@@ -82,3 +104,8 @@ from_npm() {
     fi
     [ -z "$beside" ] || wait $beside
 }
+
+if [ "${1:-}" = --slow ]; then
+    has kserve-python || install_kserve
+    has perf_analyzer || install_perf_analyzer
+fi

@@ -29,6 +29,7 @@ class Settings:
     drain_notice_seconds: float = 0
     drain_cache_seconds: float = 0
     shared_memory: str = "off"
+    cors_origins: tuple[str, ...] = ()
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]

@@ -9,12 +9,14 @@ MERGED_AWAY: dict[str, list[str]] = {
     "attnd.api.computing": ["result_for"],
     "attnd.api.exchange": ["endpoint"],
     "attnd.api.gateway": ["internal_error"],
-    "attnd.api.oip.metadata": ["create_router"],
+    "attnd.api.oip.metadata": ["create_router", "model_config", "model_metadata"],
     "attnd.api.oip.paths": ["describe"],
     "attnd.api.oip.regions": ["routes"],
     "attnd.api.openapi": ["operation"],
     "attnd.api.pages": ["create_router"],
     "attnd.api.tiles": ["create_router"],
+    # Into `open_body`, which inflates such a body.
+    "attnd.api.body": ["refuse_compressed"],
     # Into the one message, `InvokeTemplate`.
     "attnd.api.decode": ["Step"],
     "attnd.engine.flat": ["caches_of", "flatten", "unflatten"],

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from attnd.api.http.body import declared_size, receive_body, send_body
+from attnd.api.http.body import content_length, receive_body, send_body
 from attnd.api.middleware import RequestMiddleware, Route
 from attnd.api.state import AppState
 
@@ -17,7 +17,7 @@ class Echo:
         self._admission, self._limit = service.admission, service.settings.max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size, arena = declared_size(dict(scope["headers"]), self._limit), self._admission.arena
+        size, arena = content_length(dict(scope["headers"]), self._limit), self._admission.arena
         lease = self._admission.admit()
         try:
             body = await receive_body(receive, arena, lease, size, self._limit, scope)

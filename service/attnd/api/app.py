@@ -8,6 +8,7 @@ from starlette.types import ASGIApp
 
 from attnd import __version__
 from attnd.api import openapi
+from attnd.api.cors import CorsRequestMiddleware
 from attnd.api.middleware import RequestMiddleware, RouteTable
 from attnd.api.oip import infer, metadata, regions
 from attnd.api.routes import attention, cache_transfer, caches, explain, health, static, tensors
@@ -35,9 +36,10 @@ def create_app(service: AppState) -> RequestMiddleware:
     # FastAPI's routing and dependencies would take as long as the rest of a decode step. So the middleware
     # calls these routes' endpoints itself, which is all that their functions do.
     short_circuits: dict[str, ASGIApp] = {attention.PATH: attention.AttentionEndpoint(service)}
-    short_circuits |= dict.fromkeys(infer.PATHS, infer.InferEndpoint(service))
+    short_circuits |= {path: infer.InferEndpoint(service, model) for path, model in infer.PATHS.items()}
     routes = [cast(APIRoute, route) for module in _MODULES for route in module.router.routes]
-    return RequestMiddleware(service, app, RouteTable(routes, short_circuits))
+    middleware = CorsRequestMiddleware if service.settings.cors_origins else RequestMiddleware
+    return middleware(service, app, RouteTable(routes, short_circuits))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -52,7 +52,10 @@ class RouteTable:
         for route in routes:
             needs_key = route.openapi_extra != openapi.NO_KEY
             entry = Route(route.path, [], needs_key, short_circuits.get(route.path))
-            found.setdefault(route.path, entry).methods.extend(sorted(route.methods or ()))
+            methods = set(route.methods or ())
+            if "GET" in methods and "{" not in route.path:  # not a cache's, whose export is costly to make
+                methods.add("HEAD")
+            found.setdefault(route.path, entry).methods.extend(sorted(methods))
         self.exact = {path: route for path, route in found.items() if "{" not in path}
         self._patterns = [(route.path_regex, found[route.path]) for route in routes if "{" in route.path]
 
@@ -123,6 +126,8 @@ class RequestMiddleware:
             app = route.short_circuit or self._app
             if route.methods and scope["method"] not in route.methods:
                 app = wrong_method(scope, ", ".join(route.methods))
+            elif scope["method"] == "HEAD":  # in a copy: the server reads its own, and leaves the body out
+                scope = {**scope, "method": "GET"}
             await app(scope, receive, send_stamped)
         except ServiceError as error:
             code = error.code

@@ -14,7 +14,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from attnd.api import cache_ids
-from attnd.api.http.body import declared_size, receive_body
+from attnd.api.http.body import receive_body
+from attnd.api.http.compression import open_body
 from attnd.api.http.connection import Connection, connection_of
 from attnd.api.state import AppState
 from attnd.api.templates import HeaderKey
@@ -51,7 +52,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
 
     def framing(self, headers: Headers, receive: Receive) -> tuple[Receive, int | None, int | None]:
         """Where to read the body, its size if that is known, and its `data_start` for `receive_body`."""
-        return receive, declared_size(headers, self._state.settings.max_body_bytes), None
+        return *open_body(headers, receive, self._state.settings.max_body_bytes), None
 
     @abstractmethod
     async def parse(self, received: Received) -> ParsedRequest: ...

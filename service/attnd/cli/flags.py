@@ -12,6 +12,7 @@ from attnd.cli.values import (
     new_file,
     number,
     one_of,
+    origins,
     server_url,
     tile,
 )
@@ -59,6 +60,7 @@ FLAGS = {
         one_of("off", "system", "cuda", "all"),
         "let /v2 clients register shared memory: off, system, cuda or all (off)",
     ),
+    "cors_origins": Flag(origins, "let pages on these origins call it, with commas between; or * (none)"),
     "log_level": Flag(
         lambda text: one_of(*LEVELS)(text.lower()),
         "debug, which logs every request; info, warning or error (info)",

@@ -54,6 +54,16 @@ def server_url(text: str) -> str:
     raise argparse.ArgumentTypeError("must be a server's address, such as http://127.0.0.1:8000")
 
 
+def origins(text: str) -> tuple[str, ...]:
+    """Spelled as a browser sends them: in lower case, with no default port and no last slash."""
+    found = []
+    for entry in filter(None, map(str.strip, text.lower().split(","))):
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", entry):
+            raise argparse.ArgumentTypeError(f"{entry!r} is not * or an origin, such as https://example.com")
+        found.append(re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", entry.removesuffix("/")))
+    return tuple(found)
+
+
 def new_file(*suffixes: str) -> Callable[[str], Path]:
     def convert(text: str) -> Path:
         path = Path(text)

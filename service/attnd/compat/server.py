@@ -14,7 +14,7 @@ logs                  UnhurriedHandler=NonBlockingHandler
 api.accept            api.http.negotiation
 api.attention         api.routes.attention
 api.merge             api.routes.attention
-api.body              api.http.body
+api.body              api.http.body declared_size=content_length
 api.caches            api.routes.caches create=create_cache describe=describe_cache delete=delete_cache
                       fork=fork_cache truncate=truncate_cache hand_over=respond_created
 api.codec_pool        offload.pool Codec=OffloadProcess CodecPool=OffloadPool Lender=PoolProxy
@@ -37,7 +37,7 @@ api.messages          ipc.control offload.client Welcome=WorkerConfig Finish=Shu
                       Return=Release Outcome=Result
 api.moving            api.routes.cache_transfer
 api.oip.answer        parsing.oip_response Answer=InferResponse write_header=_header
-api.oip.compression   answer_coding=response_coding
+api.oip.compression   api.http.compression answer_coding=response_coding
 api.oip.paths
 api.oip.reading       parsing.oip_request read=parse Inference=ParsedRequest
 api.openapi           as_json=_as_json describe=build

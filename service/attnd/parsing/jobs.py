@@ -26,6 +26,7 @@ from attnd_kernels.spec.problem import Problem, TensorInfo
 class Envelope(NamedTuple):
     """What a response under /v2 needs besides the outputs."""
 
+    model: str
     id: str | None
     places: dict[str, Place]  # how each output that it lists is returned, in their order
 

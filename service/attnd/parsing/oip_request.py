@@ -24,8 +24,8 @@ _UNSERVED = {
 }
 
 
-def parse(header_bytes: int, source: BodySource) -> ParsedRequest:
-    body = _InferBody(source, header_bytes)
+def parse(model: str, header_bytes: int, source: BodySource) -> ParsedRequest:
+    body = _InferBody(source, model, header_bytes)
     problem = jobs.check_attention(body, source.is_inline)
     outputs, places = jobs.without_caches(problem).outputs, dict(body.request.outputs)
     for name in outputs:
@@ -36,12 +36,12 @@ def parse(header_bytes: int, source: BodySource) -> ParsedRequest:
     _require_apart(spans)
     in_regions = {name: RegionRef(*span, *outputs[name]) for name, span in spans.items()}
     regions = RegionTensors(body.in_regions, in_regions) if body.in_regions or in_regions else None
-    return jobs.attention_request(body, problem, regions, Envelope(body.request.id, places))
+    return jobs.attention_request(body, problem, regions, Envelope(model, body.request.id, places))
 
 
 class _InferBody(ParsedBody[Options]):
-    def __init__(self, source: BodySource, header_bytes: int) -> None:
-        self._header_bytes = header_bytes
+    def __init__(self, source: BodySource, model: str, header_bytes: int) -> None:
+        self._model, self._header_bytes = model, header_bytes
         self.in_regions: dict[str, RegionRef] = {}
         super().__init__(source, options.ATTENTION)
         self.tensors |= {name: TensorInfo(ref.shape, ref.dtype) for name, ref in self.in_regions.items()}
@@ -51,7 +51,7 @@ class _InferBody(ParsedBody[Options]):
         if is_inline and self._header_bytes > INLINE_TEXT_BYTES:
             raise NeedsOffload
         header = bytes(arena.view(Block(body.offset, self._header_bytes)))
-        request = self.request = oip.read(header, body.size - len(header), _check_input)
+        request = self.request = oip.read(header, body.size - len(header), _check_input, self._model)
         given = _options(request.parameters)
 
         for name, (shape, dtype, place) in request.inputs.items():

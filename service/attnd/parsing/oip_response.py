@@ -23,7 +23,7 @@ class InferResponse:
 
     def __init__(self, lease: Lease, request: ParsedRequest, limit: int) -> None:
         assert request.template.envelope is not None
-        self._id, self._places = request.template.envelope
+        self._model, self._id, self._places = request.template.envelope
         self._lease, self._limit = lease, limit
         self._blocks: list[Block] = []
         outputs = {
@@ -60,7 +60,7 @@ class InferResponse:
         return self.outputs
 
     def text_writer(self) -> Callable[[Arena], bytes]:
-        return partial(_header, self._id, self.listed, self.outputs)
+        return partial(_header, self._model, self._id, self.listed, self.outputs)
 
     def parts(self) -> list[Block]:
         """The body, once `text` is written: that, then the binary outputs."""
@@ -74,7 +74,7 @@ class InferResponse:
 
 
 def _header(
-    request_id: str | None, listed: list[Output], outputs: dict[str, TensorRef], arena: Arena
+    model: str, request_id: str | None, listed: list[Output], outputs: dict[str, TensorRef], arena: Arena
 ) -> bytes:
     data = {output.name: arena.array(outputs[output.name]) for output in listed if not output.place}
-    return oip.write_header(request_id, listed, data)
+    return oip.write_header(request_id, listed, data, model)

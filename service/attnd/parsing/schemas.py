@@ -363,8 +363,11 @@ class Info(BaseModel):
     limits: Limits
 
 
-class Health(BaseModel):
+class Health(Model):
     status: Literal["ok"] = "ok"
+    live: bool | None = Field(default=None, description="From /v2/health/live.")
+    ready: bool | None = Field(default=None, description="From the readiness routes under /v2.")
+    name: str | None = Field(default=None, description="From a model's readiness route.")
 
 
 class ErrorAnswer(Model):

@@ -63,10 +63,14 @@ class Output(NamedTuple):
     place: Place
 
 
-def read(header: bytes, binary_bytes: int, check_input: Callable[[str], None]) -> Request:
+def read(header: bytes, binary_bytes: int, check_input: Callable[[str], None], model: str = MODEL) -> Request:
     """`binary_bytes` follow the header. `check_input` may refuse an input's name before it is read."""
     root, text = json_text.parse(header)
-    fields = _fields(root, "the request", ("id", "parameters", "inputs", "outputs"))
+    naming = {"model_name": model, "model_version": VERSION}  # KServe repeats the path in the body
+    fields = _fields(root, "the request", ("id", "parameters", "inputs", "outputs", *naming))
+    for key, wanted in naming.items():
+        if (found_name := _name(fields.get(key, wanted), key)) not in (wanted, ""):
+            raise invalid(f'{key} is {shown(found_name)}, but must be "{wanted}", as in the path')
     request, reader, start = Request(), ListReader(), 0
     if "id" in fields:
         request.id = _name(fields["id"], "id")
@@ -91,22 +95,24 @@ def read(header: bytes, binary_bytes: int, check_input: Callable[[str], None]) -
     return request
 
 
-def write_header(request_id: str | None, outputs: Sequence[Output], data: dict[str, Array]) -> bytes:
+def write_header(
+    request_id: str | None, outputs: Sequence[Output], data: dict[str, Array], model: str = MODEL
+) -> bytes:
     """`data` holds the outputs that go as JSON."""
     entries = []
     for name, shape, dtype, place in outputs:
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[dtype], "shape": shape}
         if isinstance(place, Span):
-            entry["parameters"] = dict(
-                zip(_SHARED, place._replace(size=byte_size(shape, dtype)), strict=True)
-            )
+            span = place._replace(size=byte_size(shape, dtype))
+            # Triton's C++ client fails on parameters that have no binary_data_size.
+            entry["parameters"] = dict(zip(_SHARED, span, strict=True), binary_data_size=0)
         elif place:
             entry["parameters"] = {"binary_data_size": byte_size(shape, dtype)}
         else:
             entry["data"] = orjson.Fragment(json_writer.numbers(data[name].reshape(-1)))
         entries.append(entry)
     named = {} if request_id is None else {"id": request_id}
-    return orjson.dumps({"model_name": MODEL, "model_version": VERSION, **named, "outputs": entries})
+    return orjson.dumps({"model_name": model, "model_version": VERSION, **named, "outputs": entries})
 
 
 def header_bound(outputs: Sequence[Output]) -> int:

@@ -159,12 +159,12 @@ def test_an_endless_pipeline(server):
 
 
 @pytest.mark.parametrize("path", ["attention", "merge", "tensors", "caches", "caches/import"])
-def test_a_gzip_bomb_is_never_unpacked(server, path):
+def test_a_gzip_bomb_of_many_members_stops_at_the_first(server, path):
     bomb = gzip.compress(bytes(MB)) * 1024
     with within(server, 50):
         declared = server.http.post(f"/v1/{path}", content=bomb, headers={"content-encoding": "gzip"})
         undeclared = server.http.post(f"/v1/{path}", content=bomb[:-1])
-    assert_error(declared, 400, "unreadable_body", "Content-Encoding")
+    assert_error(declared, 400, "unreadable_body", "header" if "import" in path else "goes on after its end")
     assert_error(undeclared, 400, "unreadable_body", "compressed")
 
 

@@ -22,6 +22,7 @@ from tests.service.harness import (
     assert_error,
     pack,
     random_qkv,
+    request,
     wait_until,
 )
 
@@ -33,7 +34,7 @@ def test_unknown_routes_and_methods(server):
         assert_error(server.http.post(path, json=EXAMPLE), 404, "not_found", "/docs")
     for method, path, allowed in [
         ("GET", "/v1/attention", "POST"),
-        ("POST", "/v1/info", "GET"),
+        ("POST", "/v1/info", "GET, HEAD"),
         ("PUT", "/v1/caches/a.b", "GET, DELETE"),
         ("GET", "/v1/caches/import", "POST"),
     ]:
@@ -110,9 +111,17 @@ def test_files_of_other_kinds_are_named(server, path):
         assert_error(server.http.post(path, **body), 400, "unreadable_body", kind)
 
 
-def test_a_compressed_body_is_refused_by_name(server):
-    response = server.post(b"\x1f\x8b", headers={"content-encoding": "gzip"})
-    assert_error(response, 400, "unreadable_body", "Content-Encoding")
+@pytest.mark.parametrize(
+    "path", ["/health/live", "/health/ready", "/v2/health/ready", "/metrics", "/v1/info"]
+)
+def test_head_is_get_with_no_body(server, path):
+    with server.connect() as connection:
+        connection.sendall(
+            request(line=f"HEAD {path}") + request(line="GET /health/live", connection="close")
+        )
+        head, following, body = connection.makefile("rb").read().split(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200") and following.startswith(b"HTTP/1.1 200")
+    assert server.http.get(path).headers["content-type"].encode() in head and body == b'{"status":"ok"}'
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,27 @@ def test_health_and_metadata(client):
         client.get_inference_statistics()
 
 
+def test_health_has_the_fields_that_kserve_reads(server):
+    for path, fields in {
+        "health/live": {"live": True},
+        "health/ready": {"ready": True},
+        "models/attention/ready": {"name": MODEL, "ready": True},
+    }.items():
+        assert server.http.get(f"/v2/{path}").json() == {"status": "ok"} | fields
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32"])
+def test_an_alias_lists_only_what_a_plain_call_needs(server, client, datatype):
+    alias = f"attention_{datatype.lower()}"
+    model = client.get_model_metadata(alias, "1")
+    tensors = [(tensor["name"], tensor["datatype"]) for tensor in model["inputs"] + model["outputs"]]
+    assert tensors == [(name, datatype) for name in ("q", "k", "v", "out")]
+    assert client.is_model_ready(alias) and client.get_model_config(alias)["name"] == alias
+    for name in alias, MODEL:
+        answer = server.http.post(f"/v2/models/{name}/infer", json=plain(model_name=name, model_version="1"))
+        assert answer.json()["model_name"] == name
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 def test_binary_tensors_get_the_bits_of_the_native_route(server, client, dtype):
     tensors = random_qkv(33, 47, dim=24, dtype=dtype)
@@ -213,6 +234,8 @@ def test_nested_data_and_the_query_string(server):
         ({"inputs": [listed("scale")]}, "put it in the parameters"),
         (plain(input=[]), '"input" in the request'),
         (plain(id=7), "id is 7"),
+        (plain(model_name="resnet"), 'model_name is "resnet", but must be "attention"'),
+        (plain(model_version=1), "model_version is 1"),
         (plain(outputs=[{"name": "ouy"}]), "did you mean out"),
         (plain(outputs=[{"name": "out", "parameters": {"binary_data": 1}}]), "true or false"),
         (plain(parameters={"scale": "big"}), "scale is"),

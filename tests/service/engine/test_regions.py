@@ -288,7 +288,7 @@ def test_a_handle_that_is_none(server):
     fields["raw_handle"] = {"b64": base64.b64encode(bytes(64)).decode()}
     has_gpu = torch.cuda.is_available()
     answer = server.http.post(path, json=fields)
-    assert_error(answer, 422, "invalid_request", "does not open" if has_gpu else "runs on the CPU")
+    assert_error(answer, 422, "invalid_request", "IPC and PID namespaces" if has_gpu else "runs on the CPU")
     answer = server.http.post(path, json=fields | {"device_id": 9})
     assert_error(answer, 422, "invalid_request", "device_id is 9" if has_gpu else "runs on the CPU")
 

@@ -39,9 +39,11 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def guarded():
-    with Server("--api-key", KEY, "--device", "cpu", "--workers", "1") as server:
-        yield server
+def guarded(server):
+    """Pages of the shared server may call it, under the name HOST."""
+    flags = "--api-key", KEY, "--cors-origins", f"http://{HOST}:{server.port}"
+    with Server(*flags, "--device", "cpu", "--workers", "1") as running:
+        yield running
 
 
 class Visit:
@@ -304,6 +306,45 @@ def test_docs_run_the_example_with_a_key(visit, guarded):
     page.click(".try-out__btn")
     page.click(".execute")
     expect(page.locator(".live-responses-table")).to_contain_text("2.339523")
+
+
+def test_docs_save_an_export_that_imports(visit, server):
+    cache = server.http.post("/v1/caches", json={"kv_heads": 2, "head_dim": 64, "dtype": "float32"}).json()[
+        "id"
+    ]
+    server.attend(random_qkv(5), caches=json.dumps([cache]))
+    page = visit("/docs").page
+    page.click("[data-path='/v1/caches/{id}/export']")
+    assert "default" not in page.locator(".opblock-tag > a").all_text_contents()
+    expect(page.locator("tr[data-code='404']")).to_contain_text('"code": "cache_not_found"')
+    page.click(".try-out__btn")
+    page.fill("tr[data-param-name=id] input", cache)
+    page.click(".execute")
+    with page.expect_download() as download:
+        page.click("text=Download file")
+    assert download.value.suggested_filename == "cache.safetensors"
+    assert download.value.path().read_bytes() == server.http.get(f"/v1/caches/{cache}/export").content
+    server.http.delete(f"/v1/caches/{cache}")
+
+
+def test_only_a_page_on_a_listed_origin_may_call(browser, server, guarded):
+    script = """async ([url, key]) => {
+        const headers = {authorization: `Bearer ${key}`, "x-request-id": "a"};
+        const body = JSON.stringify({q: [[1]], k: [[1]], v: [[7]]});
+        const response = await fetch(url, {method: "POST", headers, body}).catch(() => null);
+        return response && [response.status, response.headers.get("x-request-id"), await response.json()];
+    }"""
+    with browser.new_page() as page:
+
+        def call(origin, at, key=KEY):
+            page.goto(f"{origin}/health/live")  # the playground's own policy forbids other hosts
+            return page.evaluate(script, [f"http://{HOST}:{at.port}/v1/attention", key])
+
+        listed = f"http://{HOST}:{server.port}"
+        assert call(listed, guarded) == [200, "a", {"out": [[7]]}]
+        assert call(listed, guarded, "wrong")[2]["code"] == "unauthorized"
+        assert call(f"http://127.0.0.1:{server.port}", guarded) is None
+        assert call(f"http://{HOST}:{guarded.port}", server) is None  # it is off by default
 
 
 def test_the_files_need_no_key_and_the_tiles_do(guarded):

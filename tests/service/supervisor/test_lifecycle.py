@@ -40,6 +40,12 @@ def test_flags_win_over_the_environment():
     assert settings == Settings(host="::1", port=2, device="cuda:1", max_flops=15 * 10**11)
 
 
+def test_origins_are_spelled_as_a_browser_sends_them():
+    given = "HTTPS://Example.com:443/, http://localhost:5173,http://[::1]:80,https://a.test:80"
+    wanted = "https://example.com", "http://localhost:5173", "http://[::1]", "https://a.test:80"
+    assert parse_settings(["serve", "--cors-origins", given], {}).cors_origins == wanted
+
+
 def test_the_port_that_kubernetes_injects_is_ignored():
     assert parse_settings(["serve"], {"ATTND_PORT": "tcp://10.0.0.7:80"}).port == 8000
 
@@ -56,6 +62,9 @@ def test_the_port_that_kubernetes_injects_is_ignored():
         ("max-queue-requests", "-1"),
         ("replica", "a.b"),
         ("api-key", ""),
+        ("cors-origins", "example.com"),
+        ("cors-origins", "https://example.com/page"),
+        ("cors-origins", "https://*.example.com"),
     ],
 )
 def test_bad_settings_are_named(capsys, name, value):

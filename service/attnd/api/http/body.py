@@ -19,17 +19,6 @@ _DIRECT_BYTES = 64 << 10  # the least that is worth reading with a `DirectBodyRe
 _ALIGNMENT = 64  # divides 256, so the first byte of a header's length decides the padding
 
 
-def refuse_compressed(headers: Mapping[bytes, bytes]) -> None:
-    if headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
-        raise unreadable("the body has a Content-Encoding, but must come uncompressed")
-
-
-def declared_size(headers: Mapping[bytes, bytes], limit: int) -> int | None:
-    """The body's size, unless it is chunked. Refuses what the headers already show to be wrong."""
-    refuse_compressed(headers)
-    return content_length(headers, limit)
-
-
 def content_length(headers: Mapping[bytes, bytes], limit: int) -> int | None:
     if b"content-length" not in headers:
         return None

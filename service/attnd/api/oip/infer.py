@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from functools import partial
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.types import Receive, Send
 
 from attnd.api import openapi
-from attnd.api.http.body import content_length, send_body
-from attnd.api.oip import compression
-from attnd.api.oip.metadata import MODEL_PATHS, TAG
+from attnd.api.http import compression
+from attnd.api.http.body import send_body
+from attnd.api.oip.metadata import ALIAS_PATHS, MODEL_PATHS, TAG
 from attnd.api.oip.schemas import InferAnswer, InferRequest
 from attnd.api.pipeline import Headers, Received, TensorEndpoint
 from attnd.api.routes.dependencies import AsgiResponse, State, engine_router
+from attnd.api.state import AppState
 from attnd.errors import invalid, shown, too_large, unreadable
 from attnd.ipc.messages import RegionTensors
 from attnd.parsing import oip_request
@@ -20,9 +21,10 @@ from attnd.parsing.body import room_for_json
 from attnd.parsing.jobs import ParsedRequest
 from attnd.parsing.oip_response import InferResponse
 from attnd.wire import json_reader
-from attnd.wire.oip import HEADER_LENGTH
+from attnd.wire.oip import HEADER_LENGTH, MODEL
 
-PATHS = tuple(f"{path}/infer" for path in MODEL_PATHS)
+# The model that each path names.
+PATHS = {f"{path}/infer": model for path, model in (dict.fromkeys(MODEL_PATHS, MODEL) | ALIAS_PATHS).items()}
 
 _HEADER_LENGTH = HEADER_LENGTH.lower().encode()
 _BINARY = "application/octet-stream"
@@ -31,20 +33,24 @@ router = engine_router(tags=[TAG])
 
 
 class InferEndpoint(TensorEndpoint[InferResponse]):
+    def __init__(self, state: AppState, model: str = MODEL) -> None:
+        super().__init__(state)
+        self._model = model
+
     def framing(self, headers: Headers, receive: Receive) -> tuple[Receive, int | None, int | None]:
-        limit = self._state.settings.max_body_bytes
-        size, header_bytes = content_length(headers, limit), _header_length(headers)
-        if coding := compression.request_coding(headers):
-            most = min(limit, json_reader.MAX_BYTES) if header_bytes is None else limit
-            receive, size = compression.Inflating(receive, coding, most), None
-        return receive, size, header_bytes
+        receive, size, _ = super().framing(headers, receive)
+        return receive, size, _header_length(headers)
 
     async def parse(self, received: Received) -> ParsedRequest:
         body = received.body
         if (header_bytes := _header_length(received.headers) or body.size) > body.size:
             raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {body.size} bytes")
-        key = self._state.templates.key_of_whole(body, received.query) if header_bytes == body.size else None
-        parser, room = partial(oip_request.parse, header_bytes), room_for_json(header_bytes) + body.size
+        target = b"%b?%b" % (self._model.encode(), received.query)
+        key = self._state.templates.key_of_whole(body, target) if header_bytes == body.size else None
+        parser, room = (
+            partial(oip_request.parse, self._model, header_bytes),
+            room_for_json(header_bytes) + body.size,
+        )
         return await self._parse_once(received, key, parser, room)
 
     def reserve_response(self, received: Received, request: ParsedRequest) -> InferResponse:
@@ -87,23 +93,25 @@ class InferEndpoint(TensorEndpoint[InferResponse]):
         return size
 
 
-async def infer(state: State) -> Response:
-    """As /v1/attention. The body may be gzip or deflate.
+async def infer(request: Request, state: State) -> Response:
+    """As /v1/attention.
 
     Binary tensors follow the JSON, whose length is then in the header Inference-Header-Content-Length.
     """
-    return AsgiResponse(InferEndpoint(state))
+    return AsgiResponse(InferEndpoint(state, PATHS[request.scope["path"]]))
 
 
-for _path, _name in zip(PATHS, ("infer", "infer_with_a_version"), strict=True):
+for _path, _name in zip(MODEL_PATHS, ("infer", "infer_with_a_version"), strict=True):
     router.post(
-        _path,
+        f"{_path}/infer",
         name=_name,
         response_model=InferAnswer,
         responses={200: {"content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}}}}
         | openapi.errors("not_found", *openapi.ATTENTION_ERRORS),
         openapi_extra=openapi.request(InferRequest),
     )(infer)
+for _path in ALIAS_PATHS:
+    router.post(f"{_path}/infer", include_in_schema=False)(infer)
 
 
 def _header_length(headers: Mapping[bytes, bytes]) -> int | None:

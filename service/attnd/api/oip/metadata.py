@@ -1,13 +1,19 @@
 """Health, and what the server and its one model say of themselves."""
 
+from functools import partial
 from typing import get_args
 
 from fastapi import APIRouter
 
 from attnd import __version__
 from attnd.api import openapi
-from attnd.api.oip.schemas import ModelMetadata, ServerMetadata, TensorMetadata
+from attnd.api.oip.schemas import (
+    ModelMetadata,
+    ServerMetadata,
+    TensorMetadata,
+)
 from attnd.api.routes.dependencies import State
+from attnd.api.routes.health import LIVENESS, READINESS
 from attnd.ipc.commands import RegionKind
 from attnd.parsing.schemas import Health
 from attnd.settings import Settings
@@ -17,6 +23,13 @@ PLATFORM = "attnd"
 TAG = "Open Inference Protocol"
 MODEL_PATHS = f"/v2/models/{MODEL}", f"/v2/models/{MODEL}/versions/{VERSION}"
 ONE_MODEL = f"the one model is {MODEL}, in version {VERSION}, and /docs lists its routes"
+
+# The same model, with metadata that lists only q, k, v and out, in one datatype. perf_analyzer needs that:
+# it fills every input that is listed, and asks for every output.
+_ALIASES = {f"{MODEL}_{datatype.lower()}": datatype for datatype in ("FP16", "BF16", "FP32")}
+ALIAS_PATHS = {path.replace(MODEL, alias): alias for alias in _ALIASES for path in MODEL_PATHS}
+
+Tensors = dict[str, tuple[str, int]]  # each one's datatype and rank
 
 router = APIRouter(tags=[TAG])
 
@@ -43,16 +56,17 @@ async def server_metadata(state: State) -> ServerMetadata:
     return ServerMetadata(name=PLATFORM, version=__version__, extensions=extensions)
 
 
-@router.get("/v2/health/live", openapi_extra=openapi.NO_KEY)
+@router.get("/v2/health/live", **LIVENESS)
 async def server_live() -> Health:
     """As /health/live."""
-    return Health()
+    return Health(live=True)
 
 
+@router.get("/v2/health/ready", **READINESS)
 async def server_ready(state: State) -> Health:
     """As /health/ready."""
     state.require_ready()
-    return Health()
+    return Health(ready=True)
 
 
 @router.post("/v2/repository/index")
@@ -62,42 +76,49 @@ async def repository_index(state: State) -> list[dict[str, str]]:
     return [{"name": MODEL, "version": VERSION, "state": readiness}]
 
 
-async def model_metadata() -> ModelMetadata:
-    """Each tensor's usual datatype and rank. All those of /v1/attention work."""
-    inputs, outputs = (
-        [TensorMetadata(name=name, datatype=kind, shape=[-1] * rank) for name, (kind, rank) in each.items()]
-        for each in (_INPUTS, _OUTPUTS)
-    )
-    return ModelMetadata(name=MODEL, versions=[VERSION], platform=PLATFORM, inputs=inputs, outputs=outputs)
-
-
-async def model_config() -> openapi.Json:
-    """The same as a Triton model's configuration. The server batches by itself, so max_batch_size is 0."""
-    inputs, outputs = (
-        [
-            {"name": name, "data_type": f"TYPE_{kind}", "dims": [-1] * rank}
-            for name, (kind, rank) in each.items()
-        ]
-        for each in (_INPUTS, _OUTPUTS)
-    )
-    return {
-        "name": MODEL,
-        "platform": PLATFORM,
-        "backend": PLATFORM,
-        "max_batch_size": 0,
-        "input": [tensor | {"optional": tensor["name"] not in ("q", "k", "v")} for tensor in inputs],
-        "output": outputs,
-    }
-
-
 def allowed_kinds(settings: Settings) -> list[RegionKind]:
     return [kind for kind in get_args(RegionKind) if settings.shared_memory in (kind, "all")]
 
 
-for _path in "/v2/health", *MODEL_PATHS:
-    router.get(f"{_path}/ready", responses=openapi.errors("unavailable"), openapi_extra=openapi.NO_KEY)(
-        server_ready
-    )
+def _add_model(path: str, name: str, inputs: Tensors, outputs: Tensors) -> None:
+    get = partial(router.get, include_in_schema=name == MODEL)
+
+    @get(f"{path}/ready", name="server_ready", **READINESS)  # the name is part of its operationId
+    async def model_ready(state: State) -> Health:
+        """As /health/ready."""
+        state.require_ready()
+        return Health(name=name, ready=True)
+
+    @get(path)
+    async def model_metadata() -> ModelMetadata:
+        """Each tensor's usual datatype and rank. All those of /v1/attention work."""
+        taken, given = (
+            [TensorMetadata(name=key, datatype=kind, shape=[-1] * rank) for key, (kind, rank) in each.items()]
+            for each in (inputs, outputs)
+        )
+        return ModelMetadata(name=name, versions=[VERSION], platform=PLATFORM, inputs=taken, outputs=given)
+
+    @get(f"{path}/config")
+    async def model_config() -> openapi.Json:
+        """The same as a Triton model's configuration. The server batches by itself: max_batch_size is 0."""
+        taken, given = (
+            [
+                {"name": key, "data_type": f"TYPE_{kind}", "dims": [-1] * rank}
+                for key, (kind, rank) in each.items()
+            ]
+            for each in (inputs, outputs)
+        )
+        return {
+            "name": name,
+            "platform": PLATFORM,
+            "backend": PLATFORM,
+            "max_batch_size": 0,
+            "input": [tensor | {"optional": tensor["name"] not in ("q", "k", "v")} for tensor in taken],
+            "output": given,
+        }
+
+
 for _path in MODEL_PATHS:
-    router.get(_path)(model_metadata)
-    router.get(f"{_path}/config")(model_config)
+    _add_model(_path, MODEL, _INPUTS, _OUTPUTS)
+for _path, _alias in ALIAS_PATHS.items():
+    _add_model(_path, _alias, dict.fromkeys("qkv", (_ALIASES[_alias], 4)), {"out": (_ALIASES[_alias], 4)})

@@ -56,6 +56,8 @@ class RequestedOutput(Strict):
 
 class InferRequest(Strict):
     id: str | None = None
+    model_name: str | None = Field(None, description="If it is given, the one in the path.")
+    model_version: str | None = Field(None, description="If it is given, 1.")
     parameters: Parameters | None = Field(
         None, description="The options of /v1/attention, with lists and objects as JSON text."
     )

@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from attnd.api import cache_ids, openapi
-from attnd.api.http.body import body_message, refuse_compressed
+from attnd.api.http.body import body_message
+from attnd.api.http.compression import open_body
 from attnd.api.http.connection import connection_of
 from attnd.api.routes.caches import respond_created, shape_of
 from attnd.api.routes.dependencies import (
@@ -35,8 +36,9 @@ from attnd_kernels.spec.ranges import LENGTH_LIMIT
 STALL_SECONDS = 60.0  # a transfer that moves no piece for this long loses its pages
 
 _MAX_PIECE_BYTES, _MIN_PIECE_BYTES = 4 << 20, 64 << 10
+_NO_LIMIT = 1 << 64
 
-router = engine_router(prefix="/v1/caches")
+router = engine_router(prefix="/v1/caches", tags=["Caches"])
 
 
 @router.get(
@@ -61,10 +63,10 @@ async def import_cache(request: Request, engine: StreamingEngine) -> CacheAnswer
     """Makes a cache of any replica's or device's export. Only --cache-bytes limits it."""
     engine.state.require_not_retiring()
     read_query(request, options.NOTHING)
-    headers = dict(request.scope["headers"])
-    refuse_compressed(headers)
-    upload = _BodyReader(request.stream())
-    header = await upload.header(int(headers[b"content-length"]) if b"content-length" in headers else None)
+    # The file's header says where it ends, and is checked against the pool before any tensor is read.
+    receive, size = open_body(dict(request.scope["headers"]), request.receive, _NO_LIMIT)
+    upload = _BodyReader(Request(request.scope, receive).stream())
+    header = await upload.header(size)
     fields = header.cache._asdict()
     lengths = fields.pop("lengths")
     shape = shape_of(options.validate(fields | {"layers": len(lengths)}, options.CREATE))
@@ -144,7 +146,11 @@ async def _send_cache(engine: EngineSession, cache_id: str, scope: Scope, _: Rec
             cache_file.Cache(*snapshot.shape, snapshot.ttl_seconds, snapshot.lengths)
         )
         block, size = _take_block(engine, header), len(text) + header.data_bytes
-        headers = [(b"content-type", safetensors.MEDIA_TYPE.encode()), (b"content-length", b"%d" % size)]
+        headers = [
+            (b"content-type", safetensors.MEDIA_TYPE.encode()),
+            (b"content-length", b"%d" % size),
+            (b"content-disposition", b'attachment; filename="cache.safetensors"'),
+        ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_piece(text)
         digests = {name: hashlib.sha256() for name in header.entries if name != CHECKSUM}

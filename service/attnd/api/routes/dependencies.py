@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnd.api import cache_ids, openapi
-from attnd.api.http.body import declared_size
+from attnd.api.http.compression import open_body
 from attnd.api.state import AppState
 from attnd.errors import ServiceError, too_large
 from attnd.ipc.admission import Lease
@@ -88,9 +88,9 @@ async def read_fields(request: Request, engine: EngineSession, schema: RouteSche
     FastAPI's own reading has no limit on size, knows no such override, and would parse on the event loop.
     """
     overrides, limit = read_query(request, schema), engine.state.settings.max_body_bytes
-    declared_size(dict(request.scope["headers"]), limit)
+    receive, _ = open_body(dict(request.scope["headers"]), request.receive, limit)
     limit, body = min(limit, MAX_FIELDS_BYTES), bytearray()
-    async for chunk in request.stream():
+    async for chunk in Request(request.scope, receive).stream():
         if len(body) + len(chunk) > limit:
             raise too_large(f"the body has over {limit} bytes, which is the most that this route takes")
         if chunk:

@@ -10,7 +10,11 @@ from attnd.api.routes.dependencies import State
 from attnd.parsing.schemas import Health, Info, Limits
 from attnd.wire import json_reader
 
-router = APIRouter()
+router = APIRouter(tags=["Health and metrics"])
+
+# What a probe's route declares, here and under /v2.
+LIVENESS: openapi.Json = {"openapi_extra": openapi.NO_KEY, "response_model_exclude_none": True}
+READINESS: openapi.Json = LIVENESS | {"responses": openapi.errors("unavailable")}
 
 
 @router.get("/v1/info", responses=openapi.errors("unavailable"))
@@ -34,13 +38,13 @@ async def info(state: State) -> Info:
     )
 
 
-@router.get("/health/live", openapi_extra=openapi.NO_KEY)
+@router.get("/health/live", **LIVENESS)
 async def live() -> Health:
     """A worker answers."""
     return Health()
 
 
-@router.get("/health/ready", openapi_extra=openapi.NO_KEY, responses=openapi.errors("unavailable"))
+@router.get("/health/ready", **READINESS)
 async def ready(state: State) -> Health:
     """The engine is warm and making progress, and the server is not shutting down."""
     state.require_ready()

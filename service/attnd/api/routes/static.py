@@ -58,9 +58,9 @@ def _read(package: str, name: str) -> tuple[bytes, str]:
 router = APIRouter(include_in_schema=False)
 
 for _path, _file in FILES.items():
-    router.add_api_route(_path, _serving(*_file), methods=["GET", "HEAD"], openapi_extra=openapi.NO_KEY)
+    router.add_api_route(_path, _serving(*_file), openapi_extra=openapi.NO_KEY)
 
 
-@router.api_route("/openapi.json", methods=["GET", "HEAD"], openapi_extra=openapi.NO_KEY)
+@router.get("/openapi.json", openapi_extra=openapi.NO_KEY)
 async def document(request: Request) -> Response:
     return JSONResponse(request.app.openapi())

@@ -3,13 +3,14 @@
 from fastapi import Request
 
 from attnd.api import openapi
-from attnd.api.http.body import declared_size, receive_body
+from attnd.api.http.body import receive_body
+from attnd.api.http.compression import open_body
 from attnd.api.pipeline import parse_body
 from attnd.api.routes.dependencies import Engine, engine_router, read_fields
 from attnd.ipc.commands import DropTensor, UploadTensors
 from attnd.parsing import jobs, options, schemas
 
-router = engine_router()
+router = engine_router(tags=["Resident tensors"])
 
 
 @router.post(
@@ -21,8 +22,8 @@ router = engine_router()
 async def upload_tensors(request: Request, engine: Engine) -> schemas.UploadAnswer:
     """Keeps tensors on the device, for the option refs."""
     (state, lease), scope, limit = engine, request.scope, engine.state.settings.max_body_bytes
-    size = declared_size(dict(scope["headers"]), limit)
-    body = await receive_body(request.receive, state.arena, lease, size, limit, scope)
+    receive, size = open_body(dict(scope["headers"]), request.receive, limit)
+    body = await receive_body(receive, state.arena, lease, size, limit, scope)
     upload = await parse_body(state, lease, body, scope["query_string"], jobs.upload)
     await engine.ask(UploadTensors({upload.ids[name]: ref for name, ref in upload.inputs.items()}))
     return schemas.UploadAnswer(refs=upload.ids)

@@ -32,7 +32,7 @@ class CudaMemory:
         if result := _driver().cuIpcOpenMemHandle_v2(byref(self._address), handle, _LAZY_PEER_ACCESS):
             raise invalid(
                 f"raw_handle does not open ({_error_name(result)}): it must come from cudaIpcGetMemHandle, "
-                "in a living process that shares this server's host, GPU and IPC namespace"
+                "in a living process that shares this server's host and GPU, and its IPC and PID namespaces"
             )
         try:
             self._content = self._as_tensor()

@@ -6,11 +6,19 @@ from collections.abc import Iterable, Mapping
 
 from starlette.types import Message, Receive, Send
 
-from attnd.api.http.body import body_message
+from attnd.api.http.body import body_message, content_length
 from attnd.errors import shown, too_large, unreadable
 
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _PIECE_BYTES = 128 << 10  # about a millisecond of inflating
+
+
+def open_body(headers: Mapping[bytes, bytes], receive: Receive, limit: int) -> tuple[Receive, int | None]:
+    """Where to read the body, inflated if it came compressed; and its size, if that is known."""
+    size = content_length(headers, limit)
+    if coding := request_coding(headers):
+        return Inflating(receive, coding, limit), None
+    return receive, size
 
 
 def request_coding(headers: Mapping[bytes, bytes]) -> bytes | None:
