@@ -42,7 +42,7 @@ RUN sh /tmp/system.sh gcc libc6-dev libpython3-dev
 FROM cuda-system AS cuda-dependencies
 WORKDIR /source
 COPY pyproject.toml requirements.lock deploy/image/dependencies.sh ./
-# The release that the kernels ran on, whose default build is for CUDA 13.0. pyproject.toml pins Triton.
+# The release that the benchmarks ran on, whose default build is for CUDA 13.0. It pins Triton.
 RUN sh dependencies.sh torch==2.11.0
 
 FROM cuda-dependencies AS cuda-code

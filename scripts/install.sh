@@ -11,7 +11,7 @@ fail() {
 
 case $build in
     cpu) torch=torch==2.13.0+cpu ;;
-    cuda) torch=torch==2.11.0 ;; # the release that the kernels ran on; pyproject.toml pins Triton
+    cuda) torch=torch==2.11.0 ;; # the release that the benchmarks ran on; it pins Triton
     *) fail "TORCH is '$build', but must be cpu or cuda" ;;
 esac
 

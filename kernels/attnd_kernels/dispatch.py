@@ -2,9 +2,10 @@
 
 import logging
 import os
+import time
 from collections.abc import Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,9 +16,14 @@ from attnd_kernels.pages import Paged
 from attnd_kernels.spec.errors import InvalidRequest
 from attnd_kernels.spec.problem import Problem
 
+if TYPE_CHECKING:
+    from attnd_kernels.backends.gpu.backend import CompiledBackend
+
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+HOPPER_CAPABILITY = 90
+PROGRESS_SECONDS = 5  # between the log's lines while the common kernels compile
 
 
 class Dispatcher:
@@ -33,7 +39,7 @@ class Dispatcher:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
-        self._backends = {backend.name: backend for backend in backends or _backends_for(device)}
+        self._backends = {backend.name: backend for backend in backends or self._default_backends()}
         self._appender = None
         # In Triton's interpreter the CPU back end goes first, and the others run only when they are named.
         self.decodes = "decode" in self._backends and self.backend != "cpu"
@@ -75,7 +81,7 @@ class Dispatcher:
         chosen = next((b for b in usable if b.name == backend), None)
         if chosen is None:
             names = ", ".join(b.name for b in usable)
-            why = self.fallback if backend in self._backends else f"{self.device} has only {names}"
+            why = (backend == "hopper" and self.fallback) or f"{self.device} has only {names}"
             raise InvalidRequest(f"backend is {backend!r}, but {why}")
         if refusal := chosen.refusal(problem, inputs):
             raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
@@ -105,12 +111,19 @@ class Dispatcher:
         (self._appender or append_with_torch)(appends)
 
     def warm_up(self) -> None:
-        """Compiles the common variants, in parallel."""
+        """Compiles the common variants, in parallel, and logs its progress."""
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
+        began = time.monotonic()
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            list(pool.map(lambda pair: self._compile(*pair), wanted))
+            compiles = [pool.submit(self._compile, *pair) for pair in wanted]
+            while left := wait(compiles, PROGRESS_SECONDS).not_done:
+                progress = len(wanted) - len(left), len(wanted), time.monotonic() - began
+                log.info("compiling the common kernels: %d of %d after %.0f s", *progress)
+        ready = sum(future.result() for future in compiles)
         if self._appender:
             self._appender.kernel.load(self.device)
+        if ready:
+            log.info("%d common kernels are ready after %.1f s", ready, time.monotonic() - began)
 
     def _usable(self) -> list[Backend]:
         return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
@@ -123,8 +136,34 @@ class Dispatcher:
         except Exception as error:
             if backend.name != "hopper" or is_out_of_memory(error):  # a later try may have the memory
                 raise
-            self.fallback = f"the hopper kernel did not compile: {type(error).__name__}"
-            log.warning("%s; using the slower portable kernel", self.fallback, exc_info=True)
+            self._fall_back(f"the hopper kernel did not compile: {type(error).__name__}")
+            return False
+        return True
+
+    def _fall_back(self, reason: str) -> None:
+        """Call it while handling the error, which it logs."""
+        self.fallback = reason
+        log.warning("%s; using the slower portable kernel", reason, exc_info=True)
+
+    def _default_backends(self) -> list[Backend]:
+        # Triton is imported only where it will run: it is slow to load, and exists for Linux alone.
+        device = self.device
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            return [CpuBackend()]
+        if device.type == "cpu":
+            return [CpuBackend(), *gpu_backends(device, 0)]
+        major, minor = torch.cuda.get_device_capability(device)
+        capability = 10 * major + minor
+        hopper = capability == HOPPER_CAPABILITY and self._trusts_hopper()
+        return [*gpu_backends(device, capability, hopper), CpuBackend()]
+
+    def _trusts_hopper(self) -> bool:
+        from attnd_kernels.backends.hopper import self_test
+
+        try:
+            self_test.run_if_untried(self.device)
+        except self_test.Failed as failure:
+            self._fall_back(str(failure))
             return False
         return True
 
@@ -135,17 +174,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 
 
-def _backends_for(device: torch.device) -> list[Backend]:
-    # Triton is imported only where it will run: it is slow to load, and exists for Linux alone.
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        return [CpuBackend()]
+def gpu_backends(device: torch.device, capability: int, hopper: bool = False) -> list["CompiledBackend[Any]"]:
+    """The back ends that run Triton's kernels, fastest first."""
     from attnd_kernels.backends.decode.backend import DecodeBackend
     from attnd_kernels.backends.portable.backend import PortableBackend
 
-    if device.type == "cpu":
-        return [CpuBackend(), PortableBackend(device), DecodeBackend(device)]
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return [PortableBackend(device), DecodeBackend(device), CpuBackend()]
-    from attnd_kernels.backends.hopper.backend import HopperBackend
+    backends: list[CompiledBackend[Any]] = [
+        PortableBackend(device, capability),
+        DecodeBackend(device, capability),
+    ]
+    if hopper:
+        from attnd_kernels.backends.hopper.backend import HopperBackend
 
-    return [HopperBackend(device), PortableBackend(device), DecodeBackend(device), CpuBackend()]
+        backends.insert(0, HopperBackend(device, capability))
+    return backends

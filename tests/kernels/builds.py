@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 from attnd_kernels.backends.gpu.compiler import INTERPRETED
 
@@ -30,7 +30,7 @@ def assembler_log(ptx):
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
         source.write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "--gpu-name=sm_90a", source]
+        command = [get_ptxas(90).path, "-v", "--fmad=false", "--gpu-name=sm_90a", source]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
 

@@ -15,12 +15,12 @@ if "attnd.engine.main" in sys.orig_argv:
 
     runpy.run_path(str(Path(__file__).parents[2] / "interpreter.py"))["hasten"]()
 
-    def backends_for(device, usual=dispatch._backends_for):
-        cpu, portable, decode = usual(device)
+    def default_backends(dispatcher, usual=dispatch.Dispatcher._default_backends):
+        cpu, portable, decode = usual(dispatcher)
         portable.refusal = lambda problem, inputs: "is too slow here" if problem.rows != 70 else None
         return [portable, cpu, decode]
 
-    dispatch._backends_for = backends_for
+    dispatch.Dispatcher._default_backends = default_backends
 
     from attnd_kernels.backends.decode import steps
 

@@ -57,8 +57,8 @@ class Launch(NamedTuple):
 class DecodeBackend(CompiledBackend[DecodeVariant]):
     name = "decode"
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, capability: int = 0) -> None:
+        super().__init__(device, capability)
         self._kept: dict[tuple[int, int], torch.Tensor] = {}  # scratch memory, by stream and thread
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:

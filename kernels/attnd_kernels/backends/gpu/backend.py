@@ -52,10 +52,11 @@ V = TypeVar("V", bound=Variant)
 class CompiledBackend(Backend, Generic[K]):
     """A back end that compiles and keeps kernels for each variant."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, capability: int = 0) -> None:
+        """With the CPU as `device`, `capability` says which GPU its kernels are to be built for."""
         self._device = device
         self._on_gpu = device.type == "cuda"
-        self._num_sms, self._capability = INTERPRETER_SMS, 0
+        self._num_sms, self._capability = INTERPRETER_SMS, capability
         if self._on_gpu:
             properties = torch.cuda.get_device_properties(device)
             self._num_sms = properties.multi_processor_count
@@ -101,8 +102,8 @@ class TritonBackend(CompiledBackend[V]):
 
     merge_uses_pdl = False  # whether the merge kernel uses programmatic dependent launch, which needs sm_90
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, device: torch.device, capability: int = 0) -> None:
+        super().__init__(device, capability)
         self._classifier = cache(MaskClassifier)
         self._in_graphs: list[object] = []
         self._graph_counters = torch.zeros(GRAPH_COUNTERS, dtype=torch.int32, device=device)

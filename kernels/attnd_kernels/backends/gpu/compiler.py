@@ -1,6 +1,8 @@
 """Compiles a kernel ahead of its launch, with no specialisation on the values of its arguments."""
 
 import hashlib
+import logging
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -10,10 +12,14 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
+from triton.compiler import ASTSource, CompiledKernel
+
+from attnd_kernels.backends.gpu import triton_compat
+
+log = logging.getLogger(__name__)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+PREBUILT = "ATTND_PREBUILT_KERNELS"  # the variable that names a folder written by `attnd_kernels.prebuild`
 
 _driver_lock = Lock()  # Triton builds its driver and launchers on first use, unguarded
 
@@ -33,24 +39,34 @@ class Kernel:
         self._loading = Lock()
 
     def build(self, capability: int) -> Any:
-        """Triton's compiled kernel for, say, capability 90. Needs no GPU."""
-        source = GluonASTSource if self._function.is_gluon() else ASTSource
+        """Triton's compiled kernel for, say, capability 90: a prebuilt one, if there is one. Needs no GPU."""
+        source = triton_compat.GluonSource if self._function.is_gluon() else ASTSource
         signature = self._signature | dict.fromkeys(self._constants, "constexpr")
         absent = {name: None for name, kind in self._signature.items() if kind == "constexpr"}
         ast = source(self._function, signature, absent | self._constants)
         ast.hash = self.cache_key
+        if (folder := _prebuilt(capability)) and (files := list(folder.glob(f"{self.cache_key()}.*"))):
+            return CompiledKernel(ast, {file.name: str(file) for file in files}, self.cache_key())
         return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
 
+    def prebuild(self, capability: int, root: Path) -> None:
+        """Saves the machine code and its metadata where `build` finds them, if PREBUILT names `root`."""
+        folder = _folder_in(root, capability)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in map(Path, self.build(capability).metadata_group.values()):
+            if file.suffix in (".cubin", ".json"):
+                (folder / f"{self.cache_key()}{file.suffix}").write_bytes(file.read_bytes())
+
     def cache_key(self) -> str:
-        """The kernel's key in Triton's cache on disk. It covers all the source of this package.
+        """The kernel's key on disk, prebuilt or in Triton's cache. It covers all the source of this package.
 
         Triton's own key misses the constants that a kernel reads from a module, such as `table`'s. It also
         changes with the order in which kernels that share functions are first hashed, so that a restart would
         compile them again.
         """
         function = self._function.fn
-        named = function.__module__, function.__name__, self._signature, self._constants, source_digest()
-        return hashlib.sha256(repr(named).encode()).hexdigest()
+        named = function.__module__, function.__name__, self._signature, self._constants, self._options
+        return hashlib.sha256(repr((named, source_digest())).encode()).hexdigest()
 
     def load(self, device: torch.device) -> None:
         if INTERPRETED or self._binary:
@@ -63,12 +79,9 @@ class Kernel:
             with _driver_lock, torch.cuda.device(device):
                 torch.cuda.current_stream().query()  # gives a new thread its CUDA context
                 binary._init_handles()
-            # Triton's launcher, less its wrapper, which is for scratch memory and hooks that we do not use.
-            launcher, no_scratch, no_hooks = binary.run, (None, None), (None, None, None)
-            assert not (launcher.global_scratch_size or launcher.profile_scratch_size)
-            flags = launcher.launch_cooperative_grid, launcher.launch_pdl
-            self._before = binary.function, *flags, *no_scratch, binary.packed_metadata, *no_hooks
-            self._start, self._binary = launcher.launch, binary
+            no_hooks = None, None, None  # the launch's metadata, and a hook each for before and after
+            self._before = binary.function, binary.packed_metadata, *no_hooks
+            self._start, self._binary = binary.run, binary
 
     def launch(self, programs: int, stream: int, *arguments: Any) -> None:
         if INTERPRETED:
@@ -89,18 +102,16 @@ def source_digest(package: Path = Path(__file__).parents[2]) -> str:
     return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
-def _mend_interpreter() -> None:
-    """Triton 3.6 interprets a loop's bound as `int(array)`, which NumPy 2.4 refuses for one element."""
-    from triton.runtime import interpreter
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch(tensor: Any, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch
+@cache
+def _prebuilt(capability: int) -> Path | None:
+    if not (root := os.environ.get(PREBUILT)):
+        return None
+    if (folder := _folder_in(Path(root), capability)).is_dir():
+        return folder
+    wanted = f"sm_{capability}, Triton {triton.__version__} and this version of attnd"
+    log.warning("%s is %s, which has no kernels for %s: they are compiled instead", PREBUILT, root, wanted)
+    return None
 
 
-if INTERPRETED:
-    _mend_interpreter()
+def _folder_in(root: Path, capability: int) -> Path:
+    return root / f"sm_{capability}-triton-{triton.__version__}-{source_digest()[:16]}"

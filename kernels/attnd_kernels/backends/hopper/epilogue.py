@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from attnd_kernels.backends.gpu import scores as sc
-from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import softmax
@@ -42,11 +42,11 @@ def store_output(
 ) -> None:
     if C.tma_store:
         tma.store_wait(0)  # the previous work tile's output has left the buffers
-        gl.thread_barrier()
+        triton_compat.barrier()
         for piece in gl.static_range(len(pieces)):
             buffers[piece].index(CONSUMER).store(pieces[piece].to(C.element))
         fence_async_shared()
-        gl.thread_barrier()
+        triton_compat.barrier()
         store_rows(
             out_desc, buffers, CONSUMER, work_tile.out.address, work_tile.out.stride, work_tile.out.rows
         )

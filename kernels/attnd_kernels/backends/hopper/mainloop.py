@@ -38,7 +38,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from attnd_kernels.backends.gpu import scores as sc
-from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper import pipeline, softmax
 from attnd_kernels.backends.hopper.epilogue import finish_rows, store_output
@@ -212,7 +212,7 @@ def _issue_gemms(
         v = shared.v.buffers[piece].index(pipeline.stage_of(shared.v, at.kv_index))
         pv += (warpgroup_mma(operand, v, out[piece], use_acc=~first_pv, is_async=True),)
     _ping_pong_arrive(CONSUMER, C)
-    gl.thread_barrier()  # Triton needs a barrier in each loop, and here it costs nothing
+    triton_compat.barrier()  # Triton needs a barrier in each loop, and here it costs nothing
     return InFlight(qk, pv, operand)
 
 
@@ -277,14 +277,14 @@ def _wait_queries(
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
         work = read_work_tile(shared.work_tiles, work_index, bases, CONSUMER, C).work
         head, row = heads_and_rows(work, layout, C)
-        gl.thread_barrier()
+        triton_compat.barrier()
         for piece in gl.static_range(len(C.qk_widths)):
             column = columns(C.qk_widths[piece], layout) + piece * C.qk_widths[0]
             inside = wk.is_live(work, row)[:, None] & sc.within(work, table.HEAD_DIM, column)
             q = gl.load(sc.tile_pointers(work, table.Q, head, row, column, C.element), mask=inside, other=0.0)
             shared.q.buffers[piece].index(CONSUMER).store(q)
         fence_async_shared()
-        gl.thread_barrier()
+        triton_compat.barrier()
     return exists
 
 

@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.backend import triton_dtype
 
@@ -89,7 +89,7 @@ def load_rows(
     for piece in gl.static_range(len(descriptors)):
         at = _coordinates(descriptors[piece], address, stride, rows, column)
         tile = buffers[piece].index(stage).reshape(descriptors[piece].block_shape)
-        tma.async_copy_global_to_shared(descriptors[piece], at, full, tile)
+        triton_compat.tma_load(descriptors[piece], at, full, tile)
         address += 2 * descriptors[piece].block_shape[3]
 
 
@@ -105,5 +105,5 @@ def store_rows(
     for piece in gl.static_range(len(descriptors)):
         at = _coordinates(descriptors[piece], address, stride, rows, 0)
         tile = buffers[piece].index(stage).reshape(descriptors[piece].block_shape)
-        tma.async_copy_shared_to_global(descriptors[piece], at, tile)
+        triton_compat.tma_store(descriptors[piece], at, tile)
         address += 2 * descriptors[piece].block_shape[3]

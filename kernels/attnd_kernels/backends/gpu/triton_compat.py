@@ -1,0 +1,49 @@
+"""All that differs between the releases of Triton. Each release of torch brings its own."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+import triton
+
+VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+# The releases under which `hopper` has run on a GPU. Under any other, it must first pass its self-test.
+TRIED = (3, 6), (3, 7), (3, 8), (3, 9)
+
+# What we take from Gluon under a name of ours: where each release from that one on has it.
+_GLUON = {
+    "GluonSource": {(3, 6): "_runtime:GluonASTSource"},
+    "barrier": {(3, 6): "language:thread_barrier", (3, 7): "language:barrier"},
+    "tma_load": {
+        (3, 6): "language.nvidia.hopper.tma:async_copy_global_to_shared",
+        (3, 8): "language.nvidia.hopper.tma:async_load",
+    },
+    "tma_store": {
+        (3, 6): "language.nvidia.hopper.tma:async_copy_shared_to_global",
+        (3, 8): "language.nvidia.hopper.tma:async_store",
+    },
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Gluon is imported only on use, so that the other back ends still work if a release changes it."""
+    if name not in _GLUON:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    release = max(since for since in _GLUON[name] if since <= VERSION)
+    return resolve_name(f"triton.experimental.gluon.{_GLUON[name][release]}")
+
+
+def _mend_interpreter() -> None:
+    """The interpreter takes a loop's bound as `int(array)`, which NumPy 2.4 refuses for one element."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+if triton.knobs.runtime.interpret and VERSION < (3, 7):
+    _mend_interpreter()
