@@ -22,9 +22,9 @@ if "attnd.engine.main" in sys.orig_argv:
 
     dispatch.Dispatcher._default_backends = default_backends
 
-    from attnd_kernels.backends.decode import steps
+    from attnd_kernels import decode_steps
 
-    def step_kind(dispatcher, cached, *others, usual=steps.step_kind):
+    def step_kind(dispatcher, cached, *others, usual=decode_steps.step_kind):
         return 1 / 0 if cached.new.scale == 0.777 else usual(dispatcher, cached, *others)
 
-    steps.step_kind = step_kind
+    decode_steps.step_kind = step_kind
