@@ -7,6 +7,8 @@
 #   make test JOBS=0                 the processes that run tests; 0 is pytest's own
 
 PYTHON ?= python3
+# Empty unless the caller chose the build. If not, install.sh refuses a driver that is too old for it.
+export NAMED_TORCH := $(TORCH)
 TORCH ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 TORCH := $(TORCH)
 # Each process starts servers of its own, so more than eight gain little.

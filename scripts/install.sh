@@ -15,6 +15,16 @@ case $build in
     *) fail "TORCH is '$build', but must be cpu or cuda" ;;
 esac
 
+# Before gigabytes are downloaded. That torch is built for CUDA 13; service/attnd/device.py has the same check.
+oldest_driver=580
+driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m 1 -o '^[0-9][0-9.]*') || true
+if [ "$build" = cuda ] && [ -n "$driver" ] && [ "${driver%%.*}" -lt $oldest_driver ]; then
+    problem="NVIDIA's driver is $driver, and $torch is built for CUDA 13, which needs $oldest_driver or later"
+    [ -n "${NAMED_TORCH:-}" ] || fail "$problem. Upgrade the driver; or run 'pip install .' beside a build of" \
+        "torch for an older CUDA; or use the CPU, with TORCH=cpu. TORCH=cuda installs all the same."
+    echo "attnd: $problem. Installing all the same, since TORCH=cuda" >&2
+fi
+
 if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
     advice="name one, as in 'make serve PYTHON=python3.12'"
     version=$("$python" --version 2>&1) || fail "'$python' does not run, and Python 3.11 or later is needed: $advice"
