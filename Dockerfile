@@ -49,17 +49,25 @@ FROM cuda-dependencies AS cuda-code
 COPY . .
 RUN /opt/attnd/bin/pip install --no-cache-dir --no-deps --root /code .
 
+# Needs no GPU, and runs again only when the kernels' source or a dependency changes.
+FROM cuda-dependencies AS cuda-kernels
+ARG PREBUILD_FOR="sm_80 sm_90"
+COPY kernels kernels
+# hadolint ignore=SC2086
+RUN PYTHONPATH=kernels /opt/attnd/bin/python -m attnd_kernels.prebuild /opt/attnd/kernels $PREBUILD_FOR
+
 FROM cuda-system AS cuda
 COPY --from=cuda-dependencies /opt/attnd /opt/attnd
+COPY --from=cuda-kernels /opt/attnd/kernels /opt/attnd/kernels
 COPY --from=cuda-code /code/opt/attnd /opt/attnd
 COPY --chmod=644 deploy/image/health.py /opt/attnd/
 # All that is written goes to the one volume, so the rest may be read-only.
 ENV PATH=/opt/attnd/bin:$PATH ATTND_HOST=0.0.0.0 ATTND_DEVICE=cuda TMPDIR=/var/cache/attnd \
-    TRITON_CACHE_DIR=/var/cache/attnd/triton
+    TRITON_CACHE_DIR=/var/cache/attnd/triton ATTND_PREBUILT_KERNELS=/opt/attnd/kernels
 USER 10001:10001
 VOLUME /var/cache/attnd
 EXPOSE 8000
-# A first start compiles the kernels, which takes long on few cores.
+# On a GPU that PREBUILD_FOR left out, a first start compiles the kernels, which takes long on few cores.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=20m CMD ["python", "-I", "-S", "/opt/attnd/health.py"]
 # tini passes signals on, and reaps the compilers of an engine that was killed.
 ENTRYPOINT ["tini", "--", "attnd"]

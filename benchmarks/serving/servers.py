@@ -26,7 +26,14 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRES
 class Server:
     """One that `rests` is stopped while it is not `awake`: LitServe polls its queue, which takes cores."""
 
-    def __init__(self, name: str, arguments: Sequence[str], rests: bool = False, echo: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        rests: bool = False,
+        echo: bool = False,
+        variables: dict[str, str] | None = None,
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.name, self.target = name, Target(f"http://127.0.0.1:{port}", timeout=10 if rests else 40)
@@ -37,6 +44,7 @@ class Server:
         self._process = subprocess.Popen(
             [sys.executable, "-m", *(str(port) if word == PORT else word for word in arguments)],
             env=environment
+            | (variables or {})
             | (KEEP_FREED_MEMORY if rests else {})
             | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))},
             stdin=subprocess.DEVNULL,

@@ -4,6 +4,7 @@ import re
 
 from attnd.cli.flags import FLAGS
 from attnd.cli.parser import parse_settings
+from attnd_kernels.backends.gpu.compiler import PREBUILT
 from tests.deploy.tools import ROOT
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -22,7 +23,7 @@ def image_variables(name):
 def settings_in(image, variables, key_file=None):
     """With `key_file` in place of the file that is mounted."""
     variables = image_variables(image) | variables
-    known = {f"ATTND_{name.upper()}" for name in FLAGS}
+    known = {f"ATTND_{name.upper()}" for name in FLAGS} | {PREBUILT}
     assert {name for name in variables if name.startswith("ATTND_")} <= known
     if "ATTND_API_KEY_FILE" in variables:
         variables["ATTND_API_KEY_FILE"] = str(key_file)

@@ -10,6 +10,7 @@ from pathlib import PurePath
 
 import pytest
 
+from attnd_kernels.backends.gpu.compiler import PREBUILT
 from tests.deploy.settings import DOCKERFILE, image_stage, image_variables, settings_in
 from tests.deploy.tools import ROOT, attempt, check_health, new_host, tool
 
@@ -52,6 +53,13 @@ def test_a_target_serves_on_its_device_and_writes_to_its_volume(target):
     assert json.loads(stage["ENTRYPOINT"]) + json.loads(stage["CMD"]) == ["tini", "--", "attnd", "serve"]
     for name in ["TMPDIR"] + ["TRITON_CACHE_DIR"] * (target == "cuda"):
         assert PurePath(variables[name]).is_relative_to(stage["VOLUME"])
+
+
+def test_the_cuda_image_loads_the_kernels_that_it_builds():
+    folder = image_variables("cuda")[PREBUILT]
+    assert f" -m attnd_kernels.prebuild {folder} " in image_stage("cuda-kernels")["RUN"]
+    assert f"COPY --from=cuda-kernels {folder} {folder}\n" in DOCKERFILE
+    assert not PurePath(folder).is_relative_to(image_stage("cuda")["VOLUME"])  # a mount would hide them
 
 
 def test_the_health_check_fails_where_nothing_listens():
