@@ -1,5 +1,7 @@
 """GET /v1/tiles shows what the kernels do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +60,30 @@ def test_tiles_of_one_pair_are_the_mask():
         assert visible == reference.structure(mask, sq, sk)[0].tolist(), (mask, sq, sk)
 
 
+def test_a_scaled_picture_sums_up_the_whole_one():
+    for mask, sq, sk in masks(300):
+        whole, scaled = tiling(mask, sq, sk, 2, 3), tiling(mask, sq, sk, 2, 3, picture_size=4)
+        assert replace(scaled, picture=whole.picture) == whole
+        letters = np.array([list(line) for line in whole.picture])
+        assert [whole.skipped, whole.edge, whole.interior] == [(letters == kind).sum() for kind in ".+#"]
+        down, across = (-(-count // 4) for count in letters.shape)
+        for row, line in enumerate(scaled.picture):
+            for column, letter in enumerate(line):
+                block = set(letters[row * down :, column * across :][:down, :across].flat)
+                # An empty band visits tiles in vain, and a taller block of them visits more.
+                is_empty = not reference.structure(mask, sq, sk)[0].any()
+                assert letter == (block.pop() if len(block) == 1 else "+") or is_empty, (mask, sq, sk)
+
+
+def test_a_real_length_is_counted_exactly(server):
+    query = {"mask": "b:127,0", "sq": 2**17, "sk": 2**17, "tile_rows": 64, "tile_keys": 32, "picture_size": 2}
+    answer = server.http.get("/v1/tiles", params=query).json()
+    # A row of tiles visits 6 and takes 2 whole; the first two visit 2 and 4, and take 0 and 2.
+    assert (answer["interior"], answer["edge"]) == (2 * 2047, 4 * 2046 + 2 + 2)
+    assert answer["skipped"] + answer["edge"] + answer["interior"] == 2048 * 4096
+    assert answer["picture"] == ["+.", "++"]
+
+
 def test_the_route(server):
     answer = {
         "tile_rows": 64,
@@ -81,6 +107,9 @@ def test_the_route(server):
         ("sq=4&sk=4&mask=b:", 422, "invalid mask value"),
         ("sq=4&sk=5&mask=causal", 422, "top_left"),
         ("sq=1025&sk=4&tile_rows=1", 413, "tile_rows must be at least 2"),
+        ("sq=65537&sk=4&tile_rows=1&picture_size=8", 413, "tile_rows must be at least 2"),
+        ("sq=4&sk=4&picture_size=0", 422, "picture_size is 0"),
+        ("sq=4&sk=4&picture_size=1025", 422, "at most 1024"),
         (f"sq=4&sk=4&tile_rows={10**30}", 413, "tile_rows"),
     ],
 )

@@ -33,7 +33,9 @@ _COUNTS = {
     "sk": ("the number of keys", None),
     "tile_rows": ("the rows of a tile", DEFAULT_TILE),
     "tile_keys": ("the keys of a tile", DEFAULT_TILE),
+    "picture_size": ("the most letters on a side of the picture, which is then scaled down to fit", None),
 }
+_REQUIRED = "sq", "sk"
 
 
 class TilesAnswer(BaseModel):
@@ -50,12 +52,16 @@ class TilesAnswer(BaseModel):
 _EXPLAIN, _TILES = ("mask", "bias", "sq", "sk"), ("mask", *_COUNTS)
 
 
+def _least(name: str) -> int:
+    return 0 if name in _REQUIRED else 1
+
+
 def _described(names: Sequence[str]) -> Json:
     parameters = openapi.query_options(schemas.Options, [name for name in names if name not in _COUNTS])
     for name in filter(_COUNTS.__contains__, names):
         meaning, default = _COUNTS[name]
-        schema = {"type": "integer"} | ({"minimum": 1, "default": default} if default else {"minimum": 0})
-        parameters.append(openapi.parameter(name, meaning, schema, required=not default))
+        schema = {"type": "integer", "minimum": _least(name)} | ({"default": default} if default else {})
+        parameters.append(openapi.parameter(name, meaning, schema, required=name in _REQUIRED))
     return {"parameters": parameters}
 
 
@@ -100,11 +106,11 @@ def _call(function: Callable[..., T], names: Sequence[str], query: bytes) -> T:
         raise to_service_error(error) from None
 
 
-def _count(name: str, text: str) -> int:
+def _count(name: str, text: str) -> int | None:
     (meaning, default), is_missing = _COUNTS[name], text in ("", "null")
     if re.fullmatch(r"[0-9]{1,100}", text):
         return int(text)
-    if default and is_missing:
+    if is_missing and name not in _REQUIRED:
         return default
     came = "missing" if is_missing else shown(text)
-    raise invalid(f"{name} is {came}, but must be {meaning}, an integer from {1 if default else 0} up")
+    raise invalid(f"{name} is {came}, but must be {meaning}, an integer from {_least(name)} up")
