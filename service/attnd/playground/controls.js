@@ -1,107 +1,98 @@
 // The controls are the state, and the address mirrors it. The key has no name, so it stays out of both.
 
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+import { Count, parseCount } from "./counts.js";
+import { Spec } from "./specs.js";
+import { maskInWords } from "./words.js";
+
+const TRACKING = /^(utm_\w+|fbclid|gclid)$/; // what other sites add to a link
+
+const all = (selector) => [...document.querySelectorAll(selector)];
 const controls = Object.fromEntries(all("form [name]").map((control) => [control.name, control]));
 const defaults = Object.fromEntries(Object.values(controls).map(({ name, value }) => [name, value]));
+const sliders = all("[type=range]"); // but for those of the counts, which are made next
+const counts = all("[data-count]").map((field) => new Count(field));
+export const specs = { mask: new Spec("mask"), bias: new Spec("bias") };
 
 // A slider with data-none means "absent" at its lowest.
 const isNone = (slider) => "none" in slider.dataset && slider.value === slider.min;
 
-export function readState() {
-  const read = (control) => (control.type !== "range" ? control.value : isNone(control) ? null : control.valueAsNumber);
-  return Object.fromEntries(Object.values(controls).map((control) => [control.name, read(control)]));
+// Null if the field holds no length that the page can draw.
+function lengthOf({ value, dataset }) {
+  const length = parseCount(value);
+  return length >= 1 && length <= Number(dataset.most) ? length : null;
 }
+
+function valueOf(control) {
+  if (control.name in specs) return specs[control.name].text;
+  if (control.type === "range") return isNone(control) ? null : control.valueAsNumber;
+  if (!("count" in control.dataset)) return control.value;
+  const length = lengthOf(control);
+  if (length) return length;
+  const [name, most] = [control.parentElement.textContent.trim(), Number(control.dataset.most).toLocaleString("en")];
+  throw new RangeError(`${name} is "${control.value.slice(0, 40)}", but must be a whole number from 1 to ${most}.`);
+}
+
+export const readState = () => Object.fromEntries(Object.values(controls).map((control) => [control.name, valueOf(control)]));
 
 export function saveState() {
   const changed = Object.values(controls).filter(({ name, value }) => value !== defaults[name]);
   const query = new URLSearchParams(changed.map(({ name, value }) => [name, value])).toString();
-  history.replaceState(null, "", query ? `?${query}` : location.pathname);
+  if (location.search.slice(1) !== query) history.replaceState(null, "", query ? `?${query}` : location.pathname);
 }
 
 // Returns what the address asked for that no control can show.
 export function loadState() {
   const unusable = [];
-  const asked = [...new URLSearchParams(location.search)];
+  const asked = [...new URLSearchParams(location.search)].filter(([name]) => !TRACKING.test(name));
   for (const [name, value] of asked.sort(([a], [b]) => (a === "head") - (b === "head"))) {
     controls.head.max = controls.heads.valueAsNumber - 1;
-    const control = Object.hasOwn(controls, name) ? controls[name] : null;
-    if (control) control.value = value;
-    if (control?.value === value || (control?.type === "range" && control.valueAsNumber === parseFloat(value))) continue;
-    if (control && !(control.type === "range" && isFinite(parseFloat(value)))) control.value = defaults[name];
-    unusable.push(control ? `${name} cannot be ${value.slice(0, 40)} here, so it is ${control.value}` : `${name.slice(0, 40)} is no setting`);
+    if (!Object.hasOwn(controls, name)) unusable.push(`${name.slice(0, 40)} is no setting`);
+    else if (!set(controls[name], value)) {
+      unusable.push(`${name} cannot be ${value.slice(0, 40) || "empty"} here, so it is ${controls[name].value}`);
+    }
   }
   return unusable;
 }
 
-// A spec's text is the truth. Its sliders are set from the server's canonical form, and write new text.
-const parts = { mask: null, bias: null };
-
-function partsOf(canonical) {
-  if (canonical.startsWith("{")) return JSON.parse(canonical);
-  const [first, second, sinks = 0] = (canonical.match(/-?\d+/g) ?? []).map(BigInt);
-  if (canonical.startsWith("g(")) return { y: first, x: second };
-  if (!/^[tb]\(/.test(canonical)) return {};
-  return { left: first, right: second, sinks, align: canonical[0] === "t" ? "top_left" : "bottom_right" };
+// Says whether the control took the value. A slider goes as near as it can, and any other back to its default.
+function set(control, value) {
+  control.value = value;
+  if (control.type === "range" && isFinite(parseFloat(value))) return control.valueAsNumber === parseFloat(value);
+  const isTaken = "count" in control.dataset ? lengthOf(control) : control.value === value && control.selectedIndex !== -1;
+  if (!isTaken) control.value = defaults[control.name];
+  return Boolean(isTaken);
 }
 
-function textOf(fields) {
-  if ("type" in fields) return JSON.stringify(fields);
-  if ("y" in fields) return `g:${fields.y},${fields.x}`;
-  return `${fields.align[0]}:${fields.left},${fields.right}${fields.sinks ? `,${fields.sinks}` : ""}`;
-}
-
-export function showParts(spec, canonical) {
-  parts[spec] = partsOf(canonical);
-  for (const control of all(`#${spec}-parts [data-part]`)) {
-    const value = parts[spec][control.dataset.part];
-    control.parentElement.hidden = value === undefined;
-    if (value === undefined) continue;
-    // A slider spans only what can matter at this shape, or a pixel would be several keys.
-    if ("reach" in control.dataset) control.max = Math.max(controls.sq.valueAsNumber, controls.sk.valueAsNumber);
-    if (control.dataset.reach === "both") control.min = -control.max;
-    control.value = String(value);
-    if (control.type === "range") label(control, String(value)); // it may lie past the slider's end
-  }
-}
-
-function label(slider, value = slider.value) {
-  const text = isNone(slider) ? slider.dataset.none : value;
-  slider.nextElementSibling.textContent = text;
-  slider.setAttribute("aria-valuetext", text);
-}
-
-function tidy() {
+// Brings the sliders, labels and presets in line with the state.
+export function tidy() {
   controls.head.max = controls.heads.valueAsNumber - 1;
-  all("[name][type=range]").forEach((slider) => label(slider));
-  for (const preset of all(".presets button")) {
-    preset.setAttribute("aria-pressed", preset.value === controls[preset.parentElement.dataset.for].value.trim());
+  for (const slider of sliders) {
+    slider.ariaValueText = slider.nextElementSibling.textContent = isNone(slider) ? slider.dataset.none : slider.value;
   }
+  const [sq, sk] = [controls.sq, controls.sk].map(lengthOf);
+  for (const count of counts) count.show(Math.max(sq, sk, 128)); // no more than can matter at this shape
+  for (const preset of all(".presets button")) {
+    preset.ariaPressed = preset.value === specs[preset.parentElement.dataset.for].text;
+  }
+  document.getElementById("mask-words").textContent = sq && sk ? maskInWords(specs.mask.fields, sq, sk) : "";
 }
 
 export function watch(onChange) {
-  const changed = () => {
-    tidy();
-    onChange();
-  };
-  for (const slider of all("[type=range]")) {
+  for (const slider of sliders) {
     slider.after(Object.assign(document.createElement("span"), { className: "value", ariaHidden: true }));
-  }
-  for (const spec of ["mask", "bias"]) {
-    showParts(spec, "n");
-    document.getElementById(`${spec}-parts`).addEventListener("input", ({ target }) => {
-      parts[spec][target.dataset.part] = target.dataset.part === "align" ? target.value : JSON.parse(target.value);
-      controls[spec].value = textOf(parts[spec]);
-      if (target.type === "range") label(target);
-    });
   }
   for (const preset of all(".presets button")) {
     preset.addEventListener("click", () => {
-      controls[preset.parentElement.dataset.for].value = preset.value;
-      changed();
+      const { input } = specs[preset.parentElement.dataset.for];
+      input.value = preset.value;
+      input.dispatchEvent(new Event("input", { bubbles: true }));
     });
   }
   for (const form of all("form")) {
-    form.addEventListener("input", changed);
+    form.addEventListener("input", () => {
+      tidy();
+      onChange();
+    });
     form.addEventListener("submit", (event) => event.preventDefault());
   }
   tidy();

@@ -17,6 +17,7 @@ export class HeatMap {
 
   constructor(figure) {
     figure.append(document.getElementById("map").content.cloneNode(true));
+    this.figure = figure;
     this.find = (selector) => figure.querySelector(selector);
     this.find("h2").textContent = figure.dataset.title;
     const plot = this.find(".plot");
@@ -31,11 +32,14 @@ export class HeatMap {
   }
 
   // A picture has `sq`, `sk`, a `summary`, a `legend`, perhaps a `grid`, and `colour` and `describe` for a pair.
+  // One dot is painted for each `cell` of pairs. A picture with only a summary is not drawn.
   show(picture) {
-    this.#picture = picture;
+    this.#picture = picture.colour ? picture : null;
     this.find(".summary").textContent = picture.summary;
-    this.find(".keys > :last-child").textContent = picture.sk - 1;
-    this.find(".rows > :last-child").textContent = picture.sq - 1;
+    this.figure.classList.toggle("undrawn", !this.#picture);
+    if (!this.#picture) return;
+    this.find(".keys > :last-child").textContent = (picture.sk - 1).toLocaleString("en");
+    this.find(".rows > :last-child").textContent = (picture.sq - 1).toLocaleString("en");
     this.find(".plot").style.aspectRatio = clamp(picture.sk / picture.sq, 1, 4);
     this.find(".legend").replaceChildren(...picture.legend.map(legendEntry));
     this.#paint();
@@ -69,27 +73,28 @@ export class HeatMap {
     const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
     if (!step || !this.#picture || event.altKey || event.metaKey) return;
     event.preventDefault();
-    point(cursor ? this.#inside(cursor).map((at, axis) => at + step[axis] * (event.shiftKey ? 16 : 1)) : [0, 0]);
+    const stride = [this.#picture.cell.rows, this.#picture.cell.keys].map((pairs) => pairs * (event.shiftKey ? 16 : 1));
+    point(cursor ? this.#inside(cursor).map((at, axis) => at + step[axis] * stride[axis]) : [0, 0]);
   }
 
   #paint() {
     if (!this.#picture) return;
-    const { sq, sk, colour, grid } = this.#picture;
-    const pixels = new ImageData(sk, sq);
+    const { sq, sk, cell, colour, grid } = this.#picture;
+    const pixels = new ImageData(Math.ceil(sk / cell.keys), Math.ceil(sq / cell.rows));
     pixels.data.fill(255);
-    for (let row = 0; row < sq; row++) {
-      for (let key = 0; key < sk; key++) pixels.data.set(colour(row, key), 4 * (row * sk + key));
+    for (let y = 0; y < pixels.height; y++) {
+      for (let x = 0; x < pixels.width; x++) pixels.data.set(colour(y * cell.rows, x * cell.keys), 4 * (y * pixels.width + x));
     }
-    const small = element("canvas", { width: sk, height: sq });
+    const small = element("canvas", { width: pixels.width, height: pixels.height });
     small.getContext("2d").putImageData(pixels, 0, 0);
 
     const canvas = this.find("canvas");
     const width = (canvas.width = Math.round(canvas.clientWidth * devicePixelRatio));
     const height = (canvas.height = Math.round(canvas.clientHeight * devicePixelRatio));
     const context = canvas.getContext("2d");
-    context.imageSmoothingEnabled = sk > width || sq > height; // or a lone column could fall between pixels
-    context.drawImage(small, 0, 0, width, height);
-    if (!grid || (grid.keys * width) / sk < 4) return;
+    context.imageSmoothingEnabled = small.width > width || small.height > height; // or a lone column could fall between pixels
+    context.drawImage(small, 0, 0, sk / cell.keys, sq / cell.rows, 0, 0, width, height);
+    if (!grid || Math.min((grid.keys * width) / sk, (grid.rows * height) / sq) < 4) return;
     context.fillStyle = css(grid.colour);
     for (let row = grid.rows; row < sq; row += grid.rows) context.fillRect(0, Math.round((row * height) / sq), width, 1);
     for (let key = grid.keys; key < sk; key += grid.keys) context.fillRect(Math.round((key * width) / sk), 0, 1, height);

@@ -1,11 +1,12 @@
 // The request that the controls stand for. Each tensor is a formula, given here in JavaScript and in NumPy,
 // so that the Python copy is short and still sends the same numbers.
 
+export const MOST_COMPUTED = 512; // rows or keys, past which the page asks for no probabilities
 const DIM = 8;
 const BUCKETS = 32;
 
-// `axes` names the indices that `python` uses.
-const formula = (shape, axes, python, value) => ({ shape, axes, python, value });
+// `axes` names the indices that `python` uses. Both languages round to two decimals.
+const formula = (shape, axes, python, exact) => ({ shape, axes, python, value: (...index) => Math.round(exact(...index) * 100) / 100 });
 
 function noise(seed, heads, length) {
   const python = `np.sin((${seed} + (h * ${length} + s) * ${DIM} + d) ** 2.0)`;
@@ -20,6 +21,15 @@ function positions(heads, length, first) {
 }
 
 const zeros = (heads, length, dim = DIM) => formula([heads, length, dim], "hsd", "0.0 * s", () => 0);
+
+// The ALiBi paper's, which the server uses unless it is given others.
+export function slope(head, heads) {
+  const whole = 2 ** Math.floor(Math.log2(heads));
+  return 2 ** ((-8 * (head < whole ? head + 1 : head - whole + 0.5)) / whole);
+}
+
+// Bounds on the values of `biasValues`, in every head.
+export const biasBounds = (bias) => (bias.startsWith("{") ? [-3.5, 0.5] : [-2, 2]);
 
 // `bias` is the server's canonical form.
 function biasValues({ heads, sq, sk }, bias) {
@@ -48,21 +58,36 @@ export function attentionRequest(state, explained) {
   };
 }
 
+// The same request for the shown head alone, since all heads' probabilities could take 12 MB.
+export const headRequest = (state, explained) => oneHead(attentionRequest(state, explained), state, explained);
+
 // With q at 0 the scores are the bias, so the bias is ln(probs) + lse. In float64 no probability underflows.
+// Of the mask only the alignment matters, so that a change to the rest need not fetch the bias again.
 export function biasRequest(state, explained) {
   const [q, k] = [zeros(state.heads, state.sq, 1), zeros(1, state.sk, 1)];
-  return {
-    options: present({ ...specs(state), dtype: "float64", return_lse: true, return_probs: true }),
-    tensors: present({ q, k, v: k, bias_values: biasValues(state, explained.bias) }),
-  };
+  const mask = /^t|top_left/.test(explained.mask) ? "t:-1,-1" : "b:-1,-1";
+  const options = { ...specs(state), mask, dtype: "float64", return_lse: true, return_probs: true };
+  const tensors = present({ q, k, v: k, bias_values: biasValues(state, explained.bias) });
+  return oneHead({ options, tensors }, state, explained);
 }
 
-const specs = ({ mask, bias }) => ({ layout: "hsd", mask: mask.trim() || null, bias: bias.trim() || null });
+function oneHead({ options, tensors }, { head, heads }, { bias }) {
+  const slice = (tensor) => {
+    const axis = tensor.axes.indexOf("h");
+    if (tensor.shape[axis] === 1) return tensor;
+    return { shape: tensor.shape.with(axis, 1), value: (...index) => tensor.value(...index.with(axis, head)) };
+  };
+  const sliced = Object.fromEntries(Object.entries(tensors).map(([name, tensor]) => [name, slice(tensor)]));
+  if (bias.startsWith("a")) sliced.alibi_slopes = { shape: [1, 1], value: () => slope(head, heads) };
+  return { options, tensors: sliced };
+}
+
+const specs = ({ mask, bias }) => ({ layout: "hsd", mask: mask || null, bias: bias || null });
 
 export function asJson({ options, tensors }) {
   const nested = ({ shape, value }, ...index) =>
     index.length === shape.length
-      ? Math.round(value(...index) * 100) / 100
+      ? value(...index)
       : Array.from({ length: shape[index.length] }, (_, n) => nested({ shape, value }, ...index, n));
   return { ...options, ...Object.fromEntries(Object.entries(tensors).map(([name, tensor]) => [name, nested(tensor)])) };
 }

@@ -5,7 +5,7 @@ const SAFETENSORS = "application/x-safetensors";
 export class Refusal extends Error {
   constructor(message, status) {
     super(message);
-    this.status = status; // 0 if no answer came
+    this.status = status; // 0 if no whole answer came
   }
 }
 
@@ -34,7 +34,9 @@ export class Server {
       const refusal = await answer.json().catch(() => null); // a proxy's is not JSON
       throw new Refusal(refusal?.error ?? `the server answered ${answer.status}`, answer.status);
     }
-    const result = await read(answer);
+    const result = await read(answer).catch(() => {
+      throw new Refusal("the server's answer broke off", 0);
+    });
     this.#last.set(picture, { asked, result });
     return result;
   }

@@ -171,7 +171,6 @@ def test_presets_and_sliders_write_the_spec_and_the_address(visit):
 
     seen.fill("#mask", " XT: 9")
     assert page.input_value("[data-part=left]") == "4" and page.is_hidden("[data-part=size]")
-    assert page.get_attribute("[data-part=left]", "max") == "64"
     seen.fill("[data-part=sinks]", 2)
     page.select_option("[data-part=align]", "bottom_right")
     seen.fill("#bias", '{"type": "relative"}')
@@ -187,10 +186,11 @@ def test_presets_and_sliders_write_the_spec_and_the_address(visit):
 
 def test_errors_show_beside_their_field_as_text(visit):
     odd = "<img src=x onerror=alert(1)>"
-    seen = visit(mask=odd, sq=9999, sk="many", **{odd: 1}).settle()
+    seen = visit(mask=odd, sq=9999999, sk="many", **{odd: 1}).settle()
     assert f"invalid mask value: {odd}" in seen.text("#mask-error")
-    assert f"sq cannot be 9999 here, so it is 512; sk cannot be many here, so it is 192; {odd}" in seen.text(
-        "#error"
+    assert (
+        f"sq cannot be 9999999 here, so it is 128; sk cannot be many here, so it is 192; {odd}"
+        in seen.text("#notice")
     )
     assert seen.page.locator("main img").count() == 0 and seen.page.is_disabled("#copy")
     seen.fill("[name=sq]", 8)
@@ -226,6 +226,132 @@ def test_a_late_answer_is_dropped_and_a_lost_one_is_asked_again(visit):
     assert not seen.text("#error")
 
 
+def test_old_pictures_fade_and_every_passing_fault_is_retried(visit):
+    seen, held = visit(sq=8, sk=8).settle(), []
+    page = seen.page
+    page.clock.install()
+    page.route("**/v1/attention", lambda route: held.append(route))
+    page.fill("#mask", "t")
+    assert page.is_disabled("#copy")
+    expect(page.locator("#pictures")).to_have_css("opacity", "0.35")
+    assert page.is_visible("#waiting") and seen.query()["mask"] == "t"
+    page.clock.fast_forward(15_000)
+    expect(page.locator("#error")).to_have_text("the server does not answer (trying again)")
+
+    for response, said in [
+        ({"status": 504, "body": "<html>"}, "the server answered 504"),
+        ({"body": b"\x40" + bytes(7) + b'{"probs'}, "the server's answer broke off"),
+    ]:
+        page.unroute("**/v1/attention")
+        page.route("**/v1/attention", lambda route, _, response=response: route.fulfill(**response))
+        expect(page.locator("#error")).to_have_text(f"{said} (trying again)")
+    page.unroute("**/v1/attention")
+    expect(page.locator("#mask-map .summary")).to_contain_text("t(-1:0) shows 36 ")
+    assert 'mask="t"' in seen.settle().copied("python")
+    expect(page.locator("#pictures")).to_have_css("opacity", "1")
+
+
+def test_a_part_changes_the_mask_that_was_typed(visit):
+    seen, held = visit().settle(), []
+    page = seen.page
+    seen.fill("#mask", "causal")
+    assert page.input_value("[data-part=align]") == ""
+    page.select_option("[data-part=align]", "top_left")
+    assert seen.settle().query() == {"mask": "t"}
+
+    page.route("**/v1/explain?mask=b%3A9*", lambda route: held.append(route))
+    with page.expect_request("**/v1/explain?mask=b%3A9*"):
+        page.fill("#mask", "b:9,2")
+    page.fill("[data-part=sinks]", "3")  # before the server has read that
+    page.unroute("**/v1/explain?mask=b%3A9*")
+    assert seen.settle().query() == {"mask": "b:9,2,3"}
+
+    for typed in '"b"', "“b”", "'b'":
+        seen.fill("#mask", typed)
+        assert seen.text("#mask-map .summary").startswith("b(-1:0) shows") and not seen.text("#mask-error")
+
+
+def test_real_lengths(visit):
+    seen = visit(mask="b:0,0", tile="64x32").settle()
+    page, slider = seen.page, seen.page.locator("[aria-label=Left]")
+    seen.fill("[name=sq]", "131,072")
+    seen.fill("[name=sk]", "131072")
+    while int(page.input_value("[data-part=left]")) < 127:
+        slider.press("ArrowRight")
+    assert seen.settle().query()["mask"] == "b:127,0"
+    assert seen.text("#mask-words") == "A row sees up to 128 keys: its own key and the 127 before it."
+    assert f"shows {128 * 2**17 - 127 * 64:,} of {2**34:,} pairs (0.098%)" in seen.text("#mask-map .summary")
+    assert seen.text("#tiles-map .legend span") == f"{2 * 2047:,} interior (whole)"
+    for name in "mask", "tiles":
+        colours = seen.colours(name, 32, 32)
+        assert np.array_equal((colours != colours[0, -1]).any(2), np.eye(32, dtype=bool))
+    assert page.is_hidden("#probs-map canvas") and "up to 512" in seen.text("#probs-map .summary")
+
+    seen.fill("[name=sk]", "2e9")
+    assert 'Keys is "2e9", but must be a whole number from 1 to 1,048,576' in seen.text("#error")
+
+
+@pytest.mark.slow
+def test_the_copies_for_a_real_length_explain_the_mask(visit):
+    seen = visit(host="127.0.0.1", mask="t:0,0", sq=2**17, sk=2**17).settle()
+    shell = {"text": True, "env": environment(NO_PROXY="127.0.0.1")}
+    assert json.loads(subprocess.check_output(["sh"], input=seen.copied("curl"), **shell))["area"] == 2**17
+    printed = subprocess.check_output([sys.executable, "-c", seen.copied("python")], **shell)
+    assert printed.startswith("131072 visible pairs\n#...")
+
+
+@pytest.mark.slow
+def test_the_mask_in_words(visit):
+    seen = visit(sq=8, sk=12).settle()
+    for mask, words in {
+        "n": "Every row sees every key.",
+        "t": "A row sees its own key and all before it. Row 0 stands at key 0.",
+        "xb:4": "A row sees up to 4 keys: its own key, the 2 before it and the 1 after it. Row 7 stands",
+        "b:1,0,2": "the 1 before it. The first 2 keys never leave its view.",
+        "g:3,1": "Row i sees up to 3 keys: from i \N{MINUS SIGN} 2 to i.",
+        '{"type":"chunked","size":4,"align":"top_left"}': "within its chunk of 4 keys.",
+        '{"type":"prefix","length":1,"align":"top_left"}': "the first 1 key, and all up to its own.",
+    }.items():
+        seen.fill("#mask", mask)
+        assert words in seen.text("#mask-words")
+
+
+@pytest.mark.slow
+def test_heads_share_alibis_colours_and_only_one_is_fetched(visit):
+    seen, sizes = visit(mask="n", sq=512, sk=512, heads=12, head=8).settle(), []
+    seen.page.on("response", lambda response: sizes.append(int(response.headers["content-length"])))
+    steep = seen.colours("bias", 8, 8)
+    seen.fill("[name=head]", 7)
+    gentle = seen.colours("bias", 8, 8)
+    assert gentle[0, -1].sum() > steep[0, -1].sum() + 150
+    assert "slope 0.00391, in head 7" in seen.text("#bias-map .summary")
+    assert (
+        3 * 2**20 < sum(sizes) < 3.1 * 2**20
+    )  # one head's probabilities in float32, and its bias in float64
+    sizes.clear()
+    seen.fill("#mask", "b:63,0")
+    assert sum(sizes) < 1.4 * 2**20
+
+
+def test_an_odd_address_gives_a_note_and_no_error(visit):
+    seen = visit("/?data=&tile=&utm_source=x&maks=t&sq=8&sk=8").settle()
+    notes = "data cannot be empty here, so it is noise; tile cannot be empty here, so it is 16x16"
+    assert seen.text("#notice") == f"In the address, {notes}; maks is no setting."
+    assert not any(seen.page.locator(".error").all_text_contents()) and seen.page.is_enabled("#copy")
+
+
+def test_an_error_is_on_a_phones_screen(visit):
+    seen = visit(mask="causal", sq=8, sk=8, settings={"viewport": {"width": 340, "height": 600}}).settle()
+    banner = seen.page.locator("#banner")
+    for length, said in (9, "no alignment"), ("x", 'Keys is "x"'):
+        seen.fill("[name=sk]", length)
+        expect(banner).to_contain_text(said)
+        expect(banner).to_be_in_viewport(ratio=1)
+    seen.fill("[name=sk]", 9)
+    seen.page.locator("#mask").scroll_into_view_if_needed()
+    expect(banner).to_have_text("")
+
+
 @pytest.mark.slow
 def test_the_keyboard_on_a_dark_phone(visit):
     phone = {"viewport": {"width": 340, "height": 700}, "color_scheme": "dark"}
@@ -234,9 +360,9 @@ def test_the_keyboard_on_a_dark_phone(visit):
     while "snippet" not in reached:
         page.keyboard.press("Tab")
         reached.append(page.evaluate("() => document.activeElement.id || document.activeElement.className"))
-        assert len(reached) < 60
+        assert len(reached) < 70
     assert reached.count("plot") == 4 and {"mask", "bias", "copy"} <= set(reached)
-    page.press("[data-part=left]", "ArrowRight")
+    page.press("[aria-label=Left]", "ArrowRight")
     for key in "ArrowDown", "Shift+ArrowDown", "Shift+ArrowRight", "ArrowLeft":
         seen.settle().page.press("#mask-map .plot", key)
     assert (
@@ -274,6 +400,7 @@ def test_a_key_is_asked_for_and_kept_out_of_the_address_and_the_copies(visit, gu
             "sink": 1.5,
             "scale": 2,
         },
+        pytest.param({"bias": "alibi:1", "heads": 12, "mask": "t"}, marks=pytest.mark.slow),
         pytest.param(
             {"bias": '{"type":"relative"}', "data": "positions", "softcap": 2}, marks=pytest.mark.slow
         ),
@@ -286,9 +413,11 @@ def test_both_copies_run_and_give_the_pages_answer(visit, guarded, tmp_path, que
     seen = visit(at=guarded, host="127.0.0.1", **{"sq": 40, "sk": 60} | query).settle()
     seen.fill("#key", KEY)
     shell = {"cwd": tmp_path, "check": True, "env": environment(ATTND_API_KEY=KEY, NO_PROXY="127.0.0.1")}
-    subprocess.run(["sh"], input=seen.copied("curl").encode(), **shell)
-    subprocess.run([sys.executable, "-c", seen.copied("python") + "np.save('probs', probs)"], **shell)
+    shell |= {"stdout": subprocess.PIPE, "text": True}
+    assert subprocess.run(["sh"], input=seen.copied("curl"), **shell).stdout.startswith('{"out":[[[')
+    done = subprocess.run([sys.executable, "-c", seen.copied("python") + "np.save('probs', probs)"], **shell)
     probs = np.load(tmp_path / "probs.npy")
+    assert f"probs {probs.shape}\nthe last row of head 1: [" in done.stdout
     assert np.array_equal(probs, np.float32(json.loads((tmp_path / "answer.json").read_text())["probs"]))
     seen.page.focus("#probs-map .plot")
     for key in "ArrowDown", "Shift+ArrowDown", "ArrowRight":

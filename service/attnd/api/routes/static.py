@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse
 from attnd.api import openapi
 from attnd.errors import ServiceError
 
-_SCRIPTS = ("app", "controls", "docs", "heatmap", "pictures", "request", "server", "snippets")
-_OURS = ("icon.svg", "style.css", *(f"{name}.js" for name in _SCRIPTS))
+_SCRIPTS = "app controls counts docs errors heatmap pictures request server snippets specs words"
+_OURS = ("icon.svg", "style.css", *(f"{name}.js" for name in _SCRIPTS.split()))
 _SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
 
 # The package and the file behind each path.
