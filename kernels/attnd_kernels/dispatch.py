@@ -12,6 +12,7 @@ import torch
 from attnd_kernels.appends import Append, append_with_torch
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu import CpuBackend
+from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.errors import InvalidRequest
 from attnd_kernels.spec.problem import Problem
@@ -114,7 +115,7 @@ class Dispatcher:
         """Compiles the common variants, in parallel, and logs its progress."""
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
         began = time.monotonic()
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
             compiles = [pool.submit(self._compile, *pair) for pair in wanted]
             while left := wait(compiles, PROGRESS_SECONDS).not_done:
                 progress = len(wanted) - len(left), len(wanted), time.monotonic() - began

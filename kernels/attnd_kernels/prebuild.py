@@ -6,7 +6,6 @@ serve only the same release of Triton and the same source of attnd_kernels.
 
 import argparse
 import multiprocessing
-import os
 import re
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
+from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.dispatch import CPU, HOPPER_CAPABILITY, gpu_backends
 
 MOST_JOBS = 16  # by default, since each takes about 1 GB
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument(
         "gpu", type=_capability, nargs="+", help="sm_90 for an H100 or H200, sm_80 for an A100"
     )
-    cores = min(len(os.sched_getaffinity(0)), MOST_JOBS)
+    cores = min(usable_cores(), MOST_JOBS)
     parser.add_argument("--jobs", type=int, default=cores, help=f"processes (the cores, up to {MOST_JOBS})")
     asked = parser.parse_args()
     if asked.jobs < 1:

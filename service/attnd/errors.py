@@ -10,6 +10,7 @@ Code = Literal[
     "cache_not_found",
     "ref_not_found",
     "position_mismatch",
+    "name_taken",
     "too_large",
     "wrong_replica",
     "invalid_request",
@@ -27,6 +28,7 @@ STATUS: dict[Code, int] = {
     "cache_not_found": 404,
     "ref_not_found": 404,
     "position_mismatch": 409,
+    "name_taken": 409,
     "too_large": 413,
     "wrong_replica": 421,
     "invalid_request": 422,
@@ -66,6 +68,11 @@ def too_large(message: str) -> ServiceError:
 
 def too_much_work(flops: int, limit: int) -> ServiceError:
     return too_large(f"the request takes {flops} flops, but --max-flops is {limit}: split it")
+
+
+def timed_out(timeout_ms: float) -> ServiceError:
+    message = f"timeout_ms is {timeout_ms:g}, which passed before the answer was ready"
+    return ServiceError("timed_out", message)
 
 
 def cache_not_found(ids: list[str]) -> ServiceError:

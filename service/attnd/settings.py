@@ -1,10 +1,8 @@
 """How a server is configured."""
 
-import contextlib
-import math
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
+
+from attnd_kernels.cgroups import usable_cores as usable_cores
 
 DEFAULT_MAX_FLOPS = {"cuda": 1 << 50, "cpu": 1 << 42}
 
@@ -30,6 +28,9 @@ class Settings:
     drain_cache_seconds: float = 0
     shared_memory: str = "off"
     cors_origins: tuple[str, ...] = ()
+    tenants: str | None = None  # the path of the file
+    admin_key: str | None = field(default=None, repr=False)
+    max_ttl_seconds: float | None = None
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]
@@ -40,12 +41,3 @@ def spin_seconds_for(given: float | None, device: str) -> float:
     if given is not None:
         return given
     return 0.002 if device.startswith("cuda") and usable_cores() >= 8 else 0
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer under a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores

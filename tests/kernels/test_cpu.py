@@ -11,6 +11,7 @@ from attnd_kernels.backends.cpu import CpuBackend, backend, blocks, groups
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 from tests.kernels.draws import Draw
+from tests.kernels.paging import OverPages
 from tests.kernels.targets import CPU, F32, assert_accurate
 
 
@@ -37,6 +38,22 @@ def test_a_tight_budget_cuts_batches_heads_and_rows(monkeypatch, seed):
     for module in (backend, blocks, groups):
         monkeypatch.setattr(module, "BUDGET", budget)
     assert_accurate(CPU, draw.request(CPU, longest=40))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_pages_are_read_a_few_heads_or_a_few_keys_at_a_time(monkeypatch, seed):
+    draw = Draw(seed)
+    monkeypatch.setattr(backend, "BUDGET", draw.choice([1000, 4000]))
+    monkeypatch.setattr(backend, "COPY_BUDGET", draw.choice([1, 1, 6000]))
+    assert_accurate(OverPages(CPU), draw.request(CPU, longest=40))
+
+
+def test_blocks_of_keys_keep_their_sums_under_a_huge_bias(monkeypatch):
+    monkeypatch.setattr(backend, "BUDGET", 128 * 8)
+    monkeypatch.setattr(backend, "COPY_BUDGET", 1)
+    q, k, v = torch.zeros(1, 1, 1, 8), torch.zeros(1, 1, 9, 8), torch.arange(9.0)[:, None].expand(1, 1, 9, 8)
+    out = OverPages(CPU).attention(q=q, k=k, v=v, bias_values=torch.full((1, 9), -1e30))
+    torch.testing.assert_close(out[0] if isinstance(out, tuple) else out, torch.full_like(q, 4))
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -64,10 +64,10 @@ class Pool:
     def try_create(self, shape, **options):
         return self.server.http.post("/v1/caches", json=shape._asdict() | options)
 
-    def create(self, tokens=0, ttl_seconds=None, **sizes):
+    def create(self, tokens=0, ttl_seconds=None, name=None, **sizes):
         """A cache with that many tokens in every layer."""
         shape = Shape(**sizes)
-        cache = Cache(self, shape, self.try_create(shape, ttl_seconds=ttl_seconds))
+        cache = Cache(self, shape, self.try_create(shape, ttl_seconds=ttl_seconds, name=name))
         for layer in range(shape.layers if tokens else 0):
             cache.append(tokens, layer)
         return cache

@@ -30,7 +30,12 @@ EXAMPLE = {"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 2], [3, 4]], 
 EXAMPLE_OUT = [[1, 2], [2.339523, 3.339523]]
 CACHE_BYTES = 1 << 30  # a pool is reserved at start, and several servers share a GPU
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-ERROR_FIELDS = {"cache_not_found": {"ids"}, "ref_not_found": {"ids"}, "position_mismatch": {"lengths"}}
+ERROR_FIELDS = {
+    "name_taken": {"id"},
+    "cache_not_found": {"ids"},
+    "ref_not_found": {"ids"},
+    "position_mismatch": {"lengths"},
+}
 
 
 def environment(**extra):

@@ -32,7 +32,7 @@ class Echo:
 def with_echo(create_app: Callable[..., RequestMiddleware]) -> Callable[..., RequestMiddleware]:
     def create(service: AppState, *others: Any) -> RequestMiddleware:
         middleware = create_app(service, *others)
-        middleware.routes.exact["/echo"] = Route("/echo", ["POST"], True, Echo(service))
+        middleware.routes.exact["/echo"] = Route("/echo", ["POST"], True, Echo(service), set())
         return middleware
 
     return create

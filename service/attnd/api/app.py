@@ -31,7 +31,7 @@ def create_app(service: AppState) -> RequestMiddleware:
     app.state.attnd = service
     for module in _MODULES:
         app.include_router(module.router)
-    app.openapi_schema = openapi.build(app, needs_key=service.settings.api_key is not None)
+    app.openapi_schema = openapi.build(app, service.tenants.needs_key)
 
     # FastAPI's routing and dependencies would take as long as the rest of a decode step. So the middleware
     # calls these routes' endpoints itself, which is all that their functions do.

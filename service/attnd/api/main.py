@@ -26,6 +26,7 @@ from attnd.ipc.shared_state import now
 from attnd.metrics import Metrics
 from attnd.offload.client import OffloadClient, Result
 from attnd.settings import spin_seconds_for
+from attnd.tenants import Tenants
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close first
 SOCKETS_AT_ONCE = 64  # for each pass of the event loop: with one, new clients would wait behind a busy loop
@@ -68,14 +69,14 @@ class Worker:
                     connection.shutdown()
             await asyncio.sleep(SWEEP_SECONDS)
 
-    def _on_message(self, message: WorkerConfig | Status | Result | Shutdown) -> None:
+    def _on_message(self, message: WorkerConfig | Status | Tenants | Result | Shutdown) -> None:
         match message:
-            case WorkerConfig(settings, slot, status):
+            case WorkerConfig(settings, slot, status, tenants):
                 limits = settings.max_queue_requests, settings.max_queue_bytes
                 admission = AdmissionController(self._parent.arena, *limits, slot)
                 engine, self._offload = EngineClient(admission), OffloadClient(self._channel.send)
                 replica, metrics = str(settings.replica), Metrics(admission)
-                self._state = AppState(settings, replica, admission, engine, self._offload, metrics)
+                self._state = AppState(settings, replica, admission, engine, self._offload, metrics, tenants)
                 self._configured.set()
                 if status:
                     self._on_message(status)
@@ -83,6 +84,8 @@ class Worker:
                 self._state.engine.status = message
                 self._state.metrics.describe_build(device, message.backend, message.fallback)
                 self._state.poller.seconds = spin_seconds_for(self._state.settings.spin_seconds, device)
+            case Tenants():
+                self._state.set_tenants(message)
             case Result():
                 self._offload.receive(message)
             case Shutdown():

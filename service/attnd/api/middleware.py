@@ -1,6 +1,5 @@
 """What every request passes through: its id, the API key, the error format, the metrics and the log."""
 
-import hmac
 import itertools
 import json
 import logging
@@ -23,6 +22,7 @@ from attnd.api.state import AppState
 from attnd.errors import STATUS, ServiceError, invalid, shown, too_large
 from attnd.ipc.shared_state import DRAINING
 from attnd.logs import NonBlockingHandler
+from attnd.tenants import ADMIN, DEFAULT_TENANT, Tenant
 
 log, access_log = logging.getLogger(__name__), logging.getLogger("attnd.requests")
 
@@ -39,9 +39,10 @@ class Route(NamedTuple):
     methods: list[str]
     needs_key: bool
     short_circuit: ASGIApp | None
+    admin_methods: set[str]  # which --admin-key may use
 
 
-_UNMATCHED = Route("unmatched", [], True, None)
+_UNMATCHED = Route("unmatched", [], True, None, set())
 
 
 class RouteTable:
@@ -51,11 +52,13 @@ class RouteTable:
         found: dict[str, Route] = {}
         for route in routes:
             needs_key = route.openapi_extra != openapi.NO_KEY
-            entry = Route(route.path, [], needs_key, short_circuits.get(route.path))
+            entry = Route(route.path, [], needs_key, short_circuits.get(route.path), set())
             methods = set(route.methods or ())
             if "GET" in methods and "{" not in route.path:  # not a cache's, whose export is costly to make
                 methods.add("HEAD")
             found.setdefault(route.path, entry).methods.extend(sorted(methods))
+            if openapi.ADMIN_TOO.keys() <= (route.openapi_extra or {}).keys():
+                found[route.path].admin_methods.update(route.methods or ())
         self.exact = {path: route for path, route in found.items() if "{" not in path}
         self._patterns = [(route.path_regex, found[route.path]) for route in routes if "{" in route.path]
 
@@ -73,13 +76,17 @@ class AccessLog:
         self.wants_all = access_log.isEnabledFor(logging.DEBUG)
         self._second = self._lines = self._skipped = 0
 
-    def write(self, route: str, status: int, code: str | None, seconds: float) -> None:
+    def write(
+        self, route: str, status: int, code: str | None, seconds: float, tenant: str | None = None
+    ) -> None:
         if self._second != int(monotonic()):
             self._second, self._lines = int(monotonic()), 0
         if self._lines >= LINES_A_SECOND and not self.wants_all:
             self._skipped += 1
             return
         fields = {"route": route, "status": status, "code": code, "seconds": round(seconds, 6)}
+        if tenant:
+            fields["tenant"] = tenant
         if self._skipped:
             fields["skipped"], self._skipped = self._skipped, 0
         self._lines += 1
@@ -92,13 +99,13 @@ class RequestMiddleware:
         self._app, self.routes, self._metrics = app, routes, state.metrics
         self._server, self._access_log = state.admission.shared.server, AccessLog()
         self._replica = state.replica.encode()
-        self._key = state.settings.api_key.encode() if state.settings.api_key else None
+        self._state = state
         self._id_prefix, self._id_numbers = secrets.token_hex(8).encode(), itertools.count()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, headers, connection = perf_counter(), dict(scope["headers"]), connection_of(scope)
         request_id, route = self._id_for(headers), self.routes.find(scope["path"])
-        status = code = None
+        status = code = tenant = None
         logs.request_id.set(request_id)
         asks_to_close = headers.get(b"connection", b"").lower() == b"close" or scope["http_version"] == "1.0"
         if asks_to_close or self._server[DRAINING]:
@@ -117,7 +124,10 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            self._check_access(route, headers)
+            if route.needs_key:
+                connection.tenant = self._authenticate(route, scope["method"], headers)
+                tenant = connection.tenant.name
+            self._check_replica(headers)
             if (size := len(scope["query_string"])) > MAX_QUERY_BYTES:
                 raise too_large(
                     f"the query string has {size} bytes, but may have {MAX_QUERY_BYTES}: "
@@ -145,9 +155,9 @@ class RequestMiddleware:
         finally:
             status, seconds = CLIENT_LEFT if connection.lost or not status else status, perf_counter() - began
             if not connection.refused:
-                self._metrics.count_request(route.template, status, seconds)
+                self._metrics.count_request(route.template, status, seconds, tenant)
                 if self._access_log.wants_all or (status >= 400 and route.needs_key):
-                    self._access_log.write(route.template, status, code, seconds)
+                    self._access_log.write(route.template, status, code, seconds, tenant)
 
     def refuse_unparsed(self, error: ServiceError, scope: Scope | None = None) -> Response:
         """The response to bytes that never became a whole request. There is a `scope` if its headers came."""
@@ -168,12 +178,20 @@ class RequestMiddleware:
             return given
         return b"%b-%x" % (self._id_prefix, next(self._id_numbers))
 
-    def _check_access(self, route: Route, headers: Mapping[bytes, bytes]) -> None:
-        if self._key is not None and route.needs_key:
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
-                found = "does not hold this server's key" if scheme else "is missing"
-                raise ServiceError("unauthorized", f"the Authorization header {found}: send 'Bearer <key>'")
+    def _authenticate(self, route: Route, method: str, headers: Mapping[bytes, bytes]) -> Tenant:
+        tenants, tenant = self._state.tenants, None
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        if key and scheme.lower() == b"bearer":
+            tenant = tenants.find(key.strip())
+        if tenant is None and tenants.needs_key:
+            found = "does not hold this server's key" if scheme else "is missing"
+            raise ServiceError("unauthorized", f"the Authorization header {found}: send 'Bearer <key>'")
+        if tenant and tenant.id == ADMIN and method not in route.admin_methods:
+            cause = "the Authorization header holds the admin key, which only lists and deletes caches"
+            raise ServiceError("unauthorized", f"{cause}: send a tenant's key")
+        return tenant or DEFAULT_TENANT
+
+    def _check_replica(self, headers: Mapping[bytes, bytes]) -> None:
         if (pinned := headers.get(b"x-attnd-replica")) and pinned != self._replica:
             raise ServiceError(
                 "wrong_replica",

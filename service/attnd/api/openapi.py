@@ -21,6 +21,7 @@ _MEANINGS: dict[Code, str] = {
     "cache_not_found": "A cache was deleted, expired or lost. See ids.",
     "ref_not_found": "A tensor is not resident. See ids.",
     "position_mismatch": "positions is not the caches' lengths, nor is this their last append. See lengths.",
+    "name_taken": "The tenant has a cache of that name. See id.",
     "too_large": "The request is past a limit, and can never fit.",
     "wrong_replica": "X-Attnd-Replica or a cache's id names another replica.",
     "invalid_request": "The error names the field, what came and what would be right.",
@@ -28,7 +29,7 @@ _MEANINGS: dict[Code, str] = {
     "engine_fault": "The engine failed while running the request. Do not retry it blindly.",
     "unavailable": "The engine is starting or down, and ran nothing. See Retry-After.",
     "timed_out": "timeout_ms passed.",
-    "cache_full": "The memory for caches and resident tensors is full. Nothing has changed.",
+    "cache_full": "The pool of caches and resident tensors is full, or a quota. Nothing has changed.",
 }
 _CACHE, _TENSOR = "attnd-0.3f9c1e7a", "9b74c9897bac770f"
 _EXAMPLES: dict[Code, str] = {
@@ -38,6 +39,7 @@ _EXAMPLES: dict[Code, str] = {
     "cache_not_found": cache_not_found([_CACHE]).message,
     "ref_not_found": ref_not_found([_TENSOR]).message,
     "position_mismatch": "positions[0] is 5, but that cache has 7 tokens",
+    "name_taken": 'name is "system-prompt", but a cache has that name already: see id',
     "too_large": "the query string has 70000 bytes, but may have 65536: put long lists in the body",
     "wrong_replica": 'X-Attnd-Replica is "attnd-1", but this is attnd-0',
     "invalid_request": '"masc" is not a known name: did you mean mask?',
@@ -51,6 +53,7 @@ _EXAMPLE_FIELDS: dict[Code, Json] = {
     "cache_not_found": {"ids": [_CACHE]},
     "ref_not_found": {"ids": [_TENSOR]},
     "position_mismatch": {"lengths": [7]},
+    "name_taken": {"id": _CACHE},
 }
 ENGINE_ERRORS: tuple[Code, ...] = (
     "unreadable_body",
@@ -69,6 +72,7 @@ ATTENTION_ERRORS: tuple[Code, ...] = (
 )
 
 NO_KEY: Json = {"security": []}  # as a route's `openapi_extra`: it is open, even with --api-key
+ADMIN_TOO: Json = {"x-admin-key": True}  # likewise: --admin-key may use it
 FILE: Json = {
     safetensors.MEDIA_TYPE: {"schema": {"type": "string", "contentMediaType": safetensors.MEDIA_TYPE}}
 }
@@ -101,14 +105,17 @@ def errors(*codes: Code) -> Responses:
 
 
 def request(
-    body: type[BaseModel], query: type[BaseModel] = schemas.NoOptions, file: Json | None = None
+    body: type[BaseModel],
+    query: type[BaseModel] = schemas.NoOptions,
+    file: Json | None = None,
+    required: bool = True,
 ) -> Json:
     """A route's `openapi_extra`: the model of its JSON body, and of the options in its query string."""
     content = (
         {"content": _as_json(body) | file, "description": _EITHER} if file else {"content": _as_json(body)}
     )
     return {
-        "requestBody": {"required": True, **content},
+        "requestBody": {"required": required, **content},
         "parameters": query_options(query, query.model_fields),
     }
 

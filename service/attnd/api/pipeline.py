@@ -6,7 +6,8 @@ The body streams into the arena and the response leaves from it, so no tensor is
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,20 +15,22 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from attnd.api import cache_ids
+from attnd.api.deadlines import Deadline, offloaded, timeout_in_json, timeout_in_query
 from attnd.api.http.body import receive_body
 from attnd.api.http.compression import open_body
 from attnd.api.http.connection import Connection, connection_of
 from attnd.api.state import AppState
 from attnd.api.templates import HeaderKey
-from attnd.errors import ServiceError, too_much_work
+from attnd.errors import ServiceError, timed_out, too_much_work
 from attnd.ipc.admission import Lease
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.commands import FindTensors
 from attnd.ipc.engine_client import Timing
 from attnd.ipc.messages import InvokeTemplate
 from attnd.metrics import STAGES
+from attnd.offload.client import OffloadSession
 from attnd.parsing import jobs
-from attnd.parsing.body import NeedsOffload, room_needed
+from attnd.parsing.body import PARSE_FACTOR, NeedsOffload, json_of, room_for_json, room_needed
 from attnd.parsing.jobs import Parsed, ParsedRequest, Parser
 from attnd.parsing.response import INLINE_JSON_BYTES, ResponseBuffer, write_text
 
@@ -42,6 +45,7 @@ class Received(NamedTuple):
     body: Block
     query: bytes
     headers: Headers
+    deadline: Deadline  # as far as the query string shows it
 
 
 class TensorEndpoint(ABC, Generic[Buffer]):
@@ -68,8 +72,12 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         receive, size, data_start = self.framing(headers, receive)
         lease, connection, limit = state.admit(scope), connection_of(scope), state.settings.max_body_bytes
         try:
-            body = await receive_body(receive, state.arena, lease, size, limit, scope, data_start)
-            received, received_at = Received(lease, body, scope["query_string"], headers), perf_counter()
+            query, deadline = scope["query_string"], Deadline(connection, began)
+            receiving = receive_body(receive, state.arena, lease, size, limit, scope, data_start)
+            if b"timeout_ms" in query:
+                deadline = deadline._replace(timeout_ms=timeout_in_query(query))
+                receiving = _receive_in_time(receiving, deadline)
+            received, received_at = Received(lease, await receiving, query, headers, deadline), perf_counter()
             connection.resume_reading()
 
             request = await self.parse(received)
@@ -81,7 +89,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
             timing = await self._compute(lease, request, response, max_work, began, connection)
             computed_at = perf_counter()
             if response.text:
-                size = await self._encode(response.text_writer(), response.text, request.caches is not None)
+                size = await self._encode(received, request, response.text_writer(), response.text)
                 response.text = lease.shrink(response.text, size)
 
             stages = received_at - began, parsed_at - received_at, *timing, perf_counter() - computed_at
@@ -95,14 +103,14 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         received: Received,
         key: HeaderKey | None,
         parser: Parser[ParsedRequest],
-        room: int | None = None,
+        json_bytes: int | None = None,
     ) -> ParsedRequest:
         """As `parse_body`, but a request like an earlier one only has its template looked up."""
         state = self._state
         if key and (request := state.templates.get(key)):
             state.metrics.template_hits.inc()
             return request
-        request = await parse_body(state, received.lease, received.body, received.query, parser, room)
+        request = await parse_body(state, received, parser, json_bytes)
         if key:
             state.metrics.template_misses.inc()
             state.templates.put(key, request)
@@ -114,9 +122,8 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         if request.caches:
             cache_ids.require_local(state.replica, request.caches)
         device = state.engine.require_ready().device
-        if template.work > (
-            limit := state.settings.flops_limit("cpu" if template.dtype == "float64" else device)
-        ):
+        limit = state.settings.flops_limit("cpu" if template.dtype == "float64" else device)
+        if template.work > limit:
             raise too_much_work(template.work, limit)
         return limit
 
@@ -135,7 +142,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
             raise ClientDisconnect
         timeout_ms = template.timeout_ms
         if timeout_ms and (seconds_left := began + timeout_ms / 1000 - perf_counter()) <= 0:
-            raise _timed_out(timeout_ms)
+            raise timed_out(timeout_ms)
 
         offsets = [base + ref.offset for ref in template.inputs.values()]
         offsets += [ref.offset for ref in response.outputs.values()]
@@ -145,7 +152,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         submission, timer = engine.invoke(lease, message, response.resize), None
         if timeout_ms:
             timer = asyncio.get_running_loop().call_later(
-                seconds_left, submission.cancel, _timed_out(timeout_ms)
+                seconds_left, submission.cancel, timed_out(timeout_ms)
             )
         connection.on_lost = lambda: submission.cancel(ClientDisconnect())
         try:
@@ -156,35 +163,64 @@ class TensorEndpoint(ABC, Generic[Buffer]):
                 timer.cancel()
             self._state.stay_awake_if_alone()  # for this client's next request
 
-    async def _encode(self, writer: Callable[[Arena], bytes], room: Block, has_appended: bool) -> int:
+    async def _encode(
+        self, received: Received, request: ParsedRequest, writer: Callable[[Arena], bytes], room: Block
+    ) -> int:
         """Writes the response's JSON to `room`, and returns its size."""
+        state, lease = self._state, received.lease
         if room.size <= INLINE_JSON_BYTES:
-            return write_text(self._state.arena, writer, room)
-        try:
-            async with self._state.offload.acquire() as offload:
+            return write_text(state.arena, writer, room)
+
+        async def write(offload: OffloadSession) -> int:
+            with lease.charged(2 * room.size, may_refuse=False):  # the writer's own copies
                 return await offload.call(write_text, writer, room)
+
+        if request.caches is None:
+            # A client gets no 504 once its shared memory has changed.
+            timeout_ms = None if request.template.regions else request.template.timeout_ms
+            deadline = received.deadline._replace(timeout_ms=timeout_ms)
+            return await offloaded(state, lease, deadline, room.size, write)
+        # The caches have changed, and an error would tell the client that they have not.
+        try:
+            return await offloaded(
+                state, lease, received.deadline._replace(timeout_ms=None), room.size, write
+            )
         except (ServiceError, OSError):
-            if not has_appended:
-                raise
-            # The caches have changed, and an error would tell the client that they have not.
-            return await asyncio.to_thread(write_text, self._state.arena, writer, room)
+            return await asyncio.to_thread(write_text, state.arena, writer, room)
+
+
+async def _receive_in_time(receiving: Coroutine[None, None, Block], deadline: Deadline) -> Block:
+    try:
+        async with deadline.enforced():
+            return await receiving
+    finally:
+        receiving.close()
+        deadline.connection.discard_rest()
 
 
 async def parse_body(
-    state: AppState,
-    lease: Lease,
-    body: Block,
-    query: bytes,
-    parser: Parser[Parsed],
-    room_bytes: int | None = None,
+    state: AppState, received: Received, parser: Parser[Parsed], json_bytes: int | None = None
 ) -> Parsed:
-    """Parses a small body on the event loop, and a large one in an offload process."""
+    """Parses a small body on the event loop, and a large one in an offload process.
+
+    A /v2 body gives the `json_bytes` that start it.
+    """
+    (lease, body, query, _, deadline), arena = received, state.arena
+
+    async def parse(text: Block, offload: OffloadSession) -> tuple[Parsed, Block]:
+        with lease.charged(PARSE_FACTOR * text.size):
+            room = lease.take(
+                room_for_json(json_bytes) + body.size if json_bytes else room_needed(arena, body)
+            )
+            return await offload.call(jobs.parse_offloaded, body, query, room, parser), room
+
     try:
         with contextlib.suppress(NeedsOffload):
-            return jobs.parse_inline(state.arena, body, query, lease.take, parser)
-        async with state.offload.acquire() as offload:
-            room = lease.take(room_bytes or room_needed(state.arena, body))
-            parsed = await offload.call(jobs.parse_offloaded, body, query, room, parser)
+            return jobs.parse_inline(arena, body, query, lease.take, parser)
+        text = Block(body.offset, json_bytes) if json_bytes else json_of(arena, body)
+        if parser is not jobs.upload and b"timeout_ms" not in query:
+            deadline = deadline._replace(timeout_ms=await timeout_in_json(arena, text))
+        parsed, room = await offloaded(state, lease, deadline, body.size, partial(parse, text))
     except ServiceError as error:
         if error.code == "ref_not_found" and isinstance(ids := error.fields.get("ids"), list):
             await state.engine.ask(lease, FindTensors(ids)).result  # its error lists only the missing ones
@@ -193,9 +229,3 @@ async def parse_body(
         ends = (ref.offset + ref.size - room.offset for ref in parsed.inputs.values())
         lease.shrink(room, max((end for end in ends if 0 <= end <= room.size), default=0))
     return parsed
-
-
-def _timed_out(timeout_ms: float) -> ServiceError:
-    return ServiceError(
-        "timed_out", f"timeout_ms is {timeout_ms:g}, which passed before the answer was ready"
-    )

@@ -15,7 +15,9 @@ from attnd.ipc.shared_state import DRAINING, RETIRING
 from attnd.metrics import Metrics
 from attnd.offload.client import OffloadClient
 from attnd.offload.pool import OffloadPool
+from attnd.parsing.tenants_file import load_tenants
 from attnd.settings import Settings
+from attnd.tenants import Tenants
 
 
 class BusyPoller:
@@ -47,19 +49,21 @@ class AppState:
         engine: EngineClient,
         offload: OffloadClient | OffloadPool,  # the pool itself in a program that has no supervisor
         metrics: Metrics,
+        tenants: Tenants | None = None,
     ) -> None:
-        self.settings, self.replica, self.admission, self.arena = (
-            settings,
-            replica,
-            admission,
-            admission.arena,
-        )
+        self.settings, self.replica = settings, replica
+        self.admission, self.arena = admission, admission.arena
         self.engine, self.offload, self.metrics = engine, offload, metrics
         self.templates, self.poller = TemplateCache(self.arena), BusyPoller()
+        self.set_tenants(tenants or load_tenants(settings))
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        self.tenants, self.metrics.tenant_names = tenants, tenants.names
 
     def admit(self, scope: Scope, bounded: bool = True) -> Lease:
         self.engine.require_ready()
-        lease = connection_of(scope).lease = self.admission.admit(bounded)
+        connection = connection_of(scope)
+        lease = connection.lease = self.admission.admit(bounded, connection.tenant)
         self.stay_awake_if_alone()
         return lease
 

@@ -46,6 +46,12 @@ FLAGS = {
     ),
     "api_key": Flag(api_key, "require 'Authorization: Bearer API_KEY' (none)"),
     "api_key_file": Flag(key_from_file, "the same, with the key in this file"),
+    "tenants": Flag(
+        matching(r".+", "a file's path"), "a TOML file of each team's keys and quotas; SIGHUP reads it again"
+    ),
+    "admin_key": Flag(api_key, "a key that may list and delete any tenant's caches (none)"),
+    "admin_key_file": Flag(key_from_file, "the same, with the key in this file"),
+    "max_ttl_seconds": Flag(number(0.001, 1e12), "refuse a cache with a longer ttl_seconds (none)"),
     "workers": Flag(integer(1, 64), "HTTP processes (half of the cores, up to 8)"),
     "stall_seconds": Flag(number(0.5, 86400), "cut off a client that stalls in sending or reading (30)"),
     "hang_seconds": Flag(number(1, 86400), "restart an engine or a worker that makes no progress (20)"),

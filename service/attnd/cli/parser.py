@@ -10,6 +10,8 @@ from attnd.cli.invocation import Invocation
 from attnd.cli.values import new_file, server_url
 from attnd.settings import Settings
 
+_KEYS = {"api_key": "API key", "admin_key": "admin key"}
+
 
 def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     """Adds `explain`, `run` and `check`, which are in `attnd.cli.commands`."""
@@ -75,8 +77,9 @@ def parse_settings(
     command = values.pop("command")
     serving = command == "serve"
 
-    keys = {"api_key", "api_key_file"}
-    given = set(values) | (keys if keys & set(values) else set())
+    given = set(values)
+    for key in _KEYS:  # a key's flag wins over both of its variables
+        given |= {key, f"{key}_file"} if given & {key, f"{key}_file"} else set()
     for name in FLAGS if serving else ["api_key"] if "url" in values else []:
         variable = f"ATTND_{name.upper()}"
         text = environment.get(variable)
@@ -87,10 +90,12 @@ def parse_settings(
             values[name] = FLAGS[name].convert(text.strip())
         except argparse.ArgumentTypeError as error:
             commands.choices[command].error(f"{variable}: {error}")
-    if keys <= set(values):
-        serve.error("the API key is given twice: use --api-key or --api-key-file, as a flag or a variable")
-    if "api_key_file" in values:
-        values["api_key"] = values.pop("api_key_file")
+    for key, called in _KEYS.items():
+        if {key, f"{key}_file"} <= set(values):
+            flag = f"--{key.replace('_', '-')}"
+            serve.error(f"the {called} is given twice: use {flag} or {flag}-file, as a flag or a variable")
+        if f"{key}_file" in values:
+            values[key] = values.pop(f"{key}_file")
     if command not in ("serve", "bench"):
         return Invocation(command, values)
     return Settings(**values) if serving else BenchOptions(**values)

@@ -59,11 +59,11 @@ api.worker            api.main
 engine.arena          ipc.arena ipc.allocator Slot=TensorRef
 engine.board          ipc.shared_state Board=SharedState SEATS=SLOTS
 engine.cached         engine.execution.cached_attention
-engine.caches         engine.kv_cache.manager Cache=KVCache Caches=KVCacheManager Change=LayerUpdate
-                      Draft=ReservedUpdate
+engine.caches         engine.kv_cache.manager engine.kv_cache.cache Cache=KVCache Caches=KVCacheManager
+                      Change=LayerUpdate Draft=ReservedUpdate
 engine.child          ipc.process Child=ChildProcess Parent=ParentLink
 engine.client         compat.embedding ipc.engine_client
-engine.commands       ipc.commands KeepTensors=UploadTensors
+engine.commands       ipc.commands KeepTensors=UploadTensors SetTtl=FinishImport
 engine.compute        engine.execution.executor Compute=Executor
 engine.cuda_memory    engine.client_memory.cuda
 engine.devices        device engine.kv_cache.block_pool
@@ -73,7 +73,7 @@ engine.frames         ipc.channel
 engine.heap           ipc.allocator Heap=ChunkHeap GRANULE=CHUNK_BYTES
 engine.holes          engine.kv_cache.block_pool Holes=FreeList
 engine.keeper         engine.command_handler Keeper=CommandHandler
-engine.lines          engine.scheduler Lines=PerCacheQueues
+engine.lines          engine.fair_share Lines=PerCacheQueues
 engine.loans          engine.client_memory.binding engine.execution.templates Loan=RegionBinding Repeat=Replay
 engine.loop           Loop=EngineLoop
 engine.messages       ipc.messages ipc.control compat.embedding RegionSlot=RegionRef Shared=RegionTensors

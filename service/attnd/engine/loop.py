@@ -24,10 +24,10 @@ from attnd.ipc.messages import InvokeTemplate, OutputsResized
 from attnd.ipc.process import ParentLink
 from attnd.ipc.shared_state import CACHE_BYTES, ENGINE, SharedState, now
 from attnd.metrics import Metrics
-from attnd.settings import spin_seconds_for
+from attnd.settings import spin_seconds_for, usable_cores
 from attnd_kernels.dispatch import Dispatcher
 
-HEARTBEAT_SECONDS = 0.1
+HEARTBEAT_MILLISECONDS = 100
 
 
 class EngineLoop:
@@ -43,11 +43,16 @@ class EngineLoop:
         self._dispatcher = Dispatcher(self._device)
         self._spin_ns, self._spin_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
         publish_used = partial(self._shared.server.__setitem__, CACHE_BYTES)
-        self._pool = BlockPool(*reserve_memory(self._device, cache_bytes), publish_used)
+        self._pool = BlockPool(
+            *reserve_memory(self._device, cache_bytes), publish_used, self._shared.cache_bytes
+        )
         self._workers: dict[int, WorkerConnection] = {}  # by file descriptor
         self._draining: list[WorkerConnection] = []  # disconnected, with requests that have yet to end
         self._woken, self._wake = os.pipe()  # for side threads to wake the loop
         os.set_blocking(self._wake, False)
+        self._poll = select.poll()  # `select.select` fails on a descriptor past 1023
+        for descriptor in self._woken, parent.handoff.fileno():
+            self._poll.register(descriptor, select.POLLIN)
         metrics = Metrics(AdmissionController(parent.arena, 0, 0, ENGINE))
         self._scheduler = Scheduler(
             self._dispatcher,
@@ -61,8 +66,9 @@ class EngineLoop:
     def run(self) -> NoReturn:
         self._report(warm=False)
         self._dispatcher.warm_up()
-        if self._device.type == "cuda":
-            torch.set_num_threads(max(torch.get_num_threads() // 2, 1))  # float64 leaves cores for serving
+        threads = min(torch.get_num_threads(), usable_cores())  # torch does not see a container's quota
+        # On a GPU the threads run only float64, which must leave cores for serving.
+        torch.set_num_threads(max(threads // 2, 1) if self._device.type == "cuda" else threads)
         # The loop gives up the GIL at every torch call, and must not wait 5 ms to get it from a compiler.
         sys.setswitchinterval(1e-4)
         gc.freeze()  # a full collection of torch's objects would stall the loop
@@ -71,8 +77,7 @@ class EngineLoop:
         while True:
             heartbeat.beat(self._shared)
             if arrivals := self._receive():
-                self._scheduler.submit(arrivals)  # plain decode steps run here, and the rest are queued
-            self._scheduler.caches.expire()  # after `submit`, since a request that waited counts as a use
+                self._scheduler.submit(arrivals)
             self._scheduler.step()
             if arrivals:
                 self._spin_until = now() + self._spin_ns
@@ -82,32 +87,36 @@ class EngineLoop:
     def _receive(self) -> list[Arrival]:
         """All that the workers have sent, oldest first. It waits only if there is nothing to run."""
         workers, handoff = self._workers, self._parent.handoff.fileno()
-        behind = [fd for fd, worker in workers.items() if worker.unsent]
-        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_SECONDS
-        readable, writable, _ = select.select([*workers, self._woken, handoff], behind, [], timeout)
-        for fd in writable:
-            workers[fd].flush()
+        for worker in workers.values():
+            if worker.unsent:
+                self._poll.modify(worker.socket, select.POLLIN | select.POLLOUT)
+        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_MILLISECONDS
         arrivals: list[Arrival] = []
-        for fd in readable:
+        for fd, events in self._poll.poll(timeout):
+            if events & select.POLLOUT:
+                self._poll.modify(fd, select.POLLIN)
+                workers[fd].flush()
             if fd in workers:
                 arrivals += self._read(workers[fd])
             elif fd == handoff:
                 worker = WorkerConnection(*self._parent.receive_socket())
                 workers[worker.socket.fileno()] = worker
+                self._poll.register(worker.socket, select.POLLIN)
             else:
                 os.read(self._woken, 1 << 16)
         return sorted(arrivals, key=attrgetter("sent_at"))
 
     def _read(self, worker: WorkerConnection) -> Iterator[Arrival]:
         for batch in worker.receive():
-            for sent_at, message in batch:
+            for sent_at, tenant, message in batch:
                 if type(message) is tuple:
-                    yield Arrival(sent_at, InvokeTemplate._make(message), worker)
+                    yield Arrival(sent_at, InvokeTemplate._make(message), worker, tenant)
                 elif isinstance(message, OutputsResized):
                     self._scheduler.resized(message)
                 else:
-                    yield Arrival(sent_at, message, worker)
+                    yield Arrival(sent_at, message, worker, tenant)
         if worker.is_gone:
+            self._poll.unregister(worker.socket)
             self._workers.pop(worker.socket.fileno()).socket.close()
             self._draining.append(worker)
             self._scheduler.cancel_all(worker)

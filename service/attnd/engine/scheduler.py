@@ -1,32 +1,51 @@
-"""The scheduler. Each step runs a round of short requests in batches, then one slice of a long request."""
+"""The scheduler. Each step runs the plain decode steps, a round of short requests, and one slice of others.
 
+Every part is bounded by the clock, so the loop soon comes back to its sockets and its heartbeat, whatever
+clients have asked for.
+"""
+
+import itertools
 import logging
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from time import perf_counter, thread_time
 from typing import Any
 
 from attnd.engine.command_handler import CommandHandler
 from attnd.engine.cost_model import COST_MODELS
-from attnd.engine.execution.batch_runner import ROUND_REQUESTS, BatchRunner, error_for_client
+from attnd.engine.execution.batch_runner import BatchRunner, error_for_client
 from attnd.engine.execution.cached_attention import CachedAttention
 from attnd.engine.execution.executor import Executor
 from attnd.engine.execution.templates import PreparedRequestCache
+from attnd.engine.fair_share import FairShare, TenantQueue
 from attnd.engine.kv_cache.block_pool import BlockPool
+from attnd.engine.kv_cache.cache import KVCache
 from attnd.engine.kv_cache.manager import KVCacheManager
 from attnd.engine.kv_cache.pool_manager import PoolManager
-from attnd.engine.task import Arrival, Computed, Launch, Task, TaskCoroutine, WaitUntil, cancelled
+from attnd.engine.task import (
+    PAUSE,
+    Arrival,
+    Computed,
+    Enqueue,
+    Launch,
+    LaunchTimes,
+    Task,
+    TaskCoroutine,
+    WaitUntil,
+    cancelled,
+)
 from attnd.errors import ServiceError
 from attnd.ipc import request_flags
 from attnd.ipc.arena import Arena
 from attnd.ipc.channel import WorkerConnection
 from attnd.ipc.messages import BatchFinished, CommandDone, OutputsResized, RequestFailed, RunCommand
-from attnd.ipc.request_flags import CANCELLED
-from attnd.ipc.shared_state import CACHES, SharedState
+from attnd.ipc.request_flags import CANCELLED, COMMITTING
+from attnd.ipc.shared_state import SharedState
 from attnd.logs import request_id
 from attnd.metrics import Metrics
+from attnd.tenants import ADMIN
 from attnd_kernels import InvalidRequest
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.spec.cached import CachedProblem
@@ -34,37 +53,7 @@ from attnd_kernels.spec.problem import Problem
 
 log = logging.getLogger(__name__)
 
-LONG_AT_ONCE = 4  # long requests that share the device round-robin. With more, all of them would end late.
-
-
-class PerCacheQueues:
-    """Runs the requests on each cache in order. All queues share one order, so none can deadlock."""
-
-    def __init__(self) -> None:
-        self._queues: dict[str, deque[Task]] = {}
-
-    def is_busy(self, cache_id: str) -> bool:
-        return cache_id in self._queues
-
-    def join(self, task: Task) -> bool:
-        """Returns whether the task may start now."""
-        for cache_id in task.request.caches:
-            queue = self._queues.setdefault(cache_id, deque())
-            task.blockers += bool(queue)
-            queue.append(task)
-        return not task.blockers
-
-    def leave(self, task: Task) -> Iterator[Task]:
-        """Yields the tasks that may start now."""
-        for cache_id in task.request.caches:
-            queue = self._queues[cache_id]
-            queue.popleft()
-            if not queue:
-                del self._queues[cache_id]
-                continue
-            queue[0].blockers -= 1
-            if not queue[0].blockers:
-                yield queue[0]
+SWEEP_SECONDS = 0.05  # between two searches for waiting requests that have been cancelled
 
 
 class Scheduler:
@@ -79,40 +68,46 @@ class Scheduler:
         wake: Callable[[], None],
         on_compiled: Callable[[], None],
     ) -> None:
-        costs = COST_MODELS[dispatcher.device.type]
-        self._memory, self._wake, self._metrics = arena.memory, wake, metrics
-        self._queues, self._templates = PerCacheQueues(), PreparedRequestCache()
+        self._costs = costs = COST_MODELS[dispatcher.device.type]
+        self._memory, self._wake, self._metrics, shared = arena.memory, wake, metrics, SharedState(arena)
+        self._tenants = FairShare(costs.round_seconds, shared.device_nanoseconds)
+        self._templates = PreparedRequestCache()
         self._runner = runner = BatchRunner(dispatcher, arena, costs.round_seconds)
-        pool_manager = PoolManager(pool, runner.is_idle, costs.piece_bytes)
-        publish_count = partial(SharedState(arena).server.__setitem__, CACHES)
-        self.caches = KVCacheManager(pool_manager, self._queues.is_busy, publish_count)
+        pool_manager = PoolManager(pool, runner.is_idle, costs.piece_bytes, shared.max_cache_bytes)
+        self._caches = KVCacheManager(pool_manager, self._is_busy, shared)
         self._executor = executor = Executor(dispatcher, arena, runner, pool_manager, on_compiled)
-        self._cached = CachedAttention(dispatcher, arena, executor, self.caches)
+        self._cached = CachedAttention(dispatcher, arena, executor, self._caches)
         self._commands = CommandHandler(
-            arena, pool_manager, self.caches, executor.transfers, executor.regions
+            arena, pool_manager, self._caches, executor.transfers, executor.regions
         )
         self._fast_path = None
         if dispatcher.decodes:
             from attnd.engine.execution.decode_fast_path import DecodeFastPath  # which imports Triton
 
             self._fast_path = DecodeFastPath(
-                dispatcher, executor.transfers, runner, self.caches, self._templates, metrics
+                dispatcher, executor.transfers, runner, self._caches, self._templates, metrics
             )
 
         self._tasks: dict[int, Task] = {}  # by the offset of their flags
-        self._ready: deque[tuple[Task, Future[Any] | None]] = deque()  # new, or with a future that is done
-        self._paused: deque[Task] = deque()  # long ones, between slices
-        self._blocked: list[tuple[Task, WaitUntil]] = []
+        self._numbers = itertools.count()
+        self._resumed: deque[tuple[Task, Future[Any]]] = deque()  # which any thread adds to
+        self._blocked: deque[tuple[Task, WaitUntil]] = deque()
         self._computed: list[tuple[Task, Computed]] = []  # whose workers have yet to be told
+        self._swept_at = 0.0
 
     def has_work(self) -> bool:
-        return bool(self._ready or self._paused) or any(until.is_true() for _, until in self._blocked)
+        return (
+            any(map(TenantQueue.has_work, self._tenants.busy.values()))
+            or bool(self._resumed)
+            or self._caches.is_expiry_due()
+            or any(until.is_true() for _, until in self._blocked)
+        )
 
     def submit(self, arrivals: list[Arrival]) -> None:
-        for _, request, worker in self._fast_path.run(arrivals) if self._fast_path else arrivals:
-            task = self._tasks[request.flags] = Task(request, worker)
-            if self._queues.join(task):
-                self._ready.append((task, None))
+        for arrival in arrivals:
+            if arrival.tenant == ADMIN and (ids := arrival.request.caches):
+                arrival = arrival._replace(tenant=self._caches.owner_of(ids[0]))  # it deletes as the owner
+            self._tenants.wake(arrival.tenant).arrivals.append(arrival)
 
     def resized(self, reply: OutputsResized) -> None:
         resize = self._tasks[reply.flags].resize
@@ -123,6 +118,9 @@ class Scheduler:
             resize.set_result(reply.outputs)
 
     def cancel_all(self, worker: WorkerConnection) -> None:
+        for queue in self._tenants.busy.values():
+            self._start_tasks([arrival for arrival in queue.arrivals if arrival.worker is worker])
+            queue.arrivals = [arrival for arrival in queue.arrivals if arrival.worker is not worker]
         for flags, task in self._tasks.items():
             if task.worker is worker:
                 self._memory[flags + CANCELLED] = 1
@@ -133,39 +131,122 @@ class Scheduler:
         return any(task.worker is worker for task in self._tasks.values())
 
     def step(self) -> None:
-        blocked, self._blocked = self._blocked, []
-        for task, until in blocked:
-            if until.is_true() and not self._runner.is_full():
+        while self._resumed:
+            task, future = self._resumed.popleft()
+            self._tenants.wake(task.tenant).ready.append((task, future))
+        self._take_arrivals()
+        self._caches.expire(self._costs.slice_seconds / 2)  # after the arrivals, which count as a use
+        if self._tasks:
+            self._drop_cancelled()
+            self._unblock()
+            self._run_round()
+            self._run_slice()
+
+    def _take_arrivals(self) -> None:
+        """Of the tenants that are due. Plain decode steps run here, and the rest become tasks."""
+        arrivals: list[Arrival] = []
+        for queue in self._tenants.due() if self._tenants.busy else ():
+            arrivals += queue.arrivals
+            queue.arrivals.clear()
+        if arrivals and self._fast_path:
+            arrivals = self._fast_path.run(arrivals, self._tenants)
+        self._start_tasks(arrivals)
+
+    def _start_tasks(self, arrivals: list[Arrival]) -> None:
+        for _, request, worker, tenant in arrivals:
+            task = self._tasks[request.flags] = Task(request, worker, tenant, next(self._numbers))
+            if (queue := self._tenants.wake(tenant)).by_cache.join(task):
+                queue.ready.append((task, None))
+
+    def _drop_cancelled(self) -> None:
+        """Or they would hold their memory, and their caches, until their turn came."""
+        if perf_counter() - self._swept_at < SWEEP_SECONDS:
+            return
+        until = perf_counter() + self._costs.slice_seconds
+        for queue in list(self._tenants.busy.values()):
+            for task in list(filter(self._is_abandoned, queue.waiting)):
+                self._advance(queue.waiting.remove(task), cancelled())
+                if perf_counter() > until:
+                    return
+        self._swept_at = perf_counter()
+
+    def _is_abandoned(self, task: Task) -> bool:
+        flags = task.request.flags
+        return bool(
+            self._memory[flags + CANCELLED] and not self._memory[flags + COMMITTING] and task.coroutine
+        )
+
+    def _unblock(self) -> None:
+        until = perf_counter() + self._costs.slice_seconds
+        for _ in range(len(self._blocked)):
+            task, condition = entry = self._blocked.popleft()
+            if self._is_abandoned(task):
+                self._advance(task, cancelled())
+            elif condition.is_true():
                 self._advance(task)
             else:
-                self._blocked.append((task, until))
-        for _ in range(ROUND_REQUESTS):
-            if not self._ready or self._runner.is_full():
+                self._blocked.append(entry)
+            if perf_counter() > until:
                 break
-            task, future = self._ready.popleft()
-            self._advance(task, (future.exception() or future.result()) if future else None)
-            self._reply()
+
+    def _run_round(self) -> None:
+        """Starts the ready tasks, which enqueue themselves. Then launches the shortest ones together."""
+        costs, runner = self._costs, self._runner
+        # A tenant with few connections has little waiting at a time, and gets its share only in short turns.
+        turn = costs.slice_seconds if self._tenants.is_contended() else costs.round_seconds
+        # The thread's own clock, so that batches do not shrink just when the host is busiest.
+        round_ends = thread_time() + costs.round_seconds
+        for queue in self._tenants.due():
+            turn_ends = thread_time() + turn / 2
+            while queue.ready and thread_time() < turn_ends:
+                task, future = queue.ready.popleft()
+                self._advance(task, (future.exception() or future.result()) if future else None)
+                self._reply()
+            turn_ends, full_at = thread_time() + turn, runner.seconds + turn
+            while not runner.is_full() and runner.seconds < full_at and thread_time() < turn_ends:
+                if not (short := queue.waiting.pop_shortest(costs.slice_seconds)):
+                    break
+                self._advance(short, for_seconds=costs.slice_seconds / 2)
+                self._reply()
+            if runner.is_full() or thread_time() > round_ends:
+                break
         self._launch()
-        if self._paused:
-            self._advance(self._paused.popleft(), requeue_at=LONG_AT_ONCE - 1)
-            self._launch()
+
+    def _run_slice(self) -> None:
+        for queue in self._tenants.due():
+            if queue.waiting:
+                self._advance(queue.waiting.pop(), for_seconds=self._costs.slice_seconds / 2)
+                self._launch()
+                return
 
     def _launch(self) -> None:
         self._reply()
         if self._runner.is_idle():
             return
         for tasks, outcome in self._runner.run():
+            if isinstance(outcome, LaunchTimes):  # each pays for the part that was estimated to be its own
+                rate = sum(outcome) / sum([task.estimated_seconds for task in tasks])
+                for task in tasks:
+                    self._tenants.charge(task.tenant, rate * task.estimated_seconds)
             for task in tasks:
                 self._advance(task, outcome)
             self._reply()
 
-    def _advance(self, task: Task, value: object = None, requeue_at: int | None = None) -> None:
-        """Resumes a task with a value or an error. If it pauses, it joins the long ones at `requeue_at`."""
+    def _advance(self, task: Task, value: object = None, for_seconds: float = 0) -> None:
+        """Resumes a task with a value or an error. For `for_seconds`, it runs on past its pauses."""
+        began = perf_counter()
         try:
-            if task.coroutine is None:
-                task.coroutine = self._start(task)
-            resume: Any = task.coroutine.throw if isinstance(value, BaseException) else task.coroutine.send
-            wait = resume(value)
+            try:
+                if task.coroutine is None:
+                    task.coroutine = self._start(task)
+                coroutine: Any = task.coroutine
+                wait = coroutine.throw(value) if isinstance(value, BaseException) else coroutine.send(value)
+                while wait is PAUSE and perf_counter() - began < for_seconds:
+                    wait = next(coroutine)
+            finally:
+                seconds = perf_counter() - began
+                task.spent_seconds += seconds
+                self._tenants.charge(task.tenant, seconds)
         except StopIteration as end:
             if isinstance(end.value, Computed):
                 self._computed.append((task, end.value))
@@ -180,23 +261,32 @@ class Scheduler:
         else:
             if isinstance(wait, Launch):
                 self._runner.add(task, wait)
-            elif wait is None:  # PAUSE
-                self._paused.insert(len(self._paused) if requeue_at is None else requeue_at, task)
+            elif wait is PAUSE or isinstance(wait, Enqueue):
+                self._enqueue(task, wait.seconds if wait else 0)
             elif isinstance(wait, WaitUntil):
                 self._blocked.append((task, wait))
             else:
                 wait.add_done_callback(lambda future: self._resume(task, future))
 
+    def _enqueue(self, task: Task, estimated_seconds: float) -> None:
+        """A task that outlasts its estimate counts as being as long as it has taken."""
+        task.estimated_seconds = max(task.estimated_seconds, estimated_seconds)
+        size = max(task.estimated_seconds, task.spent_seconds)
+        self._tenants.wake(task.tenant).waiting.push(task, size, task.number)
+
     def _resume(self, task: Task, future: Future[Any]) -> None:
-        self._ready.append((task, future))
+        self._resumed.append((task, future))
         self._wake()
+
+    def _is_busy(self, cache: KVCache) -> bool:
+        return self._tenants.queues[cache.tenant].by_cache.is_busy(cache.id)
 
     def _start(self, task: Task) -> TaskCoroutine[Any]:
         if isinstance(task.request, RunCommand):
-            return self._commands.handle(task.request)
+            return self._commands.handle(task.request, task.tenant)
         if self._memory[task.request.flags + CANCELLED]:
             raise cancelled()
-        request = self._templates.bind(task.request)
+        request = self._templates.bind(task.request, task.tenant)
         match request.template.problem:
             case CachedProblem() as cached:
                 return self._cached.attend(task, request, cached)
@@ -211,7 +301,7 @@ class Scheduler:
             if not task.is_retry and len(self._tasks) > 1 and not isinstance(task.request, RunCommand):
                 log.warning("running a request again, alone, after %r", error)
                 task.is_retry, task.coroutine = True, None
-                self._paused.append(task)
+                self._enqueue(task, 2 * self._costs.slice_seconds)  # too long for a round
                 return
         task.worker.send(RequestFailed(task.request.flags, error_for_client(error)))
         self._end(task)
@@ -219,8 +309,10 @@ class Scheduler:
     def _end(self, task: Task) -> None:
         del self._tasks[task.request.flags]
         for cache_id in task.request.caches:
-            self.caches.touch(cache_id)
-        self._ready += [(unblocked, None) for unblocked in self._queues.leave(task)]
+            if cache := self._caches.get(task.tenant, cache_id):
+                cache.touch()
+        queue = self._tenants.wake(task.tenant)
+        queue.ready += [(unblocked, None) for unblocked in queue.by_cache.leave(task)]
 
     def _reply(self) -> None:
         """Tells the workers of the requests computed since the last call, which are all of one batch."""

@@ -21,10 +21,14 @@ class Arrival(NamedTuple):
     sent_at: int  # on the clock that the workers share, so that requests on one cache keep their order
     request: EngineRequest
     worker: WorkerConnection
+    tenant: int
 
 
 class Launch(NamedTuple):
-    """Yield it to run a short job in a batch, after its appends. The task resumes with `LaunchTimes`."""
+    """Yield it to run a short job in a batch, after its appends.
+
+    The task resumes with `LaunchTimes`, or with None if the round ran out of time before the job's launch.
+    """
 
     job: Job
     appends: Sequence[Append]
@@ -43,10 +47,16 @@ class WaitUntil(NamedTuple):
     is_true: Callable[[], bool]
 
 
-PAUSE = None  # yield it between slices of long work, so that short requests go first
+class Enqueue(NamedTuple):
+    """Yield it before costly work, to wait for a turn. Shorter work tends to go first."""
+
+    seconds: float  # an estimate
+
+
+PAUSE = None  # yield it often during long work: the scheduler may run other requests here
 
 # A task that yields a future resumes with its result.
-TaskCoroutine = Generator[Launch | WaitUntil | Future[Any] | None, Any, T]
+TaskCoroutine = Generator[Launch | Enqueue | WaitUntil | Future[Any] | None, Any, T]
 
 
 class Computed(NamedTuple):
@@ -63,7 +73,11 @@ class Computed(NamedTuple):
 class Task:
     request: EngineRequest
     worker: WorkerConnection
+    tenant: int
+    number: int  # in the order of arrival
     coroutine: TaskCoroutine[Any] | None = None
+    estimated_seconds: float = 0
+    spent_seconds: float = 0
     blockers: int = 0  # how many of its caches an earlier task is queued on
     is_retry: bool = False  # it failed in a batch, and has started again alone
     resize: Future[dict[str, TensorRef]] | None = None  # the worker's reply to `ResizeOutputs`

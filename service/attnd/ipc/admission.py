@@ -1,12 +1,19 @@
 """Admission control: the limits --max-queue-requests and --max-queue-bytes, and each request's memory."""
 
+import contextlib
+from collections.abc import Iterator
+
 from attnd.errors import ServiceError
 from attnd.ipc.allocator import SharedAllocator
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.request_flags import fence
 from attnd.ipc.shared_state import DRAINING, REFUSED_AT, SUPERVISOR, SharedState, now
+from attnd.tenants import DEFAULT_TENANT, Tenant
 
 PRESSURE_NANOSECONDS = 2 * 10**9  # how long the server counts as under pressure after a 429
+# An eighth of the queue's bytes is kept for small requests. With the default limits that holds a full queue
+# of them, so no number of large uploads can shut out a decode step.
+SMALL_BYTES, RESERVED_PART = 128 << 10, 8
 
 
 class AdmissionController:
@@ -31,16 +38,22 @@ class AdmissionController:
     def bytes(self) -> int:
         return self.shared.total(self.shared.bytes)
 
-    def admit(self, bounded: bool = True) -> "Lease":
+    def admit(self, bounded: bool = True, tenant: Tenant = DEFAULT_TENANT) -> "Lease":
         """Raises a 429 or a 503. A lease that is not `bounded` is never refused for its bytes."""
-        lease = Lease(self, bounded)
+        lease = Lease(self, bounded, tenant)
         fence()
-        if self.shared.server[DRAINING]:
+        try:
+            if self.shared.server[DRAINING]:
+                raise draining()
+            if tenant.queue_share:
+                limit = max(int(tenant.queue_share * self.max_requests), 1)
+                if self.shared.total(self.shared.tenant_requests[tenant.id]) > limit:
+                    raise _past_share(tenant, f"{limit} requests")
+            if self.requests > self.max_requests:
+                raise self.refusal(f"the queue holds its limit of {self.max_requests} requests")
+        except ServiceError:
             lease.release()
-            raise draining()
-        if self.requests > self.max_requests:
-            lease.release()
-            raise self.refusal(f"the queue holds its limit of {self.max_requests} requests")
+            raise
         return lease
 
     def refusal(self, cause: str) -> ServiceError:
@@ -59,31 +72,56 @@ def draining() -> ServiceError:
     return ServiceError("unavailable", "the server is shutting down and ran nothing: try another, or later")
 
 
+def _past_share(tenant: Tenant, limit: str) -> ServiceError:
+    cause = f"the tenant {tenant.name} has used its queue_share of {tenant.queue_share:g}, which is {limit}"
+    return ServiceError("overloaded", f"{cause}: try again shortly")
+
+
+def _fits(own: int, total: int, requests: int, limit: int) -> bool:
+    """Whether a request may hold `own` bytes, when that many `requests` would then hold `total`."""
+    reserved = limit // RESERVED_PART
+    if total <= limit - reserved:
+        return True
+    if own <= SMALL_BYTES and (total <= limit or requests * SMALL_BYTES <= reserved):
+        return True
+    return total - own <= min((requests - 1) * SMALL_BYTES, reserved)  # it is alone, but for small ones
+
+
 class Lease:
     """One admitted request, and its blocks of the arena. They are freed when its last holder releases it."""
 
-    __slots__ = ("_admission", "_blocks", "_bounded", "_holders", "bytes")
+    __slots__ = ("_admission", "_blocks", "_bounded", "_holders", "bytes", "tenant")
 
-    def __init__(self, admission: AdmissionController, bounded: bool = True) -> None:
-        admission.shared.requests[admission.slot] += 1
-        self._admission, self._bounded = admission, bounded
+    def __init__(
+        self, admission: AdmissionController, bounded: bool = True, tenant: Tenant = DEFAULT_TENANT
+    ) -> None:
+        self._admission, self._bounded, self.tenant = admission, bounded, tenant
         self._blocks: list[Block] = []
         self.bytes = 0
         self._holders = 1
+        self._count_request(1)
 
-    def charge(self, size: int) -> None:
+    def charge(self, size: int, may_refuse: bool = True) -> None:
         """Counts bytes that the request holds, or raises a 429. A lone request always fits."""
-        admission = self._admission
         self._count(size)
-        if admission.bytes > admission.max_bytes and admission.requests > 1 and self._bounded:
+        if may_refuse and self._bounded and (refusal := self._refusal(size)):
             self._count(-size)
-            raise self._full(size)
+            raise refusal
 
-    def take(self, size: int) -> Block:
-        self.charge(size)
+    @contextlib.contextmanager
+    def charged(self, size: int, may_refuse: bool = True) -> Iterator[None]:
+        """As `charge`, for memory that is held only inside."""
+        self.charge(size, may_refuse)
+        try:
+            yield
+        finally:
+            self._count(-size)
+
+    def take(self, size: int, may_refuse: bool = True) -> Block:
+        self.charge(size, may_refuse)
         block = self._admission.allocator.allocate(size)
         if block is None:
-            raise self._full(size)
+            raise self._full(size, self._admission.bytes - size)
         self._blocks.append(block)
         return block
 
@@ -108,15 +146,39 @@ class Lease:
             for block in self._blocks:
                 self._admission.allocator.free(block)
             self._count(-self.bytes)
-            self._admission.shared.requests[self._admission.slot] -= 1
+            self._count_request(-1)
+
+    def _count_request(self, change: int) -> None:
+        shared, slot = self._admission.shared, self._admission.slot
+        shared.requests[slot] += change
+        if self.tenant.queue_share:
+            shared.tenant_requests[self.tenant.id][slot] += change
 
     def _count(self, size: int) -> None:
+        shared, slot = self._admission.shared, self._admission.slot
         self.bytes += size
-        self._admission.shared.bytes[self._admission.slot] += size
+        shared.bytes[slot] += size
+        if self.tenant.queue_share:
+            shared.tenant_bytes[self.tenant.id][slot] += size
 
-    def _full(self, size: int) -> ServiceError:
-        admission = self._admission
-        return admission.refusal(
-            f"the request needs {size} more bytes, "
-            f"but the queue holds {admission.bytes} of its {admission.max_bytes}"
+    def _refusal(self, size: int) -> ServiceError | None:
+        admission, shared, tenant = self._admission, self._admission.shared, self.tenant
+        if tenant.queue_share:
+            limit = int(tenant.queue_share * admission.max_bytes)
+            used = (
+                shared.total(shared.tenant_bytes[tenant.id]),
+                shared.total(shared.tenant_requests[tenant.id]),
+            )
+            if not _fits(self.bytes, *used, limit):
+                return _past_share(tenant, f"{limit} bytes")
+        total, limit = admission.bytes, admission.max_bytes
+        if total <= limit // 2 or _fits(self.bytes, total, admission.requests, limit):
+            return None
+        return self._full(size, total - size)
+
+    def _full(self, size: int, held: int) -> ServiceError:
+        limit = self._admission.max_bytes
+        return self._admission.refusal(
+            f"the request needs {size} more bytes, but the queue holds {held} of its {limit}, "
+            f"and keeps {limit // RESERVED_PART} for small requests"
         )

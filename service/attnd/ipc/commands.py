@@ -1,7 +1,7 @@
 """What a worker can ask of the engine besides attention: about caches, resident tensors and regions.
 
 Requests that name the same cache apply in the order in which they reach the engine. A command that fails has
-changed nothing.
+changed nothing. To a command, another tenant's caches, tensors and regions do not exist.
 """
 
 from typing import Literal, NamedTuple
@@ -24,15 +24,34 @@ class Description(NamedTuple):
     shape: CacheShape
     ttl_seconds: float
     lengths: list[int]  # one for each layer
+    name: str | None
+    bytes: int  # of its pages and block tables, whether or not a fork shares them
+    idle_seconds: float
+    tenant: int
+
+
+class Listing(NamedTuple):
+    caches: list[Description]  # in the order of their ids
+    has_more: bool
 
 
 class Create(NamedTuple):
-    """An import reserves `lengths` tokens, and keeps the id secret until `WriteTokens` has filled them."""
+    """An import reserves `lengths` tokens, and keeps the id secret until `FinishImport`."""
 
     new_id: str
     shape: CacheShape
     ttl_seconds: float
     lengths: list[int]
+    name: str | None = None
+    is_import: bool = False  # then the name must be free, but is not yet taken
+
+
+class ListCaches(NamedTuple):
+    """The tenant's named caches, or for the admin all."""
+
+    name: str | None
+    after: str  # an id
+    limit: int
 
 
 class Describe(NamedTuple):
@@ -52,11 +71,13 @@ class Fork(NamedTuple):
     id: str
     new_id: str
     snapshot_seconds: float | None = None
+    name: str | None = None
 
 
-class SetTtl(NamedTuple):
+class FinishImport(NamedTuple):
     id: str
     ttl_seconds: float
+    name: str | None
 
 
 class Truncate(NamedTuple):
@@ -65,24 +86,27 @@ class Truncate(NamedTuple):
     keep: list[int]  # strictly ascending, from `length` on
 
 
-class ReadTokens(NamedTuple):
-    """Copies a layer's keys or values, from the token `start` on, to `tokens`: `[count, kv_heads, size]`."""
+class TokenSpan(NamedTuple):
+    """A layer's keys or values from the token `start` on, and their place in the arena."""
 
-    id: str
     layer: int
     part: Literal["k", "v"]
     start: int
-    tokens: TensorRef
+    tokens: TensorRef  # [count, kv_heads, head size]
+
+
+class ReadTokens(NamedTuple):
+    """Copies from the cache to the arena."""
+
+    id: str
+    spans: list[TokenSpan]
 
 
 class WriteTokens(NamedTuple):
     """The reverse of `ReadTokens`, for a cache that shares no page."""
 
     id: str
-    layer: int
-    part: Literal["k", "v"]
-    start: int
-    tokens: TensorRef
+    spans: list[TokenSpan]
 
 
 class UploadTensors(NamedTuple):
@@ -139,6 +163,6 @@ class ListRegions(NamedTuple):
 
 
 RegionCommand = Register | Unregister | ListRegions
-CacheCommand = Describe | Delete | Fork | SetTtl | Truncate | ReadTokens | WriteTokens
-Command = Create | CacheCommand | UploadTensors | FindTensors | DropTensor | RegionCommand
-Outcome = Description | list[Region] | None
+CacheCommand = Describe | Delete | Fork | FinishImport | Truncate | ReadTokens | WriteTokens
+Command = Create | ListCaches | CacheCommand | UploadTensors | FindTensors | DropTensor | RegionCommand
+Outcome = Description | Listing | list[Region] | None

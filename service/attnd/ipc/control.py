@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from attnd.settings import Settings
+from attnd.tenants import Tenants
 
 CONNECTION, ENGINE_LINK = 0, 1  # tags of the sockets that a worker is handed
 
@@ -37,6 +38,7 @@ class WorkerConfig(NamedTuple):
     settings: Settings
     slot: int
     status: Status | None
+    tenants: Tenants  # sent again, alone, after a reload
 
 
 class Started:

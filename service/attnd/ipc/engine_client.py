@@ -104,7 +104,7 @@ class EngineClient:
     def _send(self, lease: Lease, flags: int, message: object, on_resize: OnResize | None) -> Submission[Any]:
         assert self._link is not None
         submission = Submission(self._loop.create_future(), self._arena, flags, lease, now(), on_resize)
-        self._link.send_batched((submission.sent_at, message), may_wait=bool(self._pending))
+        self._link.send_batched((submission.sent_at, lease.tenant.id, message), may_wait=bool(self._pending))
         lease.hold()
         self._pending[flags] = submission
         return submission
@@ -122,7 +122,7 @@ class EngineClient:
                 reply = OutputsResized(message.flags, on_resize(message.outputs))
             except ServiceError as error:
                 reply = OutputsResized(message.flags, error)
-            self._link.send_batched((0, reply), may_wait=False)
+            self._link.send_batched((0, 0, reply), may_wait=False)
         else:
             self._resolve(*message)
 

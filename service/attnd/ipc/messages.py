@@ -1,7 +1,7 @@
 """The messages between an HTTP worker and the engine. Tensors stay in the arena, and only offsets travel.
 
 A request is identified by `flags`, the offset of its `request_flags`. The engine replies to each with exactly
-one `BatchFinished`, `CommandDone` or `RequestFailed`.
+one `BatchFinished`, `CommandDone` or `RequestFailed`. A worker sends lists of `(time, tenant's id, message)`.
 """
 
 from collections.abc import Mapping, Sequence

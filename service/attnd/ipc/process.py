@@ -92,7 +92,8 @@ class ParentLink:
         if sys.platform == "linux":  # that thread needs the GIL, which a hung call may never give up
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         # systemd signals every process of a service, and the parent needs these to finish its requests.
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        for number in signal.SIGTERM, signal.SIGHUP:
+            signal.signal(number, lambda *_: None)
         configure_logging()
         socket_fd, handoff_fd, arena_fd, *self.arguments = sys.argv[1:]
         self.socket = socket.socket(fileno=int(socket_fd))

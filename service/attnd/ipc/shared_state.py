@@ -7,16 +7,18 @@ done that the supervisor cannot clear.
 import time
 
 from attnd.ipc.arena import Arena, Block
+from attnd.tenants import MAX_TENANTS
 
 SLOTS = 256
 SUPERVISOR, ENGINE, FIRST_WORKER = 1, 2, 3  # process slots; 0 stands for nobody
-SERIES_BYTES = 320 << 10  # of metric series, for each slot
+SERIES_BYTES = 2 << 20  # of metric series, for each slot. Only the part in use takes memory.
+NO_QUOTA = 2**62
 
 # Indices into `SharedState.server`. A retiring server takes requests but no new caches; then it drains.
 READY, DRAINING, SLOTS_IN_USE, CACHE_BYTES, CACHE_CAPACITY, REFUSED_AT, RETIRING, CACHES = range(8)
 
-_ROW_BYTES = 8 * SLOTS
-STATE_BYTES = SLOTS * SERIES_BYTES + (64 << 10)
+_ROW_BYTES, _FIXED_ROWS = 8 * max(SLOTS, MAX_TENANTS), 32
+STATE_BYTES = SLOTS * SERIES_BYTES + (_FIXED_ROWS + 2 * MAX_TENANTS) * _ROW_BYTES
 
 now = time.monotonic_ns  # the same clock in every process
 
@@ -28,6 +30,12 @@ class SharedState:
         self.server = self._row(0)
         # By slot: the requests and bytes admitted, the connections closed, and the time of the last progress.
         self.requests, self.bytes, self.closed, self.heartbeats = map(self._row, range(1, 5))
+        # By tenant: its quotas, which the supervisor writes; and what it uses, which the engine writes.
+        self.max_cache_bytes, self.max_caches, self.max_regions = map(self._row, range(5, 8))
+        self.cache_bytes, self.caches, self.device_nanoseconds = map(self._row, range(8, 11))
+        # By tenant and then by slot: the requests and bytes admitted, of a tenant that has a `queue_share`.
+        shares = [self._row(_FIXED_ROWS + index) for index in range(2 * MAX_TENANTS)]
+        self.tenant_requests, self.tenant_bytes = shares[:MAX_TENANTS], shares[MAX_TENANTS:]
 
     def total(self, row: memoryview) -> int:
         return sum(row[: self.server[SLOTS_IN_USE]])
@@ -38,7 +46,8 @@ class SharedState:
 
     def clear_slot(self, slot: int) -> None:
         """Its metric series stay, and the slot's next process adds to them, so that no counter falls."""
-        self.requests[slot] = self.bytes[slot] = self.closed[slot] = 0
+        for row in self.requests, self.bytes, self.closed, *self.tenant_requests, *self.tenant_bytes:
+            row[slot] = 0
 
     def series(self, slot: int) -> memoryview:
         return self._memory[STATE_BYTES - (slot + 1) * SERIES_BYTES : STATE_BYTES - slot * SERIES_BYTES]

@@ -11,6 +11,7 @@ from attnd import __version__
 from attnd.ipc.admission import AdmissionController
 from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, READY, SLOTS_IN_USE
 from attnd.metrics import shared_series
+from attnd.tenants import ADMIN
 
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
 
@@ -29,6 +30,10 @@ _KINDS = {
     "request_duration_seconds": Kind(
         "From a request's headers to the last byte of its answer.", ("route",), (*_SECONDS, *_SECONDS_ABOVE)
     ),
+    "tenant_requests": Kind("Requests answered, by tenant.", ("tenant", "status")),
+    "tenant_request_duration_seconds": Kind(
+        "As attnd_request_duration_seconds, by tenant.", ("tenant",), (*_SECONDS, *_SECONDS_ABOVE)
+    ),
     "stage_duration_seconds": Kind(
         "Time that a computed request spent in each stage.",
         ("stage",),
@@ -41,6 +46,7 @@ _KINDS = {
     "kernel_compiles": Kind("Kernels compiled, or loaded from Triton's cache."),
     "engine_restarts": Kind("Times that the engine was started again."),
     "worker_restarts": Kind("Times that an HTTP worker was started again."),
+    "tenants_reloads": Kind("Times that SIGHUP read --tenants again.", ("result",)),
 }
 
 
@@ -58,6 +64,7 @@ class Metrics:
         self._admission, self._shared, memory = queue, queue.shared, queue.shared.series(queue.slot)
         self._build: list[str] = []
         self._has_fallen_back = False
+        self.tenant_names: list[str] = []  # by id
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._counter = cache(lambda *key: shared_series.find(memory, tuple(map(str, key))))
@@ -71,9 +78,15 @@ class Metrics:
         self.engine_restarts = Counter(self._counter("engine_restarts"))
         self.worker_restarts = Counter(self._counter("worker_restarts"))
 
-    def count_request(self, route: str, status: int, seconds: float) -> None:
+    def count_request(self, route: str, status: int, seconds: float, tenant: str | None = None) -> None:
         self._counter("requests", route, status)[0] += 1
         self._histogram("request_duration_seconds", route).observe(seconds)
+        if tenant:
+            self._counter("tenant_requests", tenant, status)[0] += 1
+            self._histogram("tenant_request_duration_seconds", tenant).observe(seconds)
+
+    def count_reload(self, result: Literal["ok", "refused"], times: int = 1) -> None:
+        self._counter("tenants_reloads", result)[0] += times
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
@@ -128,7 +141,21 @@ class Metrics:
             ("backend_fallback", "1 if the fastest back end for the device is off.", self._has_fallen_back),
         ):
             yield GaugeMetricFamily(f"attnd_{name}", text, value)
+        yield from self._collect_tenants()
         build = GaugeMetricFamily("attnd_build_info", "Always 1.", labels=["version", "device", "backend"])
         if self._build:
             build.add_metric(self._build, 1)
         yield build
+
+    def _collect_tenants(self) -> Iterator[Metric]:
+        shared = self._shared
+        for kind, name, text, row, unit in (
+            (CounterMetricFamily, "device_seconds", "The engine's time.", shared.device_nanoseconds, 1e-9),
+            (GaugeMetricFamily, "cache_bytes", "Of its caches and resident tensors.", shared.cache_bytes, 1),
+            (GaugeMetricFamily, "caches", "Its caches.", shared.caches, 1),
+        ):
+            family = kind(f"attnd_tenant_{name}", f"By tenant. {text}", labels=["tenant"])
+            for tenant_id, tenant in enumerate(self.tenant_names):
+                if tenant_id != ADMIN:
+                    family.add_metric([tenant], row[tenant_id] * unit)
+            yield family

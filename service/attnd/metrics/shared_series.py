@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-_KEY_BYTES, _VALUES = 96, 28
+_KEY_BYTES, _VALUES = 128, 28
 _RECORD = struct.Struct(f"{_KEY_BYTES}s{_VALUES}d")
 
 Key = tuple[str, ...]  # a metric's name, then its labels' values

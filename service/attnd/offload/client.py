@@ -17,6 +17,7 @@ class Acquire(NamedTuple):
     """Asks for a process. An empty `Result` says that the session has one."""
 
     session: int
+    size: int  # bytes to be read or written, by which it waits
 
 
 class Call(NamedTuple):
@@ -31,6 +32,15 @@ class Result(NamedTuple):
 
 class Release(NamedTuple):
     session: int
+
+
+class Cancel(NamedTuple):
+    """Gives up the wait or the call. Any `Result` after it says that no process works for the session."""
+
+    session: int
+
+
+Request = Acquire | Call | Release | Cancel
 
 
 class OffloadSession(NamedTuple):
@@ -48,24 +58,28 @@ class OffloadSession(NamedTuple):
 
 
 class OffloadClient:
-    def __init__(self, send: Callable[[Acquire | Call | Release], None]) -> None:
+    def __init__(self, send: Callable[[Request], None]) -> None:
         self._send, self._sessions = send, itertools.count()
         self._waiting: dict[int, asyncio.Future[bytes]] = {}
 
     @contextlib.asynccontextmanager
-    async def acquire(self) -> AsyncIterator[OffloadSession]:
+    async def acquire(self, size: int = 0) -> AsyncIterator[OffloadSession]:
+        """If it is cancelled, it still ends only once the process has let go of the arena."""
         session = next(self._sessions)
         try:
-            await self._ask(Acquire(session))
+            await self._ask(Acquire(session, size))
             yield OffloadSession(lambda pickled: self._ask(Call(session, pickled)))
+        except asyncio.CancelledError:
+            await self._ask(Cancel(session))
+            raise
         finally:
             self._send(Release(session))
 
     def receive(self, result: Result) -> None:
-        if not (future := self._waiting.pop(result.session)).done():
+        if (future := self._waiting.pop(result.session, None)) and not future.done():
             future.set_result(result.pickled)
 
-    async def _ask(self, message: Acquire | Call) -> bytes:
+    async def _ask(self, message: Acquire | Call | Cancel) -> bytes:
         self._waiting[message.session] = asyncio.get_running_loop().create_future()
         self._send(message)
         return await self._waiting[message.session]

@@ -26,10 +26,12 @@ def main() -> None:
     if glibc:
         glibc.mallopt(_M_MMAP_MAX, 0)
         glibc.mallopt(_M_TRIM_THRESHOLD, KEPT_BYTES)
+    poll = select.poll()
+    poll.register(parent.socket, select.POLLIN)
     while True:
         for pickled in parent.receive():
             parent.send(pickle.dumps(_call(parent.arena, pickled)))
-        if not select.select([parent.socket], [], [], IDLE_SECONDS)[0] and glibc:
+        if not poll.poll(1000 * IDLE_SECONDS) and glibc:
             glibc.malloc_trim(0)
 
 

@@ -28,6 +28,8 @@ INLINE_MASK_BYTES = 2 << 20
 INLINE_HASH_BYTES = 512 << 10
 INLINE_SEQUENCES = 1 << 14
 
+PARSE_FACTOR = 17  # bytes of memory that parsing takes for each byte of JSON, at worst
+
 
 class NeedsOffload(Exception):
     """Parsing the body would block the event loop. Nothing has been changed."""
@@ -46,6 +48,13 @@ def room_needed(arena: Arena, body: Block) -> int:
     if safetensors.recognises(arena.view(body)):
         return 0
     return room_for_json(body.size)
+
+
+def json_of(arena: Arena, body: Block) -> Block:
+    """The part of a body that is JSON: all of it, or a safetensors file's header."""
+    if safetensors.recognises(arena.view(body)):
+        return Block(body.offset, safetensors.data_offset(arena.view(body)))
+    return body
 
 
 def room_for_json(size: int) -> int:
@@ -247,7 +256,7 @@ def parse_fields(body: bytes, overrides: dict[str, Any], schema: RouteSchema[M])
     if safetensors.recognises(body):
         raise unreadable(f"the body is safetensors, but this route takes JSON: send {schema.example}")
     if not body.strip():
-        if schema.option_names and not overrides:
+        if not overrides and any(field.is_required() for field in schema.model.model_fields.values()):
             raise unreadable(f"the body is empty, but must be JSON: send {schema.example}")
         body = b"{}"
     document = json_reader.read(body, (), (), lambda name: options.check_name(name, schema), schema.example)

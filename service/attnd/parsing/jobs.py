@@ -22,6 +22,8 @@ from attnd_kernels.spec.check import check
 from attnd_kernels.spec.merging import check_merge
 from attnd_kernels.spec.problem import Problem, TensorInfo
 
+NAMED_CACHE_BYTES = 2048  # about what the worker and the engine hold for each cache that a request names
+
 
 class Envelope(NamedTuple):
     """What a response under /v2 needs besides the outputs."""
@@ -105,7 +107,8 @@ def attention_request(
     envelope: Envelope | None = None,
 ) -> ParsedRequest:
     sent, checked = without_caches(problem), body.checked
-    template, base = _template(body, problem, sent.outputs, "q", _scratch_bytes(sent), regions, envelope)
+    scratch_bytes = _scratch_bytes(sent) + NAMED_CACHE_BYTES * len(checked.caches or ())
+    template, base = _template(body, problem, sent.outputs, "q", scratch_bytes, regions, envelope)
     return ParsedRequest(template, base, checked.caches, checked.layer or 0, checked.positions)
 
 

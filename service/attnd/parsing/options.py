@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from attnd.errors import ServiceError, invalid, shown
 from attnd.parsing.schemas import (
     CacheRequest,
+    ListOptions,
     MergeOptions,
+    NameOptions,
     NoOptions,
     Options,
     Strict,
@@ -43,12 +45,15 @@ MERGE = RouteSchema(("out", "lse"), MergeOptions, '{"out": ..., "lse": ...}')
 UPLOAD = RouteSchema(None, UploadOptions, '{"bias_values": ...}')
 CREATE = RouteSchema((), CacheRequest, '{"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16"}')
 TRUNCATE = RouteSchema((), TruncateRequest, '{"length": 0}')
+NAME = RouteSchema((), NameOptions, '{"name": "system-prompt"}, or no body')
+LIST = RouteSchema((), ListOptions, "no body")
 NOTHING = RouteSchema((), NoOptions, "{} or no body")
 
 OPTION_NAMES = ATTENTION.option_names
 
 # The spec reads a mask object's JSON text itself.
 _STRINGS = ("layout", "v_layout", "dtype", "mask", "bias", "mask_span")
+_VERBATIM = ("name", "after")  # with their spaces and quotes, and even "null"
 _FRACTIONS = ("scale", "softcap", "timeout_ms", "ttl_seconds")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -117,8 +122,11 @@ def from_text(pairs: Iterable[tuple[str, str]], schema: RouteSchema[Any] = ATTEN
     options = {}
     for name, raw in pairs:
         text = raw.strip()
+        if name in _VERBATIM:
+            check_name(name, schema)
+            options[name] = raw
         # A blank spec is how a form says "none". A bare `?return_lse` means something, so it is refused.
-        if text != "null" and (text or name not in ("mask", "bias")):
+        elif text != "null" and (text or name not in ("mask", "bias")):
             check_name(name, schema)
             options[name] = _value(name, text)
     return options

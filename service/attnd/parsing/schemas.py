@@ -177,6 +177,21 @@ class NoOptions(Strict):
     pass
 
 
+Name = Annotated[
+    str | None,
+    Field(min_length=1, max_length=256, description="a string of 1 to 256 characters: a cache's name"),
+]
+
+
+class NameOptions(Strict):
+    name: Name = None
+
+
+class ListOptions(NameOptions):
+    limit: int | None = Field(None, ge=1, le=1000, description="an integer from 1 to 1000, by default 100")
+    after: str | None = Field(None, max_length=MAX_ID_LENGTH, description="the next of an earlier page")
+
+
 class CacheRequest(Strict):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16"}]}
@@ -192,6 +207,7 @@ class CacheRequest(Strict):
     ttl_seconds: float | None = Field(
         None, gt=0, description="a finite number above 0: how long the cache may stand idle, by default 600"
     )
+    name: Name = None
 
 
 class TruncateRequest(Strict):
@@ -330,10 +346,22 @@ class CacheAnswer(BaseModel):
     dtype: FloatDtype
     ttl_seconds: float
     lengths: list[int] = Field(description="The tokens in each layer.")
+    name: str | None
+    bytes: int = Field(description="Its pages and block tables, whether or not a fork shares them.")
+    idle_seconds: float = Field(description="Since its last use. Every call but a listing is a use.")
 
     @field_serializer("ttl_seconds")
     def _as_integer_if_whole(self, seconds: float) -> Any:
         return int(seconds) if seconds.is_integer() and seconds < 2**53 else seconds
+
+
+class ListedCache(CacheAnswer):
+    tenant: str
+
+
+class CacheList(BaseModel):
+    caches: list[ListedCache] = Field(description="In the order of their ids. A page may end before limit.")
+    next: str | None = Field(description="Send it as after for the next page. Null on the last.")
 
 
 class ExplainAnswer(BaseModel):
@@ -375,3 +403,4 @@ class ErrorAnswer(Model):
     code: Code
     ids: list[str] | None = Field(None, description="With cache_not_found and ref_not_found: the missing.")
     lengths: list[int] | None = Field(None, description="With position_mismatch: each cache's true length.")
+    id: str | None = Field(None, description="With name_taken: the cache that has the name.")

@@ -9,14 +9,17 @@ from typing import NoReturn
 
 from attnd.errors import StartupError
 from attnd.ipc.admission import AdmissionController
+from attnd.ipc.commands import MAX_CACHES, MAX_REGIONS
 from attnd.ipc.control import StartupFailed, Status, WorkerDrained
 from attnd.ipc.engine_client import EngineClient
 from attnd.ipc.process import ChildProcess
-from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, ENGINE, READY, SUPERVISOR
+from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, ENGINE, NO_QUOTA, READY, SUPERVISOR
 from attnd.metrics import Metrics
+from attnd.parsing.tenants_file import load_tenants
 from attnd.settings import Settings
 from attnd.supervisor import self_test
 from attnd.supervisor.watchdog import Watchdog, run_with_restarts
+from attnd.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,17 @@ class EngineManager(EngineClient):
         self._drained: dict[int, asyncio.Event] = {}  # by slot, for each open link
         self._compiles = 0  # of the current process
         self._has_passed = False  # the self-test
+        self.set_tenants(load_tenants(self._settings))
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        """Puts their quotas where the engine reads them. Call it before any worker hears of the tenants."""
+        self.tenants, shared, active = tenants, self._shared, tenants.active()
+        with_regions = sum(tenant.shared_memory for tenant in active)
+        for tenant in active:
+            even_share = MAX_CACHES // len(active)
+            shared.max_caches[tenant.id] = even_share if tenant.max_caches is None else tenant.max_caches
+            shared.max_cache_bytes[tenant.id] = NO_QUOTA if tenant.cache_bytes is None else tenant.cache_bytes
+            shared.max_regions[tenant.id] = MAX_REGIONS // with_regions if tenant.shared_memory else 0
 
     def open_link(self, slot: int) -> socket.socket | None:
         """Returns the worker's end of a new socket to the engine, or None while there is no engine."""
@@ -95,6 +109,8 @@ class EngineManager(EngineClient):
                 task.cancel()
             exit_status = await child.stop()
             self._shared.server[CACHE_BYTES] = self._shared.server[CACHES] = 0
+            for tenant_id in range(len(self.tenants.names)):
+                self._shared.cache_bytes[tenant_id] = self._shared.caches[tenant_id] = 0
             while self._drained:
                 self._drained.popitem()[1].set()
         log.error("the engine died with status %d", exit_status)

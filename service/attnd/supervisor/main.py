@@ -52,9 +52,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     metrics, heap, offload = Metrics(admission), ChunkHeap(admission.arena), OffloadPool(admission.arena)
     engine = EngineManager(settings.device, admission, metrics, settings)
     workers = WorkerManager(settings, admission, metrics, engine, offload)
+    if settings.tenants is not None:
+        metrics.count_reload("refused", 0)  # so that an alert sees the first one as an increase
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, workers.reload_tenants)
     address = f"[{host}]" if ":" in host else host
     log.info("listening on http://%s:%d as %s with --workers %d", address, port, settings.replica, count)
-    if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+    if not (engine.tenants.needs_key or ipaddress.ip_address(host).is_loopback):
         log.warning("anyone who can reach %s can use this server: set --api-key or --api-key-file", address)
 
     loops = [

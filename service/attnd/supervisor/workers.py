@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import NoReturn
 
+from attnd.errors import StartupError
 from attnd.ipc.admission import AdmissionController
 from attnd.ipc.allocator import ChunkHeap
 from attnd.ipc.control import CONNECTION, ENGINE_LINK, Shutdown, Started, Status, WorkerConfig
@@ -18,9 +19,11 @@ from attnd.ipc.process import ChildProcess
 from attnd.ipc.shared_state import FIRST_WORKER, SLOTS, now
 from attnd.metrics import Metrics
 from attnd.offload.pool import OffloadPool, PoolProxy
+from attnd.parsing.tenants_file import load_tenants
 from attnd.settings import Settings
 from attnd.supervisor.engine_manager import EngineManager
 from attnd.supervisor.watchdog import Watchdog, run_with_restarts
+from attnd.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +76,19 @@ class WorkerManager:
         self._is_shutting_down = True
         self._broadcast(Shutdown())
 
+    def reload_tenants(self) -> None:
+        """A bad file leaves the old one in force. Requests under way end under the old keys."""
+        try:
+            tenants = load_tenants(self._settings, self._engine.tenants.names)
+        except StartupError as error:
+            self._metrics.count_reload("refused")
+            log.error("%s; the tenants stay as they were", error)
+            return
+        self._engine.set_tenants(tenants)
+        self._broadcast(tenants)
+        self._metrics.count_reload("ok")
+        log.info("read --tenants again: %d tenants", len(tenants.active()))
+
     def count_serving(self) -> int:
         return sum(worker.has_started for worker in self._workers)
 
@@ -99,7 +115,7 @@ class WorkerManager:
         self._shared.open_slot(slot)
         worker = WorkerProcess(slot, await ChildProcess.start("attnd.api.main", self._arena))
         self._workers.append(worker)
-        worker.child.send(WorkerConfig(self._settings, slot, self._engine.status))
+        worker.child.send(WorkerConfig(self._settings, slot, self._engine.status, self._engine.tenants))
         self._link(worker)
         proxy = PoolProxy(self._offload, worker.child.send)
         watchdog = Watchdog("a worker", START_SECONDS, self._settings.hang_seconds)
@@ -155,6 +171,6 @@ class WorkerManager:
         for worker in self._workers:
             self._link(worker)
 
-    def _broadcast(self, message: Status | Shutdown) -> None:
+    def _broadcast(self, message: Status | Tenants | Shutdown) -> None:
         for worker in self._workers:
             worker.child.send(message)

@@ -153,7 +153,8 @@ def test_the_stored_file_of_version_1_still_imports(server, kept):
             "ttl_seconds": "90.5",
         }
     cache = kept(send(server, file))
-    assert cache == described(tensors, 90.5) | {"id": cache["id"], "lengths": STORED_LENGTHS}
+    added = {"id": cache["id"], "name": None, "bytes": 25100, "idle_seconds": 0}
+    assert cache == described(tensors, 90.5) | added | {"lengths": STORED_LENGTHS}
     assert_holds(export(server, cache["id"]), tensors)
     assert export(server, cache["id"]) == file
 

@@ -121,7 +121,8 @@ def test_the_queue_is_bounded_in_bytes_but_a_lone_request_fits(small):
     large_answer = pack(random_qkv(200, heads=1, dim=1), return_probs="true")
     assert len(large) > 150_000 > 50 * len(large_answer)
     with small.paused():
-        (waiting,) = small.pile_up([EXAMPLE])
+        # It holds more than the part of the queue that is kept for small requests.
+        (waiting,) = small.pile_up([json.dumps(EXAMPLE).encode() + b" " * 20_000])
         for body in (large, large_answer):
             assert_error(small.post(body), 429, "overloaded", "150000")
     assert_answer(waiting.result(), out=EXAMPLE_OUT)

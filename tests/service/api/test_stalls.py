@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from attnd.api.http.slow_clients import SWEEP_SECONDS, StallPolicy, StallTracker
-from tests.service.faults import GOOD, WINDOW, assert_good, chunks_by_slot, echo, long_job
+from tests.service.faults import GOOD, WINDOW, assert_echoed, assert_good, chunks_by_slot, echo, long_job
 from tests.service.harness import (
     assert_error,
     assert_near,
@@ -150,15 +150,16 @@ def test_a_stalled_upload_cannot_keep_the_whole_queue(fragile):
     with server.open_request(bytes(100_000), declared=500_000_000) as hog:
         wait_until(lambda: server.metric("attnd_queue_bytes") >= 500_000_000)
         # It is not silent for long enough to count as stalled on a calm server.
-        refused = 0
-        while (response := server.post(GOOD)).status_code == 429:
+        assert_good(server.post(GOOD))  # small requests always have room
+        refused, (body, v) = 0, echo(1)
+        while (response := server.post(body)).status_code == 429:
             refused += 1
             assert refused < 300
             with contextlib.suppress(ConnectionError):
                 hog.sendall(bytes(10_000))
             time.sleep(0.05)
         assert refused
-        assert_good(response)
+        assert_echoed(response, v)
         assert_error(read_answer(hog), 400, "unreadable_body", "slowly")
 
 

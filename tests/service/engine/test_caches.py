@@ -227,7 +227,13 @@ def test_a_cache_from_first_to_last(pool):
     assert created.status_code == 201
     name = created.json()["id"]
     pool.paths.add(path := f"/v1/caches/{name}")
-    assert created.json() == fields | {"v_head_dim": 128, "ttl_seconds": 600, "id": name, "lengths": [0, 0]}
+    defaults = {"v_head_dim": 128, "ttl_seconds": 600, "name": None}
+    assert created.json() == fields | defaults | {
+        "id": name,
+        "lengths": [0, 0],
+        "bytes": 0,
+        "idle_seconds": 0,
+    }
     replica, secret = name.split(".")
     assert replica == created.headers["x-attnd-replica"] and len(secret) >= 16
     assert http.get(path).json() == created.json()

@@ -31,9 +31,9 @@ def test_any_history(seed, monkeypatch):
             old, count = choose.choice(list(marks)), choose.randint(0, 3)
             marks[pool.add_table(old.table[:count], old.units)] = marks[old][:count]
         else:
-            if (tables := pool.take(wanted)) is None:
-                pool.compact(units)
-                tables, compactions = pool.take(wanted), compactions + 1
+            while (tables := pool.take(wanted)) is None:
+                assert pool.compact(units, choose.choice([1, 6, UNITS]))
+                compactions += 1
             for table, (size, _) in zip(tables, wanted, strict=True):
                 holding = pool.add_table(table, size)
                 marks[holding] = [(step + 50 * n + size) % 256 for n in range(len(table))]

@@ -52,6 +52,10 @@ def inject(folder):
                     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
                 case 113:
                     torch.cuda.set_per_process_memory_fraction(1.0)
+                case 114:  # far slower than any estimate
+                    until = time.thread_time() + 0.05
+                    while time.thread_time() < until:
+                        pass
         run(self, jobs)
 
     def faulty_run_in_slices(self, job, slices):

@@ -1,24 +1,36 @@
 """Cuts a job into groups of sequences, blocks of rows and runs of heads, and gives each to an operator."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 
 import torch
 
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
 from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
-from attnd_kernels.backends.cpu.operators import VECTOR_KEYS, Result, fused, scores_of, sliding, weigh
+from attnd_kernels.backends.cpu.operators import (
+    VECTOR_KEYS,
+    OnlineSoftmax,
+    Result,
+    fused,
+    scores_of,
+    sliding,
+    weigh,
+)
 from attnd_kernels.backends.cpu.scores import ScoreChanges, joined
 from attnd_kernels.backends.narrowing import narrowed
-from attnd_kernels.pages import Paged, Part
+from attnd_kernels.pages import PARTS, Paged
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a block's q, k and v
 
 _ALL = slice(None)
+
+COPY_BUDGET = 2 * BUDGET  # elements of K and V that are copied at a time, out of pages or to another dtype
+_LEAST_WIDTH = 128  # elements that a key counts as, since narrow pages cost their count and not their size
 
 
 class CpuBackend(Backend):
@@ -67,6 +79,8 @@ class _Attention:
     def __init__(self, job: Job, sliced: bool = False) -> None:
         problem, inputs, outputs = job.problem, job.inputs, job.outputs
         self.problem, self.paged, self.sliced = problem, job.paged, sliced
+        self.share = problem.heads // max(problem.kv_heads, 1)  # query heads for each key head
+        self.key_width = max(problem.head_dim + problem.v_head_dim, _LEAST_WIDTH)
         self.q = canonical(_aligned(inputs["q"]), problem.layout)
         if not job.paged:
             self.k = canonical(_aligned(inputs["k"]), problem.layout)
@@ -100,7 +114,7 @@ class _Attention:
             yield from self._run_group(group)
 
     def _run_group(self, group: Group) -> Iterator[None]:
-        problem, sq, sk = self.problem, int(group.ranges.sq[0]), int(group.ranges.sk[0])
+        problem, sq = self.problem, int(group.ranges.sq[0])
         if self.lse is not None and self.sinks is not None:  # a row that sees no key has only its sink logit
             by_sequence(self.lse, sq, problem.packed)[group.q_at] = narrowed(self.sinks, self.lse.dtype)
         whole = seeing_rows(group.ranges)
@@ -109,67 +123,100 @@ class _Attention:
         if whole is None:
             yield
             return
-        q = by_sequence(self.q, sq, problem.packed)[group.q_at].to(self.operand_dtype)
-        # K and V are converted once for all blocks, and only from the first key that any block sees.
-        seen = whole.spans
-        if self.paged:
-            k = yield from self._gather(self.paged, "k", group, seen)
-            v = yield from self._gather(self.paged, "v", group, seen)
+        most = problem.kv_heads
+        if self.paged or (self.sliced and self.k.dtype != self.operand_dtype):
+            most = COPY_BUDGET // (sum(span.stop - span.start for span in whole.spans) * self.key_width)
+        if most:
+            for first in range(0, problem.kv_heads, most):
+                yield from self._run_heads(group, whole, slice(first, min(first + most, problem.kv_heads)))
         else:
-            seen = [slice(seen[0].start, seen[-1].stop)]
-            k, v = (by_sequence(part, sk, problem.packed)[group.k_at] for part in (self.k, self.v))
-            k, v = (part[:, :, seen[0]].to(self.operand_dtype) for part in (k, v))
-        skipped = seen[-1].stop - k.shape[2]  # keys that are left out before the last span
+            yield from self._run_in_key_blocks(group, whole)
 
-        def operands(block: Block, heads: slice = _ALL, kv_heads: slice = _ALL) -> Operands:
+    def _run_heads(self, group: Group, whole: Block, kv_heads: slice) -> Iterator[None]:
+        """Those key heads, with their query heads. K and V are copied once, for all the blocks."""
+        problem, sq = self.problem, int(group.ranges.sq[0])
+        heads = slice(kv_heads.start * self.share, kv_heads.stop * self.share)
+        q = by_sequence(self.q, sq, problem.packed)[group.q_at, heads].to(self.operand_dtype)
+        seen = whole.spans if self.paged or len(whole.spans) == 1 else [slice(0, whole.spans[-1].stop)]
+        k, v = self._read(group, kv_heads, seen, self.operand_dtype)
+        skipped = seen[-1].stop - k.shape[2]  # keys that are left out before the last span
+        if k.numel() + v.numel() > BUDGET:
+            yield
+
+        def operands(block: Block, some: slice = _ALL, some_kv: slice = _ALL) -> Operands:
             spans = [
                 s if s.start < seen[-1].start else slice(s.start - skipped, s.stop - skipped)
                 for s in block.spans
             ]
-            its_k, its_v = (joined([part[:, kv_heads, span] for span in spans], 2) for part in (k, v))
-            return q[:, heads, block.rows], its_k, its_v
+            its_k, its_v = (joined([part[:, some_kv, span] for span in spans], 2) for part in (k, v))
+            return q[:, some, block.rows], its_k, its_v
 
         keys = sum(span.stop - span.start for span in whole.spans)
-        is_small = not self.sliced or group.size * problem.heads * sq * keys <= BUDGET
+        is_small = not self.sliced or group.size * q.shape[1] * sq * keys <= BUDGET
         at_once = self.mask_only and keys >= VECTOR_KEYS and is_small
         if at_once and ((full := whole.is_full()) or (problem.scale > 0 and whole.is_triangle())):
-            self._store(group, _ALL, whole, fused(*operands(whole), problem.scale, causal=not full))
+            self._store(group, heads, whole, fused(*operands(whole), problem.scale, causal=not full))
             yield
             return
         height = whole.height()
         begin, end = whole.sliding(height) if self.mask_only and group.size == 1 else (0, 0)
         if begin < end:
             band = self.changes.added(group, _ALL, whole.part(begin, begin + height))
-            rows = max(BUDGET // (band.numel() * problem.heads), 1) * height if self.sliced else end - begin
+            rows = max(BUDGET // (band.numel() * q.shape[1]), 1) * height if self.sliced else end - begin
             for run in whole.part(begin, end).split(rows):
-                self._store(group, _ALL, run, sliding(*operands(run), problem.scale, band))
+                self._store(group, heads, run, sliding(*operands(run), problem.scale, band))
                 yield
         for rest in (whole.part(0, begin), whole.part(end, sq)):
             for block in rest.split(height):
                 hidden = self.changes.added(group, _ALL, block) if self.mask_only else None  # for all heads
-                for heads, kv_heads in self._head_runs(group, block):
-                    result = self._attend(group, heads, block, *operands(block, heads, kv_heads), hidden)
-                    self._store(group, heads, block, result)
+                for some, some_kv in self._head_runs(group, block, q.shape[1]):
+                    these = slice(heads.start + some.start, heads.start + some.stop)
+                    result = self._attend(group, these, block, *operands(block, some, some_kv), hidden)
+                    self._store(group, these, block, result)
                     yield
 
-    def _gather(
-        self, paged: Paged, part: Part, group: Group, spans: list[slice]
-    ) -> Generator[None, None, torch.Tensor]:
-        """One sequence's spans of K or V, end to end. Only their pages are read."""
-        runs = [run for span in spans for run in paged.pages.runs(part, paged.tables[group.first], span)]
-        heads, _, size = runs[0].shape
-        keys = sum(span.stop - span.start for span in spans)
-        gathered, filled = torch.empty((1, heads, keys, size), dtype=self.operand_dtype, device="cpu"), 0
-        for run in runs:
-            before, filled = filled, filled + run.shape[1]
-            gathered[0, :, before:filled] = run
-            if before * heads * size // BUDGET < filled * heads * size // BUDGET:
-                yield
+    def _run_in_key_blocks(self, group: Group, whole: Block) -> Iterator[None]:
+        """For a sequence so long that even one head's K and V are too much to copy at once."""
+        q = by_sequence(self.q, int(group.ranges.sq[0]), self.problem.packed)[group.q_at]
+        most, dtype = min(self.share, 32), self.changes.dtype
+        for kv_head, first in product(range(self.problem.kv_heads), range(0, self.share, most)):
+            heads = slice(kv_head * self.share + first, kv_head * self.share + min(first + most, self.share))
+            for block in whole.split(1024 // most):
+                its_q = q[:, heads, block.rows].to(dtype)
+                softmax = OnlineSoftmax(None if self.sinks is None else self.sinks[heads])
+                parts = list(block.split_keys(BUDGET // max(its_q[..., 0].numel(), self.key_width)))
+                for part in parts:
+                    k, v = self._read(group, slice(kv_head, kv_head + 1), part.spans, dtype)
+                    softmax.add(self._scores(group, heads, part, its_q, k), v)
+                    yield
+                self._store(group, heads, block, softmax.result())
+                for part in parts if self.probs is not None else ():
+                    k, _ = self._read(group, slice(kv_head, kv_head + 1), part.spans, dtype)
+                    self._store_probs(
+                        group, heads, part, softmax.probs(self._scores(group, heads, part, its_q, k))
+                    )
+                    yield
+
+    def _read(
+        self, group: Group, kv_heads: slice, spans: list[slice], dtype: torch.dtype
+    ) -> list[torch.Tensor]:
+        """Those spans of K and of V, end to end. Of a cache, only their pages are read."""
+        if not self.paged:
+            sk, (span,) = int(group.ranges.sk[0]), spans
+            parts = (by_sequence(part, sk, self.problem.packed) for part in (self.k, self.v))
+            return [part[group.k_at, kv_heads, span].to(dtype) for part in parts]
+        pages, table, gathered = self.paged.pages, self.paged.tables[group.first], []
+        for name in PARTS:
+            runs = [run[kv_heads] for span in spans for run in pages.runs(name, table, span)]
+            lengths, (heads, _, size) = [run.shape[1] for run in runs], runs[0].shape
+            gathered.append(torch.empty((1, heads, sum(lengths), size), dtype=dtype, device="cpu"))
+            for place, run in zip(gathered[-1][0].split(lengths, 1), runs, strict=True):
+                place.copy_(run)
         return gathered
 
-    def _head_runs(self, group: Group, block: Block) -> Iterator[tuple[slice, slice]]:
-        """Query heads whose scores fit the budget together, each run with its key heads."""
-        heads, share = self.problem.heads, self.problem.heads // self.problem.kv_heads
+    def _head_runs(self, group: Group, block: Block, heads: int) -> Iterator[tuple[slice, slice]]:
+        """Cuts that many query heads into runs whose scores fit the budget, each with its key heads."""
+        share = self.share
         scores = group.size * len(block.start) * sum(span.stop - span.start for span in block.spans)
         most = heads if self.mask_only and not self.sliced else max(BUDGET // scores, 1)
         first = 0
@@ -197,12 +244,19 @@ class _Attention:
             if self.lse is not None and self.changes:
                 result.lse.masked_fill_(added.amax(-1, keepdim=True) == -math.inf, -math.inf)
             return result
+        return weigh(
+            self._scores(group, heads, block, q, k), v, None if self.sinks is None else self.sinks[heads]
+        )
+
+    def _scores(
+        self, group: Group, heads: slice, block: Block, q: torch.Tensor, k: torch.Tensor
+    ) -> torch.Tensor:
         scores = scores_of(q, k, self.problem.scale, self.problem.softcap)
         if self.changes:
             scores += self.changes.added(group, heads, block)
         else:
             block.hide(scores)
-        return weigh(scores, v, None if self.sinks is None else self.sinks[heads])
+        return scores
 
     def _store(self, group: Group, heads: slice, block: Block, result: Result) -> None:
         sq, packed = int(group.ranges.sq[0]), self.problem.packed
@@ -210,10 +264,12 @@ class _Attention:
         if self.lse is not None:
             lse = narrowed(result.lse, self.lse.dtype)
             by_sequence(self.lse, sq, packed)[group.q_at, heads, block.rows] = lse
-        if self.probs is not None and result.probs is not None:
-            parts = result.probs.to(self.probs.dtype).split(
-                [span.stop - span.start for span in block.spans], 3
-            )
+        if result.probs is not None:
+            self._store_probs(group, heads, block, result.probs)
+
+    def _store_probs(self, group: Group, heads: slice, block: Block, probs: torch.Tensor) -> None:
+        if self.probs is not None:
+            parts = probs.to(self.probs.dtype).split([span.stop - span.start for span in block.spans], 3)
             for span, part in zip(block.spans, parts, strict=True):
                 self.probs[group.sequences, heads, block.rows, span] = part
 

@@ -12,12 +12,13 @@ from attnd_kernels.spec.ranges import Ints, KeyRanges
 
 
 class Block(NamedTuple):
-    """A run of rows that each see a key. It holds all their keys, so no partial results need merging."""
+    """A run of rows that each see a key. It holds all their keys, unless `only` says otherwise."""
 
     start: Ints  # for each row
     stop: Ints
     first_row: int
     sinks: int
+    only: slice | None = None  # a part of its keys, for `OnlineSoftmax`
 
     @property
     def rows(self) -> slice:
@@ -26,6 +27,8 @@ class Block(NamedTuple):
     @property
     def spans(self) -> list[slice]:
         """The keys that some row sees: one run, or the sink tokens and then a run."""
+        if self.only:
+            return [self.only]
         first, last = int(self.start[0]), int(self.stop[-1])
         if first <= self.sinks:
             return [slice(0, last)]
@@ -73,6 +76,11 @@ class Block(NamedTuple):
         # that is already mapped.
         for row in reversed(range(0, len(self.start), height)):
             yield self.part(row, row + height)
+
+    def split_keys(self, width: int) -> Iterator["Block"]:
+        for span in self.spans:
+            for first in range(span.start, span.stop, width):
+                yield self._replace(only=slice(first, min(first + width, span.stop)))
 
     def sliding(self, height: int) -> tuple[int, int]:
         """The rows, in whole blocks, over which a window slides one key with each row; perhaps none."""

@@ -94,6 +94,45 @@ def weigh(scores: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> 
     return Result((weights @ v)[:, :, :live].reshape(n, heads, rows, -1), lse, probs)
 
 
+class OnlineSoftmax:
+    """Joins `weigh`'s results over parts of the same rows' keys, in float64.
+
+    It keeps each row's maximum and sum apart, since their `lse` would lose the sum under a huge maximum.
+    """
+
+    def __init__(self, sinks: torch.Tensor | None) -> None:
+        self._sinks = sinks
+        self._peak = torch.tensor(-math.inf, dtype=torch.float64, device="cpu")
+        self._sum, self._out = torch.zeros_like(self._peak), torch.zeros_like(self._peak)
+
+    def add(self, scores: torch.Tensor, v: torch.Tensor) -> None:
+        out, _, probs = weigh(scores, v, None)
+        assert probs is not None
+        peak, earlier_peak = scores.amax(-1, keepdim=True).double(), self._peak
+        its_sum = probs.amax(-1, keepdim=True).double().reciprocal_().masked_fill_(peak == -math.inf, 0)
+        self._peak = torch.maximum(earlier_peak, peak)
+        earlier, new = self._sum * self._weights(earlier_peak), its_sum * self._weights(peak)
+        self._sum = earlier + new
+        self._out = (self._out * earlier + out * new) / self._sum.clamp(min=1)  # only an empty row has less
+
+    def result(self) -> Result:
+        lse = self._peak + self._sum.log()
+        return Result(self._out * self._kept(), lse if self._sinks is None else lse.logaddexp(self._sinks))
+
+    def probs(self, scores: torch.Tensor) -> torch.Tensor:
+        """Of one part, once all have been added."""
+        return self._weights(scores) * (self._kept() / self._sum.clamp(min=1))
+
+    def _weights(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores - self._peak.masked_fill(self._peak == -math.inf, 0)).exp_()
+
+    def _kept(self) -> torch.Tensor | float:
+        """The part of each row's weight that its sink logit leaves to the keys."""
+        if self._sinks is None:
+            return 1.0
+        return (self._peak - self._sinks + self._sum.log()).sigmoid_().masked_fill_(self._sum == 0, 0)
+
+
 def _spare_rows(rows: int, v: torch.Tensor) -> int:
     """The rows of zeros to add to a product of `rows` rows with `v`, for accuracy."""
     thin = 0 < rows < _FEWEST_ROWS and v.dtype == torch.float32 and v.shape[2] >= _MANY_KEYS

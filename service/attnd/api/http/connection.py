@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from starlette.types import Scope
 
 from attnd.ipc.admission import Lease
+from attnd.tenants import DEFAULT_TENANT, Tenant
 
 SCOPE_KEY = "attnd.connection"
 
@@ -17,6 +18,8 @@ class Connection:
     resume_reading: Callable[[], None]  # uvicorn pauses after a large body, and would miss a disconnect
     # Reads the rest of a body of known length into that memory. `receive` then gives only its end.
     read_rest_into: Callable[[Scope, memoryview], bool]
+    discard_rest: Callable[[], None] = lambda: None  # makes that reading let go of the memory
+    tenant: Tenant = DEFAULT_TENANT  # of the present request
     lost: bool = False
     refused: bool = False  # its request was cut short with an error, which has been counted
     on_lost: Callable[[], None] | None = None

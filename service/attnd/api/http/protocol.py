@@ -22,6 +22,7 @@ from attnd.errors import ServiceError, too_large, unreadable
 
 MAX_HEAD_BYTES = 1 << 20
 READ_BYTES = 256 << 10  # at a time: the loop reads up to 32 times before it looks at other sockets
+_DISCARDED = memoryview(bytearray(READ_BYTES))
 
 Refuse = Callable[[ServiceError, Scope | None], Response]  # the response to a request that never completed
 
@@ -52,18 +53,22 @@ class DirectBodyReader(asyncio.BufferedProtocol):
         finish: Callable[[], None],
     ) -> None:
         self._transport, self._room, self._count, self._finish = transport, room, count, finish
+        self._left = len(room)
         self._http = cast(asyncio.Protocol, transport.get_protocol())
         self._switch_to(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._room[:READ_BYTES]
+        return self._room[:READ_BYTES] if self._room else _DISCARDED[: self._left]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._room = self._room[nbytes:]
+        self._room, self._left = self._room[nbytes:], self._left - nbytes
         self._count(nbytes)
-        if not self._room:
+        if not self._left:
             self._switch_to(self._http)
             self._finish()
+
+    def discard_rest(self) -> None:
+        self._room = self._room[:0]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._http.connection_lost(exc)
@@ -164,9 +169,7 @@ class HttpProtocol(HttpToolsProtocol):
         awaits_client = (serving.more_body if serving else self._is_receiving) and not self.flow.read_paused
         if not (unsent or awaits_client):
             self._stall.clear()
-            if not (
-                serving or self.timeout_keep_alive_task
-            ):  # the rest of a refused body cancelled the timer
+            if not (serving or self.timeout_keep_alive_task):  # the rest of a refused body cancelled it
                 self.timeout_keep_alive_task = self.loop.call_later(
                     self.timeout_keep_alive, self.timeout_keep_alive_handler
                 )
@@ -199,7 +202,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.on_message_complete()
             self.parser = httptools.HttpRequestParser(self)  # the old one still waits for the body
 
-        DirectBodyReader(self.transport, room, count, finish)
+        self._connection.discard_rest = DirectBodyReader(self.transport, room, count, finish).discard_rest
         self.flow.read_paused = False
         return True
 

@@ -7,10 +7,7 @@ from typing import NamedTuple
 from starlette.types import Message, Receive, Send
 
 SWEEP_SECONDS = 0.25
-PRESSURE_SHARE = (
-    1 / 6
-)  # of `--stall-seconds`, that a client may fall behind while the server is under pressure
-
+PRESSURE_SHARE = 1 / 6  # of --stall-seconds, that a client may fall behind under pressure
 SLOWEST = 1024  # bytes a second; a trickle below it counts as a stall
 PRESSURE_SECONDS = 60  # under pressure, a transfer must be fast enough to end within this long
 LINGER_SECONDS = 5

@@ -17,7 +17,6 @@ from attnd.api.state import AppState
 from attnd.errors import invalid, shown, too_large, unreadable
 from attnd.ipc.messages import RegionTensors
 from attnd.parsing import oip_request
-from attnd.parsing.body import room_for_json
 from attnd.parsing.jobs import ParsedRequest
 from attnd.parsing.oip_response import InferResponse
 from attnd.wire import json_reader
@@ -47,11 +46,8 @@ class InferEndpoint(TensorEndpoint[InferResponse]):
             raise unreadable(f"{HEADER_LENGTH} is {header_bytes}, but the body has {body.size} bytes")
         target = b"%b?%b" % (self._model.encode(), received.query)
         key = self._state.templates.key_of_whole(body, target) if header_bytes == body.size else None
-        parser, room = (
-            partial(oip_request.parse, self._model, header_bytes),
-            room_for_json(header_bytes) + body.size,
-        )
-        return await self._parse_once(received, key, parser, room)
+        parser = partial(oip_request.parse, self._model, header_bytes)
+        return await self._parse_once(received, key, parser, header_bytes)
 
     def reserve_response(self, received: Received, request: ParsedRequest) -> InferResponse:
         if request.template.regions:

@@ -68,6 +68,8 @@ async def _read_region(request: Request, engine: EngineSession, kind: RegionKind
             f"the region is {kind} memory, but --shared-memory is {settings.shared_memory}: "
             f"start the server with --shared-memory {kind} or all"
         )
+    if not (tenant := engine.lease.tenant).shared_memory:
+        raise invalid(f"the tenant {tenant.name} may not register regions: it needs shared_memory = true")
     if len(name) > MAX_NAME_LENGTH:
         raise invalid(f"the region's name has {len(name)} characters, but may have {MAX_NAME_LENGTH}")
     if kind == "system":

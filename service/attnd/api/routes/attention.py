@@ -25,9 +25,8 @@ class V1Endpoint(TensorEndpoint[TensorResponse]):
 
     def reserve_response(self, received: Received, request: ParsedRequest) -> TensorResponse:
         arena, limit, template = self._state.arena, self._state.settings.max_body_bytes, request.template
-        same, other = (
-            (SAFETENSORS, JSON) if safetensors.recognises(arena.view(received.body)) else (JSON, SAFETENSORS)
-        )
+        is_binary = safetensors.recognises(arena.view(received.body))
+        same, other = (SAFETENSORS, JSON) if is_binary else (JSON, SAFETENSORS)
         is_json = negotiation.choose(received.headers.get(b"accept", b""), same, other) == JSON
         return TensorResponse(
             arena, received.lease, template.response, template.form if is_json else None, limit
@@ -54,7 +53,7 @@ class AttentionEndpoint(V1Endpoint):
 
 class MergeEndpoint(V1Endpoint):
     async def parse(self, received: Received) -> ParsedRequest:
-        return await parse_body(self._state, received.lease, received.body, received.query, jobs.merge)
+        return await parse_body(self._state, received, jobs.merge)
 
 
 @router.post(

@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -13,29 +14,30 @@ from attnd.api import cache_ids, openapi
 from attnd.api.http.body import body_message
 from attnd.api.http.compression import open_body
 from attnd.api.http.connection import connection_of
-from attnd.api.routes.caches import respond_created, shape_of
+from attnd.api.routes.caches import respond_created, shape_of, ttl_of
 from attnd.api.routes.dependencies import (
     AsgiResponse,
     CacheId,
+    Engine,
     EngineSession,
-    StreamingEngine,
     engine_router,
     read_fields,
     read_query,
 )
 from attnd.errors import ServiceError, too_large
 from attnd.ipc.arena import Block, TensorRef
-from attnd.ipc.commands import Create, Description, Fork, ReadTokens, SetTtl, WriteTokens
+from attnd.ipc.commands import Create, Description, FinishImport, Fork, ReadTokens, TokenSpan, WriteTokens
 from attnd.parsing import options
-from attnd.parsing.schemas import CacheAnswer
+from attnd.parsing.schemas import CacheAnswer, NameOptions
 from attnd.wire import cache_file, safetensors
 from attnd.wire.cache_file import CHECKSUM, Header
-from attnd.wire.safetensors import PREFIX_BYTES, Entry
+from attnd.wire.safetensors import PREFIX_BYTES
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
 STALL_SECONDS = 60.0  # a transfer that moves no piece for this long loses its pages
 
 _MAX_PIECE_BYTES, _MIN_PIECE_BYTES = 4 << 20, 64 << 10
+_MAX_SPANS = 128  # in one piece
 _NO_LIMIT = 1 << 64
 
 router = engine_router(prefix="/v1/caches", tags=["Caches"])
@@ -47,7 +49,7 @@ router = engine_router(prefix="/v1/caches", tags=["Caches"])
     response_description="A safetensors file of the format attnd-cache.",
     responses={200: {"content": openapi.FILE}} | openapi.errors("cache_not_found"),
 )
-async def export_cache(request: Request, engine: StreamingEngine, id: CacheId) -> Response:
+async def export_cache(request: Request, engine: Engine, id: CacheId) -> Response:
     """Streams a snapshot. A failure midway closes the connection short of Content-Length."""
     await read_fields(request, engine, options.NOTHING)
     return AsgiResponse(partial(_send_cache, engine, id))
@@ -56,30 +58,34 @@ async def export_cache(request: Request, engine: StreamingEngine, id: CacheId) -
 @router.post(
     "/import",
     status_code=201,
-    responses=openapi.errors("cache_full"),
-    openapi_extra={"requestBody": {"required": True, "content": openapi.FILE}},
+    responses=openapi.errors("name_taken", "cache_full"),
+    openapi_extra={
+        "requestBody": {"required": True, "content": openapi.FILE},
+        "parameters": openapi.query_options(NameOptions, ["name"]),
+    },
 )
-async def import_cache(request: Request, engine: StreamingEngine) -> CacheAnswer:
+async def import_cache(request: Request, engine: Engine) -> CacheAnswer:
     """Makes a cache of any replica's or device's export. Only --cache-bytes limits it."""
     engine.state.require_not_retiring()
-    read_query(request, options.NOTHING)
+    name = options.validate(read_query(request, options.NAME), options.NAME).name
     # The file's header says where it ends, and is checked against the pool before any tensor is read.
     receive, size = open_body(dict(request.scope["headers"]), request.receive, _NO_LIMIT)
     upload = _BodyReader(Request(request.scope, receive).stream())
     header = await upload.header(size)
     fields = header.cache._asdict()
     lengths = fields.pop("lengths")
-    shape = shape_of(options.validate(fields | {"layers": len(lengths)}, options.CREATE))
+    asked = options.validate(fields | {"layers": len(lengths)}, options.CREATE)
+    shape, ttl_seconds = shape_of(asked), ttl_of(asked, engine.state.settings)
     if max(lengths) >= LENGTH_LIMIT:
         raise too_large(
             f"the cache file has a layer of {max(lengths)} tokens, but must have under {LENGTH_LIMIT}"
         )
 
     new_id = cache_ids.new_id(engine.state.replica)
-    await engine.ask(Create(new_id, shape, STALL_SECONDS, lengths))
+    await engine.ask(Create(new_id, shape, STALL_SECONDS, lengths, name, is_import=True))
     try:
         await _receive_tensors(engine, upload, new_id, header)
-        new = await engine.ask(SetTtl(new_id, header.cache.ttl_seconds))
+        new = await engine.ask(FinishImport(new_id, ttl_seconds, name))
     except BaseException as error:
         await engine.discard(new_id)
         if isinstance(error, ServiceError) and error.code == "cache_not_found":
@@ -138,9 +144,8 @@ async def _send_cache(engine: EngineSession, cache_id: str, scope: Scope, _: Rec
         if connection_of(scope).lost:
             raise ClientDisconnect
 
-    snapshot: Description = await engine.ask(
-        Fork(cache_id, cache_ids.new_id(engine.state.replica), STALL_SECONDS)
-    )
+    fork = Fork(cache_id, cache_ids.new_id(engine.state.replica), STALL_SECONDS)
+    snapshot: Description = await engine.ask(fork)
     try:
         text, header = cache_file.write_header(
             cache_file.Cache(*snapshot.shape, snapshot.ttl_seconds, snapshot.lengths)
@@ -153,62 +158,85 @@ async def _send_cache(engine: EngineSession, cache_id: str, scope: Scope, _: Rec
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send_piece(text)
-        digests = {name: hashlib.sha256() for name in header.entries if name != CHECKSUM}
-        for name, digest in digests.items():
-            for start, ref in _pieces(header.entries[name], block):
-                await engine.ask(ReadTokens(snapshot.id, *cache_file.place_of(name), start, ref))
-                piece = bytes(_view(engine, ref))  # the socket may keep it while the block is filled again
-                await asyncio.gather(send_piece(piece), _hash(digest.update, piece))
+        digests = _new_digests(header)
+        for spans in _pieces(header, block):
+            if spans:
+                await engine.ask(ReadTokens(snapshot.id, spans))
+                piece = bytes(_view(engine, block, spans))  # the socket may keep it while the block is reused
+                await asyncio.gather(send_piece(piece), _hash(digests, spans, memoryview(piece)))
     finally:
         await engine.discard(snapshot.id)
     # Sent last, so that a client that has the whole file finds the snapshot's pages free.
-    checksum = header.checksum({name: digest.hexdigest() for name, digest in digests.items()})
-    await send(body_message(checksum, more=False))
+    await send(body_message(_checksum(header, digests), more=False))
 
 
 async def _receive_tensors(engine: EngineSession, upload: _BodyReader, cache_id: str, header: Header) -> None:
-    block, digests, checksum = _take_block(engine, header), {}, b""
-    for name, entry in header.entries.items():
-        if name == CHECKSUM:
-            checksum = await upload.read(entry.stop - entry.start)
-            continue
-        digest = hashlib.sha256()
-        for start, ref in _pieces(entry, block):
-            piece = _view(engine, ref)
-            await upload.fill(piece)
-            writing = engine.ask(WriteTokens(cache_id, *cache_file.place_of(name), start, ref))
-            await asyncio.gather(writing, _hash(digest.update, piece))
-        digests[name] = digest.hexdigest()
+    block, digests, checksum = _take_block(engine, header), _new_digests(header), b""
+    for spans in _pieces(header, block):
+        if spans:
+            await upload.fill(piece := _view(engine, block, spans))
+            await asyncio.gather(engine.ask(WriteTokens(cache_id, spans)), _hash(digests, spans, piece))
+        else:
+            checksum = await upload.read(header.entries[CHECKSUM].stop - header.entries[CHECKSUM].start)
     await upload.require_end()
-    if checksum != header.checksum(digests):
+    if checksum != _checksum(header, digests):
         raise cache_file.altered(f"its {CHECKSUM} checksum does not match its contents")
 
 
-async def _hash(update: Callable[[bytes | memoryview], None], piece: bytes | memoryview) -> None:
+def _new_digests(header: Header) -> dict[str, Any]:
+    return {name: hashlib.sha256() for name in header.entries if name != CHECKSUM}
+
+
+def _checksum(header: Header, digests: Mapping[str, Any]) -> bytes:
+    return header.checksum({name: digest.hexdigest() for name, digest in digests.items()})
+
+
+async def _hash(digests: Mapping[str, Any], spans: list[TokenSpan], piece: memoryview) -> None:
+    def update() -> None:
+        rest = piece
+        for layer, part, _, tokens in spans:
+            digests[f"{part}.{layer}"].update(rest[: tokens.size])
+            rest = rest[tokens.size :]
+
     if len(piece) <= _MIN_PIECE_BYTES:
-        update(piece)
+        update()
     else:
-        await asyncio.to_thread(update, piece)  # which releases the GIL
+        await asyncio.to_thread(update)  # which releases the GIL
 
 
 def _take_block(engine: EngineSession, header: Header) -> Block:
-    """Room for a piece: at least one token, and little enough to leave a small queue to the others."""
-    share = engine.state.settings.max_queue_bytes // 16
-    wanted = min(max(share, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
-    sizes = [(e.stop - e.start, e.shape[0]) for e in header.entries.values() if e.shape[0]]
-    return engine.lease.take(max(max(min(size, wanted), size // tokens) for size, tokens in sizes))
+    """Room for a piece. A filling queue gets small ones, and refuses only a token that is larger."""
+    share = 0 if engine.state.admission.is_under_pressure() else engine.state.settings.max_queue_bytes // 16
+    wanted = min(max(share, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES, header.data_bytes)
+    token_bytes = max((e.stop - e.start) // e.shape[0] for e in header.entries.values() if e.shape[0])
+    return engine.lease.take(max(wanted, token_bytes), may_refuse=token_bytes > _MIN_PIECE_BYTES)
 
 
-def _pieces(entry: Entry, block: Block) -> Iterator[tuple[int, TensorRef]]:
-    """Each piece's first token, and its place in the block."""
-    tokens, *inner = entry.shape
-    if tokens:
-        token_bytes = (entry.stop - entry.start) // tokens
-        step = block.size // token_bytes
-        for start in range(0, tokens, step):
-            count = min(step, tokens - start)
-            yield start, TensorRef(block.offset, count * token_bytes, (count, *inner), entry.dtype)
+def _pieces(header: Header, block: Block) -> Iterator[list[TokenSpan]]:
+    """The file's data in order, as spans that fill the block from its start. No spans mean the checksum.
+
+    Small tensors share a piece, since each trip to the engine may wait for another request's slice.
+    """
+    spans: list[TokenSpan] = []
+    used = 0
+    for name, entry in header.entries.items():
+        if name == CHECKSUM:
+            yield from [spans, []] if spans else [[]]
+            spans, used = [], 0
+            continue
+        (tokens, *inner), start = entry.shape, 0
+        while start < tokens:
+            token_bytes = (entry.stop - entry.start) // tokens
+            if used + token_bytes > block.size or len(spans) == _MAX_SPANS:
+                yield spans
+                spans, used = [], 0
+            count = min((block.size - used) // token_bytes, tokens - start)
+            ref = TensorRef(block.offset + used, count * token_bytes, (count, *inner), entry.dtype)
+            spans.append(TokenSpan(*cache_file.place_of(name), start, ref))
+            start, used = start + count, used + ref.size
+    if spans:
+        yield spans
 
 
-def _view(engine: EngineSession, ref: TensorRef) -> memoryview:
-    return engine.state.arena.view(Block(ref.offset, ref.size))
+def _view(engine: EngineSession, block: Block, spans: list[TokenSpan]) -> memoryview:
+    return engine.state.arena.view(block)[: sum(span.tokens.size for span in spans)]

@@ -8,13 +8,16 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnd.api import cache_ids, openapi
+from attnd.api.deadlines import Deadline, offloaded
 from attnd.api.http.compression import open_body
+from attnd.api.http.connection import connection_of
 from attnd.api.state import AppState
 from attnd.errors import ServiceError, too_large
 from attnd.ipc.admission import Lease
 from attnd.ipc.commands import Command, Delete
+from attnd.offload.client import OffloadSession
 from attnd.parsing import options
-from attnd.parsing.body import INLINE_TEXT_BYTES, parse_fields, parse_fields_offloaded
+from attnd.parsing.body import INLINE_TEXT_BYTES, PARSE_FACTOR, parse_fields, parse_fields_offloaded
 from attnd.parsing.options import M, RouteSchema
 
 MAX_FIELDS_BYTES = 4 << 20  # room for a `keep` of half a million tokens
@@ -57,16 +60,13 @@ async def _state(request: Request) -> AppState:
     return state
 
 
-def _admitted(bounded: bool) -> Any:
-    async def admit(request: Request) -> AsyncIterator[EngineSession]:
-        state = await _state(request)
-        lease = state.admit(request.scope, bounded)
-        try:
-            yield EngineSession(state, lease)
-        finally:
-            lease.release()
-
-    return Depends(admit)
+async def _admit(request: Request) -> AsyncIterator[EngineSession]:
+    state = await _state(request)
+    lease = state.admit(request.scope)
+    try:
+        yield EngineSession(state, lease)
+    finally:
+        lease.release()
 
 
 async def _cache_id(id: str, request: Request) -> str:
@@ -76,10 +76,7 @@ async def _cache_id(id: str, request: Request) -> str:
 
 State = Annotated[AppState, Depends(_state)]
 CacheId = Annotated[str, Depends(_cache_id)]
-# These admit the request, until its response has been sent. An export or an import holds one piece at a time,
-# so it is never refused for the queue's bytes.
-Engine = Annotated[EngineSession, _admitted(bounded=True)]
-StreamingEngine = Annotated[EngineSession, _admitted(bounded=False)]
+Engine = Annotated[EngineSession, Depends(_admit)]  # admits the request, until its response has been sent
 
 
 async def read_fields(request: Request, engine: EngineSession, schema: RouteSchema[M]) -> M:
@@ -98,8 +95,13 @@ async def read_fields(request: Request, engine: EngineSession, schema: RouteSche
             body += chunk
     if len(body) <= INLINE_TEXT_BYTES:
         return parse_fields(bytes(body), overrides, schema)
-    async with engine.state.offload.acquire() as offload:
-        return await offload.call(parse_fields_offloaded, bytes(body), overrides, schema)
+
+    async def parse(offload: OffloadSession) -> M:
+        with engine.lease.charged(PARSE_FACTOR * len(body)):
+            return await offload.call(parse_fields_offloaded, bytes(body), overrides, schema)
+
+    deadline = Deadline(connection_of(request.scope), 0)
+    return await offloaded(engine.state, engine.lease, deadline, len(body), parse)
 
 
 def read_query(request: Request, schema: RouteSchema[Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ LIVENESS: openapi.Json = {"openapi_extra": openapi.NO_KEY, "response_model_exclu
 READINESS: openapi.Json = LIVENESS | {"responses": openapi.errors("unavailable")}
 
 
-@router.get("/v1/info", responses=openapi.errors("unavailable"))
+@router.get("/v1/info", openapi_extra=openapi.ADMIN_TOO, responses=openapi.errors("unavailable"))
 async def info(state: State) -> Info:
     """The version, device, back end and limits. Unavailable until the engine has opened its device."""
     status, settings = state.engine.status or state.engine.require_ready(), state.settings

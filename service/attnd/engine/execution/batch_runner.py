@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,14 +41,14 @@ class BatchRunner:
             self._stream = torch.cuda.current_stream(dispatcher.device).cuda_stream
         self._batches: dict[Hashable, Batch] = {}
         self._appends: list[Append] = []
-        self._requests, self._seconds = 0, 0.0
+        self._requests, self.seconds = 0, 0.0
 
     def is_idle(self) -> bool:
         """Whether no job is waiting for its launch."""
         return not self._batches
 
     def is_full(self) -> bool:
-        return self._requests >= ROUND_REQUESTS or self._seconds >= self._round_seconds
+        return self._requests >= ROUND_REQUESTS or self.seconds >= self._round_seconds
 
     def add(self, task: Task, launch: Launch) -> None:
         key = launch.job.batch_key
@@ -55,20 +56,38 @@ class BatchRunner:
         batch.tasks.append(task)
         batch.jobs.append(launch.job)
         self._requests += 1
-        self._seconds += launch.seconds
+        self.seconds += launch.seconds
         self._appends += launch.appends
         if launch.copy_out:
             batch.copy_out.append(launch.copy_out)
 
-    def run(self) -> Iterator[tuple[list[Task], LaunchTimes | Exception]]:
-        """Launches the appends, then each batch. Yields its tasks, with its times or its failure."""
+    def run(self) -> Iterator[tuple[list[Task], LaunchTimes | Exception | None]]:
+        """Launches the appends, then each batch. Yields its tasks, with what they resume with."""
         batches, appends = self._batches, self._appends
-        self._batches, self._appends, self._requests, self._seconds = {}, [], 0, 0.0
+        self._batches, self._appends, self._requests, self.seconds = {}, [], 0, 0.0
         failure = self._attempt(self._dispatcher.append, appends) if appends else None
         for tasks, jobs, copy_out in batches.values():
             for task in tasks:
                 self._memory[task.request.flags + LAUNCHED] = 1
-            yield tasks, failure or self._attempt(self.timed, partial(self._dispatcher.run, jobs), copy_out)
+            if failure or self._events:
+                yield (
+                    tasks,
+                    failure or self._attempt(self.timed, partial(self._dispatcher.run, jobs), copy_out),
+                )
+                continue
+            left = deque(jobs)
+            outcome = self._attempt(self.timed, partial(self._run_in_turn, left))
+            ran = len(jobs) - len(left)
+            yield tasks[:ran], outcome
+            for task in tasks[ran:]:
+                self._memory[task.request.flags + LAUNCHED] = 0
+                yield [task], None
+
+    def _run_in_turn(self, jobs: deque[Job]) -> None:
+        """A CPU runs a batch's jobs one by one anyway, so it can stop when the estimates prove wrong."""
+        until = time.thread_time() + 2 * self._round_seconds
+        while jobs and time.thread_time() < until:
+            self._dispatcher.run([jobs.popleft()])
 
     def timed(self, launch: Callable[[], object], copy_out: Sequence[Callable[[], None]] = ()) -> LaunchTimes:
         """Calls `launch` and then each of `copy_out`, and waits until the device has done it all."""

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
+from attnd.engine.cost_model import ITEM_SECONDS
 from attnd.engine.execution.executor import Executor, Tensors, token_bytes
 from attnd.engine.execution.templates import BoundRequest
-from attnd.engine.kv_cache.manager import KVCache, KVCacheManager, LayerUpdate, ReservedUpdate
-from attnd.engine.task import Computed, Task, TaskCoroutine, commit_or_raise
+from attnd.engine.kv_cache.cache import KVCache
+from attnd.engine.kv_cache.manager import KVCacheManager, LayerUpdate, ReservedUpdate
+from attnd.engine.task import PAUSE, Computed, Enqueue, Task, TaskCoroutine, commit_or_raise
 from attnd.errors import ServiceError, invalid, shown, too_much_work
 from attnd.ipc.arena import Arena
 from attnd.ipc.messages import ResizeOutputs
@@ -17,6 +19,9 @@ from attnd_kernels.pages import Paged
 from attnd_kernels.spec.cached import CachedProblem, CacheShape
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import keys_seen
+
+LEAST_TOKEN_BYTES = 512  # that a cached token is estimated as: a narrow page costs as much as a usual one
+FEW_CACHES = 32  # with more, checking a request is itself work that waits for a turn
 
 
 class CachedAttention:
@@ -28,7 +33,10 @@ class CachedAttention:
 
     def attend(self, task: Task, request: BoundRequest, cached: CachedProblem) -> TaskCoroutine[Computed]:
         executor, message, new = self._executor, request.message, cached.new
-        caches = self._caches.find(message.caches)
+        is_wide = len(message.caches) > FEW_CACHES
+        if is_wide:
+            yield Enqueue(len(message.caches) * ITEM_SECONDS)
+        caches = self._caches.find(request.tenant, message.caches)
         _check_caches(cached, caches, message.layer)
         pages, counts = caches[0].pages if caches else None, new.ranges.sk.tolist()
         lengths = [cache.length(message.layer) for cache in caches]
@@ -41,24 +49,27 @@ class CachedAttention:
         if is_retry and not all(map(_was_last_append, updates)):
             raise _mismatch(starts, lengths, "")
 
+        if is_wide:
+            yield PAUSE
         shape = pages.shape if pages else CacheShape(new.kv_heads, new.head_dim, new.v_head_dim, new.dtype)
         problem = cached.over(shape, [update.stop for update in updates])
         if problem.work > message.max_work:
             raise too_much_work(problem.work, message.max_work)
-        key_bytes = sum(map(keys_seen, problem.ranges.each())) * token_bytes(problem)
+        key_bytes = sum(map(keys_seen, problem.ranges.each())) * max(token_bytes(problem), LEAST_TOKEN_BYTES)
+        if is_wide:
+            yield PAUSE
 
         with (
             executor.pin_residents(request) as resident,
-            executor.regions.bind(request.template.regions) as binding,
+            executor.regions.bind(request.tenant, request.template.regions) as binding,
         ):
             request = yield from _fit_outputs(task, request, problem)
             device = self._dispatcher.device_for(problem)
             inputs = yield from executor.load(request, resident, device, binding)
             if is_retry:
                 reserved = [ReservedUpdate(update, None) for update in updates]
-                if not (
-                    yield from executor.matches_last_append(inputs, partial(self._appends, cached, reserved))
-                ):
+                to_appends = partial(self._appends, cached, reserved)
+                if not (yield from executor.matches_last_append(inputs, to_appends)):
                     raise _mismatch(starts, lengths, " and k and v are not those of the last append")
             else:
                 reserved = yield from self._caches.reserve(updates, "the append")
@@ -67,20 +78,18 @@ class CachedAttention:
                 appends = [] if is_retry else self._appends(cached, reserved, tensors)
                 for name in "kv":
                     tensors.pop(name, None)
-                tables, masked_from = (
-                    [each.table for each in reserved],
-                    starts if cached.masks_new_keys else None,
-                )
+                tables = [each.table for each in reserved]
+                masked_from = starts if cached.masks_new_keys else None
                 return Paged(pages or self._caches.pages(shape), tables, masked_from), appends
 
             try:
                 computed = yield from executor.run(request, problem, key_bytes, inputs, to_pages, sum(counts))
-                yield from executor.keep(inputs, request.template.refs)
+                yield from executor.keep(inputs, request)
                 commit_or_raise(self._memory, message.flags)
             except BaseException:
                 self._caches.abort(reserved)
                 raise
-            self._caches.commit(reserved, is_append=True)
+            yield from self._caches.commit_in_pieces(reserved, is_append=True)
             return computed
 
     def _appends(
@@ -130,7 +139,7 @@ def _check_caches(cached: CachedProblem, caches: Sequence[KVCache], layer: int) 
 def _was_last_append(update: LayerUpdate) -> bool:
     """Whether it covers the same tokens as its layer's last append. One that adds no token need not."""
     cache, layer, start, stop = update
-    return stop == cache.length(layer) and (start == stop or cache.layers[layer].last_start == start)
+    return stop == cache.length(layer) and (start == stop or cache.last_starts.get(layer) == start)
 
 
 def _mismatch(positions: Sequence[int], lengths: list[int], more: str) -> ServiceError:

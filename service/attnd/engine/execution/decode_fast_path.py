@@ -12,11 +12,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
+from time import perf_counter
 from typing import NamedTuple
 
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner
 from attnd.engine.execution.templates import DecodeGroup, PreparedRequest, PreparedRequestCache
+from attnd.engine.fair_share import FairShare
 from attnd.engine.kv_cache.manager import KVCacheManager, LayerUpdate, ReservedUpdate
 from attnd.engine.task import Arrival, cancelled
 from attnd.engine.transfers import Transfers
@@ -38,6 +40,7 @@ from attnd_kernels.spec.ranges import LENGTH_LIMIT
 log = logging.getLogger(__name__)
 
 _TENSORS = "q", "k", "v", "out", "lse"  # in the order of a record's PLACES
+_STEP_SECONDS = 5e-6  # about the host's time for a step, besides the device's
 _MAX_GROUPS = 8  # for each template: one that appends nothing fits caches of many shapes
 
 
@@ -54,8 +57,10 @@ class Round:
 
     batches: defaultdict[Hashable, list[Step]] = field(default_factory=lambda: defaultdict(list))
     layers: set[tuple[str, int]] = field(default_factory=set)  # by cache id, that those steps append to
-    queued: set[str] = field(default_factory=set)  # ids of caches that an earlier arrival will queue on
+    queued: set[tuple[int, str]] = field(default_factory=set)  # tenants' caches that other arrivals name
     seconds: float = 0  # estimated
+    by_tenant: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))  # its parts
+    began: float = field(default_factory=perf_counter)
 
 
 class DecodeFastPath:
@@ -72,16 +77,26 @@ class DecodeFastPath:
         self._templates, self._metrics, self._costs = templates, metrics, COST_MODELS[dispatcher.device.type]
         self._transfers, self._memory = transfers, transfers.arena.memory
 
-    def run(self, arrivals: list[Arrival]) -> list[Arrival]:
-        """Runs the eligible steps and replies to them. Returns the other arrivals, in their order."""
-        round_, left = Round(), []
+    def run(self, arrivals: list[Arrival], tenants: FairShare) -> list[Arrival]:
+        """Runs the eligible steps and replies to them. Returns the other arrivals, in their order.
+
+        Once a tenant has had its turn, the rest of its arrivals go back to its queue for the next round.
+        """
+        round_, left, most = Round(), [], self._costs.round_seconds
+        turn = self._costs.slice_seconds / 2 if tenants.is_contended() else most
         for arrival in arrivals:
-            if not self._try_add(round_, arrival):
+            if round_.seconds >= most or round_.by_tenant[arrival.tenant] >= turn:
+                tenants.wake(arrival.tenant).arrivals.append(arrival)
+            elif not self._try_add(round_, arrival):
                 left.append(arrival)
-                round_.queued.update(arrival.request.caches)
+                round_.queued.update([(arrival.tenant, cache_id) for cache_id in arrival.request.caches])
         for steps in round_.batches.values():
             if not self._try_launch(steps):
                 left = sorted(left + [step.arrival for step in steps], key=attrgetter("sent_at"))
+        if round_.seconds:
+            rate = (perf_counter() - round_.began) / round_.seconds
+            for tenant, seconds in round_.by_tenant.items():
+                tenants.charge(tenant, rate * seconds)
         return left
 
     def _try_add(self, round_: Round, arrival: Arrival) -> bool:
@@ -92,19 +107,19 @@ class DecodeFastPath:
         flags, template, offsets, (cache_id,), layer, positions, max_work = request
 
         # Nothing is ahead of it on its cache, and somebody still waits for it.
-        cache = self._caches.get(cache_id)
+        cache = self._caches.get(arrival.tenant, cache_id)
         if not cache or layer >= cache.layer_count or self._memory[flags + CANCELLED]:
             return False
-        if self._caches.is_busy(cache_id) or cache_id in round_.queued or (cache_id, layer) in round_.layers:
+        is_queued = self._caches.is_busy(cache) or (cache.tenant, cache_id) in round_.queued
+        if is_queued or (cache_id, layer) in round_.layers:
             return False
 
         # The kernel takes its template, and can use its tensors where they lie.
-        if not (group := self._group(self._templates.get(template), cache.pages)):
+        if not (group := self._group(round_, self._templates.get(template), cache.pages)):
             return False
         q, k, v, out, lse = group.pick_offsets([*offsets, 0])
-        if (q | k | v | out) % GRAIN or max(
-            offsets
-        ) + group.largest_bytes > self._transfers.device_visible_bytes:
+        end = max(offsets) + group.largest_bytes
+        if (q | k | v | out) % GRAIN or end > self._transfers.device_visible_bytes:
             return False
 
         # It is no retry, it is short, and its pages can be had without waiting.
@@ -113,23 +128,26 @@ class DecodeFastPath:
         if (positions and positions[0] != start) or stop >= LENGTH_LIMIT:
             return False
         job, (outline, pairs, keys) = kind.job, kind.over(stop)
-        seconds = pairs * group.pair_seconds + keys * group.key_seconds
-        is_long = seconds > self._costs.slice_seconds or round_.seconds >= self._costs.round_seconds
-        if is_long or pairs * job.problem.pair_work > max_work:
+        seconds = _STEP_SECONDS + pairs * group.pair_seconds + keys * group.key_seconds
+        if seconds > self._costs.slice_seconds or pairs * job.problem.pair_work > max_work:
             return False
         if not (reserved := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
             return False
 
         job.records.append((outline, PLACES.pack(q, k, v, out, lse) + reserved.table.tobytes()))
-        round_.batches[job.batch_key].append(Step(arrival, job, reserved, pairs * job.problem.pair_flops))
+        flops = pairs * job.problem.pair_flops
+        round_.batches[job.batch_key].append(Step(arrival, job, reserved, flops))
         round_.layers.add((cache_id, layer))
         round_.seconds += seconds
+        round_.by_tenant[cache.tenant] += seconds
         self._memory[flags + LAUNCHED] = 1
         return True
 
-    def _group(self, prepared: PreparedRequest, pages: Pages) -> DecodeGroup | None:
+    def _group(self, round_: Round, prepared: PreparedRequest, pages: Pages) -> DecodeGroup | None:
         groups = prepared.decode_groups
         if pages.shape not in groups:
+            if perf_counter() - round_.began > self._costs.round_seconds:  # many new templates came at once
+                return None
             try:
                 group = self._prepare_group(prepared.template, pages)
             except Exception as error:
@@ -185,8 +203,8 @@ class DecodeFastPath:
     def _commit_and_reply(self, steps: list[Step], seconds: float) -> None:
         committed = []
         finished: defaultdict[WorkerConnection, dict[int, float]] = defaultdict(dict)
-        for (_, request, worker), _, reserved, _ in steps:
-            self._caches.touch(reserved.update.cache.id)
+        for (_, request, worker, _), _, reserved, _ in steps:
+            reserved.update.cache.touch()
             if request_flags.try_commit(self._memory, request.flags):
                 committed.append(reserved)
                 finished[worker][request.flags] = 0.0  # seconds of transfer

@@ -20,12 +20,22 @@ from attnd.engine.execution.batch_runner import BatchRunner
 from attnd.engine.execution.templates import BoundRequest, Replay
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.kv_cache.resident_tensors import ResidentTensor
-from attnd.engine.task import PAUSE, Computed, Launch, TaskCoroutine, cancelled, commit_or_raise
+from attnd.engine.task import (
+    PAUSE,
+    Computed,
+    Enqueue,
+    Launch,
+    LaunchTimes,
+    TaskCoroutine,
+    cancelled,
+    commit_or_raise,
+)
 from attnd.engine.transfers import Transfers
 from attnd.errors import ServiceError
 from attnd.ipc.arena import Arena
-from attnd.ipc.messages import Refs
 from attnd.ipc.request_flags import CANCELLED, LAUNCHED
+from attnd.ipc.shared_state import SharedState
+from attnd.settings import usable_cores
 from attnd.wire.tensors import byte_size
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
@@ -38,8 +48,7 @@ from attnd_kernels.spec.problem import Problem
 log = logging.getLogger(__name__)
 
 COMPILE_SECONDS = 600
-CPU_BLOCKS = 256  # blocks of 64 rows that take a CPU about a tenth of a second, however few keys they see
-PIECE_APPENDS, PIECE_TOKENS = 1024, 32768  # the most that is appended between two pauses
+PIECE_APPENDS, PIECE_TOKENS = 256, 32768  # the most that is appended between two pauses
 
 Tensors = dict[str, torch.Tensor]
 Residents = dict[str, ResidentTensor]
@@ -71,17 +80,23 @@ class Executor:
         self._device, self._on_compiled = dispatcher.device, on_compiled
         self.costs = COST_MODELS[self._device.type]
         self.transfers = Transfers(arena, self._device, self.costs.piece_bytes)
-        self.regions = RegionRegistry(self._device, self.transfers)
+        self.regions = RegionRegistry(self._device, self.transfers, SharedState(arena).max_regions)
         # Side threads: for float64, which only the CPU runs, and for kernels that are not compiled yet.
-        self._host = ThreadPoolExecutor(1, "host", bind_thread, (self._device,))
-        self._compilers = ThreadPoolExecutor(4, "compile", bind_thread, (self._device,))
+        self._host_short, self._host_long, self._compilers = (
+            ThreadPoolExecutor(threads, name, bind_thread, (self._device,))
+            for name, threads in (("host", 1), ("host-long", 1), ("compile", min(usable_cores(), 4)))
+        )
         self._compiles: dict[Hashable, Future[None]] = {}
 
     def attend(self, request: BoundRequest, problem: Problem) -> TaskCoroutine[Computed]:
         """Attention over the keys that came with the request."""
-        with self.pin_residents(request) as resident, self.regions.bind(request.template.regions) as binding:
+        with (
+            self.pin_residents(request) as resident,
+            self.regions.bind(request.tenant, request.template.regions) as binding,
+        ):
             replay = request.prepared.replay
             if replay and binding and self._can_replay(replay, binding):
+                yield Enqueue(replay.seconds)
                 commit_or_raise(self._memory, request.message.flags)
                 seconds, _ = yield Launch(replay.job, [], replay.seconds, None)
                 return Computed(0, seconds, replay.job.backend, problem.flops, "replay")
@@ -89,12 +104,13 @@ class Executor:
             # With few rows, the time goes to reading the keys and not to the flops.
             key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
             computed = yield from self.run(request, problem, key_bytes, inputs)
-            yield from self.keep(inputs, request.template.refs)
+            yield from self.keep(inputs, request)
             return computed
 
     def merge(self, request: BoundRequest) -> TaskCoroutine[Computed]:
         with self.pin_residents(request) as resident:
             inputs = yield from self.load(request, resident, self._device, None)
+            yield Enqueue(sum(ref.size for ref in request.inputs.values()) / self.costs.read_bytes)
             tensors = self.tensors(inputs, self._device)
             out, lse = tensors["out"], tensors["lse"]
             parts, rows, size = len(out), math.prod(lse.shape[1:]), out.shape[-1]
@@ -114,14 +130,14 @@ class Executor:
                 seconds += self._runner.timed(partial(merge_rows, slice(first, first + step))).kernel_seconds
             began = perf_counter()
             yield from self.transfers.store(request.outputs, merged)
-            yield from self.keep(inputs, request.template.refs)
+            yield from self.keep(inputs, request)
             return Computed(inputs.seconds + perf_counter() - began, seconds, "", 0)
 
     @contextlib.contextmanager
     def pin_residents(self, request: BoundRequest) -> Iterator[Residents]:
         """The resident tensors that stand in for inputs which were not sent. None is evicted inside."""
         wanted = {name: ref for name, ref in request.template.refs.items() if name not in request.inputs}
-        residents = self._pool.residents.pin(wanted.values())
+        residents = self._pool.residents.pin(request.tenant, wanted.values())
         try:
             yield dict(zip(wanted, residents, strict=True))
         finally:
@@ -136,21 +152,21 @@ class Executor:
             sent |= yield from binding.load(device)
         return Inputs(sent, resident, perf_counter() - began, binding)
 
-    def keep(self, inputs: Inputs, refs: Refs) -> TaskCoroutine[None]:
+    def keep(self, inputs: Inputs, request: BoundRequest) -> TaskCoroutine[None]:
         """Makes resident each tensor that was sent beside its ref, if it fits."""
-        for name, tensor_id in refs.items():
+        for name, tensor_id in request.template.refs.items():
             if name in inputs.sent:
                 self.transfers.await_loads()
                 with contextlib.suppress(ServiceError):
-                    yield from self._pool.keep({tensor_id: inputs.sent[name]})
+                    yield from self._pool.keep(request.tenant, {tensor_id: inputs.sent[name]})
 
     def matches_last_append(
         self, inputs: Inputs, to_appends: Callable[[Tensors], list[Append]]
     ) -> TaskCoroutine[bool]:
         """Whether the pages already hold the very bits of those appends."""
-        yield from self._pool.wait_for_compaction()
-        with self._pool.block_compaction():
-            appends = to_appends(self.tensors(inputs, self._device))
+        yield from self._pool.wait_for_compaction(0)
+        appends = to_appends(self.tensors(inputs, self._device))
+        with self._pool.pinned([append.table for append in appends], inputs.resident.values(), 0):
             tokens = self.costs.piece_bytes // appends[0].tokens.pages.token_bytes if appends else 0
             for index, piece in enumerate(_pieces(appends, max(tokens, 1))):
                 if index:
@@ -172,43 +188,43 @@ class Executor:
         flags, outputs, binding = request.message.flags, request.outputs, inputs.binding
         device = self._dispatcher.device_for(problem)
         costs = COST_MODELS[device.type]
-        seconds = costs.seconds(problem.work, key_bytes, problem.dtype)
+        estimate = costs.job_seconds(problem, key_bytes)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
         size += sum(ref.size for ref in binding.tensors.outputs.values()) if binding else 0
-        is_long = seconds > costs.slice_seconds or (
-            device.type == "cpu" and (size > 2 * costs.piece_bytes or _has_many_parts(problem))
-        )
+        is_long = estimate > costs.slice_seconds or (device.type == "cpu" and size > 2 * costs.piece_bytes)
         is_long = is_long or new_tokens > self._piece_tokens(problem)
         is_unbatched = is_long or device != self._device
-        reads_pool = bool(inputs.resident or to_pages)
-        if is_long:
-            yield PAUSE
-        while True:  # the job is made again after a compile, which may have switched its back end off
-            if is_unbatched and reads_pool:
-                yield from self._pool.wait_for_compaction()
+        is_stored = not is_unbatched and device.type == "cuda" and self.transfers.can_start_storing(outputs)
+
+        times: LaunchTimes | None = None
+        while times is None:
+            yield Enqueue(estimate)
+            if is_unbatched and (inputs.resident or to_pages):
+                yield from self._pool.wait_for_compaction(estimate)
             self._raise_if_cancelled(flags)
             tensors = self.tensors(inputs, device)
             paged, appends = to_pages(tensors) if to_pages else (None, [])
             job = self._dispatcher.prepare(problem, tensors, None, paged)
-            if self._dispatcher.is_compiled(job):
-                break
-            yield self._compile(job)
-
-        is_stored, copy_seconds = False, 0.0
-        if is_unbatched:
-            with self._pool.block_compaction() if reads_pool else contextlib.nullcontext():
-                slices = max(math.ceil(seconds / costs.slice_seconds), 1) if is_long else 0
-                seconds = yield from self._run_unbatched(flags, job, appends, slices, device != self._device)
-        else:
-            is_stored = self.transfers.can_start_storing(outputs) and device.type == "cuda"
-            copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
-            seconds += min(size, costs.piece_bytes) / costs.copy_bytes
-            if binding and not to_pages:
-                if binding.write_in_place(job):
-                    commit_or_raise(self._memory, flags)
-                if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
-                    request.prepared.replay = Replay(job, seconds, binding.memories)
-            seconds, copy_seconds = yield Launch(job, appends, seconds, copy_out)
+            if not self._dispatcher.is_compiled(job):
+                yield self._compile(
+                    job
+                )  # then the job is made again: its back end may have been switched off
+            elif is_unbatched:
+                slices = max(math.ceil(estimate / costs.slice_seconds), 1) if is_long else 0
+                with self._pool.pinned(paged.tables if paged else (), inputs.resident.values(), estimate):
+                    times = yield from self._run_unbatched(
+                        flags, job, appends, slices, device != self._device
+                    )
+            else:
+                copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
+                seconds = estimate + min(size, costs.piece_bytes) / costs.copy_bytes
+                if binding and not to_pages:
+                    if binding.write_in_place(job):
+                        commit_or_raise(self._memory, flags)
+                    if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
+                        request.prepared.replay = Replay(job, seconds, binding.memories)
+                times = yield Launch(job, appends, seconds, copy_out)
+        seconds, copy_seconds = times
         began = perf_counter() - copy_seconds
         if not is_stored:
             yield from self.transfers.store(outputs, job.outputs)
@@ -225,46 +241,43 @@ class Executor:
 
     def _run_unbatched(
         self, flags: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool
-    ) -> TaskCoroutine[float]:
+    ) -> TaskCoroutine[LaunchTimes]:
         """Appends in pieces, then launches the job by itself: in `slices`, or whole if that is 0."""
         for piece in _pieces(appends, self._piece_tokens(job.problem)):
             self._dispatcher.append(piece)
             yield PAUSE
-        if on_host:
-            seconds: float = yield self._host.submit(self._run_on_host, flags, job, slices)
-            return seconds
-        launches, seconds, more = self._dispatcher.run_in_slices(job, max(slices, 1)), 0.0, True
+        launches = self._dispatcher.run_in_slices(job, max(slices, 1)) if slices or not on_host else None
+        seconds, more = 0.0, True
 
         def launch_next() -> None:
             nonlocal more
-            more = next(launches, False) is None
+            if launches:
+                more = next(launches, False) is None
+            else:
+                self._dispatcher.run([job])
+                more = False
+
+        def run_on_host() -> float:
+            began = perf_counter()
+            while more and perf_counter() - began < COST_MODELS["cpu"].slice_seconds:
+                with heartbeat.watched():
+                    launch_next()
+            return perf_counter() - began
 
         while True:
             self._mark_launched(flags)
-            seconds += self._runner.timed(launch_next).kernel_seconds
+            if on_host:  # a slice at a time, so that long float64 jobs take turns on their thread
+                seconds += yield (self._host_long if slices else self._host_short).submit(run_on_host)
+            else:
+                seconds += self._runner.timed(launch_next).kernel_seconds
             if not more:
-                return seconds
+                return LaunchTimes(seconds, 0)
             yield PAUSE
 
     def _piece_tokens(self, problem: Problem) -> int:
         """The most tokens appended between two pauses. The cap is for the host's time on small pages."""
         tokens = int(self.costs.slice_seconds * self.costs.read_bytes / 4) // token_bytes(problem)
         return min(max(tokens, 1), PIECE_TOKENS)
-
-    def _run_on_host(self, flags: int, job: Job, slices: int) -> float:
-        self._mark_launched(flags)
-        began = perf_counter()
-        if slices:
-            launches = self._dispatcher.run_in_slices(job, slices)
-            while True:
-                with heartbeat.watched():
-                    if next(launches, True):
-                        break
-                self._raise_if_cancelled(flags)
-        else:
-            with heartbeat.watched():
-                self._dispatcher.run([job])
-        return perf_counter() - began
 
     def tensors(self, inputs: Inputs, device: torch.device) -> Tensors:
         """All of a request's tensors. The resident ones are views, which a compaction makes stale."""
@@ -301,12 +314,6 @@ class Executor:
 def token_bytes(problem: Problem) -> int:
     """The bytes of one token's keys and values, with no padding."""
     return byte_size((problem.kv_heads, problem.head_dim + problem.v_head_dim), problem.dtype)
-
-
-def _has_many_parts(problem: Problem) -> bool:
-    """A CPU takes time for each sequence, head and block of rows, however few pairs they hold."""
-    blocks = problem.batch * -(-problem.rows // 64)
-    return blocks > CPU_BLOCKS or blocks * problem.heads > 256 * CPU_BLOCKS
 
 
 def _pieces(appends: Sequence[Append], tokens: int) -> Iterator[list[Append]]:

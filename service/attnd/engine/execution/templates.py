@@ -51,6 +51,7 @@ class BoundRequest(NamedTuple):
     template: Template
     inputs: dict[str, TensorRef]
     outputs: dict[str, TensorRef]
+    tenant: int
 
 
 class PreparedRequestCache:
@@ -67,10 +68,10 @@ class PreparedRequestCache:
                 self._prepared[pickled] = prepared
         return prepared
 
-    def bind(self, message: InvokeTemplate) -> BoundRequest:
+    def bind(self, message: InvokeTemplate, tenant: int) -> BoundRequest:
         prepared, offsets = self.get(message.template), iter(message.offsets)
         inputs, outputs = (
             {name: TensorRef(next(offsets), byte_size(*info), *info) for name, info in infos.items()}
             for infos in (prepared.template.inputs, prepared.template.outputs)
         )
-        return BoundRequest(message, prepared, prepared.template, inputs, outputs)
+        return BoundRequest(message, prepared, prepared.template, inputs, outputs, tenant)

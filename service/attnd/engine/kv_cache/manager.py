@@ -5,53 +5,24 @@ a kernel writes past the layer's length, and `commit` moves the length; or `abor
 """
 
 import contextlib
-import heapq
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from attnd.engine.kv_cache.block_pool import BlockTable
+from attnd.engine.kv_cache.cache import KVCache, Layer, table_bytes
+from attnd.engine.kv_cache.directory import CacheDirectory
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.task import PAUSE, TaskCoroutine
 from attnd.errors import ServiceError, cache_not_found
-from attnd.ipc.commands import MAX_CACHES, Description
-from attnd_kernels.pages import PAGE_TOKENS, Pages, PageTable, pages_for
+from attnd.ipc.commands import Create, Fork
+from attnd.ipc.shared_state import SharedState
+from attnd.tenants import ADMIN
+from attnd_kernels.pages import PAGE_TOKENS, UNIT, Pages, PageTable, pages_for
 from attnd_kernels.spec.cached import CacheShape
 
-LAYER_BYTES = 256  # about what a layer with any pages takes on the host, besides its table
-PIECE_UPDATES = 1024  # reserved between two pauses
-
-_NO_PAGES: PageTable = np.empty(0, np.int32)
-
-
-@dataclass(slots=True)
-class Layer:
-    blocks: BlockTable
-    length: int
-    last_start: int | None = None  # where the last append began, until the layer next changes
-
-
-@dataclass(slots=True, eq=False)
-class KVCache:
-    id: str
-    pages: Pages
-    layer_count: int
-    ttl_seconds: float
-    layers: dict[int, Layer] = field(default_factory=dict)  # only those that hold tokens
-    used: float = field(default_factory=time.monotonic)
-
-    def length(self, layer: int) -> int:
-        return self.layers[layer].length if layer in self.layers else 0
-
-    def table(self, layer: int) -> PageTable:
-        return self.layers[layer].blocks.table if layer in self.layers else _NO_PAGES
-
-    def describe(self) -> Description:
-        lengths = [self.length(layer) for layer in range(self.layer_count)]
-        return Description(self.id, self.pages.shape, self.ttl_seconds, lengths)
+PIECE_UPDATES = 64  # layers that are reserved, committed or cut between two pauses
 
 
 class LayerUpdate(NamedTuple):
@@ -68,6 +39,7 @@ class ReservedUpdate(NamedTuple):
 
     update: LayerUpdate
     blocks: BlockTable | None  # the layer's new block table; None if its present one will do
+    charge: int = 0  # bytes by which that table has grown
 
     @property
     def table(self) -> PageTable:
@@ -75,101 +47,107 @@ class ReservedUpdate(NamedTuple):
 
 
 class KVCacheManager:
-    """A cache does not expire while it `is_busy` with a request. `on_count` is told the number of caches."""
+    """A cache does not expire while it `is_busy` with a request."""
 
-    def __init__(
-        self,
-        pool_manager: PoolManager,
-        is_busy: Callable[[str], bool],
-        on_count: Callable[[int], None] = lambda count: None,
-    ) -> None:
-        self._pool_manager, self._pool, self.is_busy, self._on_count = (
-            pool_manager,
-            pool_manager.pool,
-            is_busy,
-            on_count,
-        )
-        self._all: dict[str, KVCache] = {}
-        self.get = self._all.get
-        self._deadlines: list[tuple[float, str]] = []  # a heap; an entry may be early, but never late
+    def __init__(self, pool: PoolManager, is_busy: Callable[[KVCache], bool], shared: SharedState) -> None:
+        self._pool_manager, self._pool, self.is_busy = pool, pool.pool, is_busy
+        self.directory = CacheDirectory(shared)
+        self.is_expiry_due = self.directory.is_expiry_due
 
-    def find(self, ids: Sequence[str]) -> list[KVCache]:
-        try:
-            return [self._all[cache_id] for cache_id in ids]
-        except KeyError:
-            raise cache_not_found([cache_id for cache_id in ids if cache_id not in self._all]) from None
+    def get(self, tenant: int, cache_id: str) -> KVCache | None:
+        cache = self.directory.by_id.get(cache_id)
+        return cache if cache and cache.tenant == tenant else None
+
+    def find(self, tenant: int, ids: Sequence[str]) -> list[KVCache]:
+        caches = [cache for cache_id in ids if (cache := self.get(tenant, cache_id))]
+        if len(caches) < len(ids):
+            raise cache_not_found([cache_id for cache_id in ids if not self.get(tenant, cache_id)])
+        return caches
+
+    def owner_of(self, cache_id: str) -> int:
+        """The admin, who owns nothing, if there is no such cache."""
+        cache = self.directory.by_id.get(cache_id)
+        return cache.tenant if cache else ADMIN
 
     def pages(self, shape: CacheShape) -> Pages:
         return self._pool.pages(shape)
 
-    def touch(self, cache_id: str) -> None:
-        if cache := self._all.get(cache_id):
-            cache.used = time.monotonic()
+    def create(self, tenant: int, asked: Create) -> TaskCoroutine[KVCache]:
+        self.directory.check_room(tenant, asked.name)
+        pages, lengths = self._pool.pages(asked.shape), asked.lengths
+        cache = KVCache(asked.new_id, tenant, pages, len(lengths), asked.ttl_seconds)
+        if updates := [
+            LayerUpdate(cache, layer, 0, length) for layer, length in enumerate(lengths) if length
+        ]:
+            yield from self.commit_in_pieces((yield from self.reserve(updates, "the import")))
+            try:
+                self.directory.check_room(tenant, asked.name)  # others may have run meanwhile
+            except ServiceError:
+                self._clear(cache)
+                raise
+        cache.name = None if asked.is_import else asked.name
+        self.directory.add(cache)
+        return cache
 
-    def create(
-        self, cache_id: str, shape: CacheShape, ttl_seconds: float, lengths: list[int]
-    ) -> TaskCoroutine[KVCache]:
-        self._limit_count()
-        cache = KVCache(cache_id, self._pool.pages(shape), len(lengths), ttl_seconds)
-        updates = [LayerUpdate(cache, layer, 0, length) for layer, length in enumerate(lengths) if length]
-        self.commit((yield from self.reserve(updates, "the import")))
-        return self._add(cache)
+    def finish_import(self, cache: KVCache, ttl_seconds: float, name: str | None) -> None:
+        self.directory.check_name(cache.tenant, name)
+        self.directory.remove(cache)
+        cache.ttl_seconds, cache.name = ttl_seconds, name
+        self.directory.add(cache)
 
-    def fork(self, cache: KVCache, cache_id: str, snapshot_seconds: float | None) -> KVCache:
-        is_snapshot = snapshot_seconds is not None
-        if not is_snapshot:
-            self._limit_count()
-            charge = sum(layer.blocks.charge for layer in cache.layers.values())
-            self._pool_manager.make_room(charge, "the fork")
-        fork = KVCache(cache_id, cache.pages, cache.layer_count, snapshot_seconds or cache.ttl_seconds)
-        for index, layer in cache.layers.items():
-            blocks, charge = layer.blocks, 0 if is_snapshot else layer.blocks.charge
-            fork.layers[index] = Layer(self._pool.add_table(blocks.table, blocks.units, charge), layer.length)
-        return self._add(fork)
+    def fork(self, cache: KVCache, asked: Fork) -> KVCache:
+        ttl_seconds = asked.snapshot_seconds or cache.ttl_seconds
+        fork = KVCache(asked.new_id, cache.tenant, cache.pages, cache.layer_count, ttl_seconds, asked.name)
+        if asked.snapshot_seconds is None:
+            self.directory.check_room(cache.tenant, asked.name)
+            self._pool_manager.make_room(cache.tenant, cache.table_bytes, "the fork")
+            self._charge_tables(fork, cache.table_bytes)
+        else:
+            fork.is_snapshot = True
+        fork.layers = cache.layers.copy()
+        for blocks, _ in fork.layers.values():
+            blocks.holders += 1
+        self.directory.add(fork)
+        return fork
 
     def delete(self, cache: KVCache) -> None:
-        del self._all[cache.id]
-        self._on_count(len(self._all))
-        self._pool.release([layer.blocks for layer in cache.layers.values()])
-        if len(self._deadlines) > 2 * len(self._all) + 1024:  # most are of deleted caches
-            self._deadlines = [entry for entry in self._deadlines if entry[1] in self._all]
-            heapq.heapify(self._deadlines)
+        self.directory.remove(cache)
+        self._clear(cache)
 
-    def truncate(self, cache: KVCache, length: int) -> None:
+    def expire(self, seconds: float) -> None:
+        """Deletes idle caches for about that long. Thousands may expire together."""
+        if self.is_expiry_due():
+            for cache in self.directory.expired(self.is_busy, seconds):
+                self.delete(cache)
+
+    def truncate(self, cache: KVCache, length: int) -> TaskCoroutine[None]:
         """Cuts every layer to at most that length."""
         if not length:
-            self._pool.release([layer.blocks for layer in cache.layers.values()])
-            cache.layers.clear()
-        for layer in cache.layers.values():
-            if layer.length > length:
-                layer.length, layer.last_start = length, None
-                if pages_for(length) < len(layer.blocks.table):
-                    self._pool.shorten(layer.blocks, pages_for(length), _table_bytes(length))
-
-    def set_ttl(self, cache: KVCache, ttl_seconds: float) -> None:
-        cache.ttl_seconds = ttl_seconds
-        heapq.heappush(self._deadlines, (cache.used + ttl_seconds, cache.id))
-
-    def expire(self) -> None:
-        """Deletes the caches that have been idle for longer than their `ttl_seconds`."""
-        now = time.monotonic()
-        while self._deadlines and self._deadlines[0][0] <= now:
-            if cache := self._all.get(heapq.heappop(self._deadlines)[1]):
-                if self.is_busy(cache.id):
-                    heapq.heappush(self._deadlines, (now + max(cache.ttl_seconds, 0.01), cache.id))
-                elif cache.used + cache.ttl_seconds > now:
-                    heapq.heappush(self._deadlines, (cache.used + cache.ttl_seconds, cache.id))
-                else:
-                    self.delete(cache)
+            self._clear(cache)
+        longer = [index for index, layer in cache.layers.items() if layer.length > length]
+        for first in range(0, len(longer), PIECE_UPDATES):
+            if first:
+                yield PAUSE
+            cuts = []
+            for index in longer[first : first + PIECE_UPDATES]:
+                table, count = cache.table(index), pages_for(length)
+                blocks = self._add_table(cache, table[:count].copy()) if count < len(table) else None
+                cuts.append(ReservedUpdate(LayerUpdate(cache, index, 0, length), blocks))
+            self.commit(cuts)
 
     def try_reserve(self, update: LayerUpdate) -> ReservedUpdate | None:
-        """As `reserve`, but it never waits: None means that the pool is full, or must be compacted first."""
+        """As `reserve`, but it never waits: None means that the pool is full, or that it would take long."""
         cache, layer, start, stop = update
         if start % PAGE_TOKENS:
-            table = cache.table(layer)
-            if len(table) == pages_for(stop) and not self._pool.is_shared(table.item(-1)):
+            blocks = cache.layers[layer].blocks
+            table = blocks.table
+            if (
+                len(table) == pages_for(stop)
+                and blocks.holders == 1
+                and not self._pool.is_shared(table.item(-1))
+            ):
                 return ReservedUpdate(update, None)  # most steps fit in a last page that no fork shares
-        with contextlib.closing(self._reserve([update], "the append")) as reserving:
+        with contextlib.closing(self.reserve([update], "the append")) as reserving:
             try:
                 next(reserving)
             except StopIteration as done:
@@ -179,85 +157,105 @@ class KVCacheManager:
         return None
 
     def reserve(self, updates: Sequence[LayerUpdate], what: str) -> TaskCoroutine[list[ReservedUpdate]]:
-        """Finds pages for all the updates, or raises `cache_full`. `commit` or `abort` must follow."""
-        if len(updates) <= PIECE_UPDATES:
-            return (yield from self._reserve(updates, what))
+        """Finds pages for one tenant's updates, or raises `cache_full`. `commit` or `abort` must follow."""
         reserved: list[ReservedUpdate] = []
         try:
             for first in range(0, len(updates), PIECE_UPDATES):
-                yield PAUSE
+                if first:
+                    yield PAUSE
                 reserved += yield from self._reserve(updates[first : first + PIECE_UPDATES], what)
+                yield from self._copy_on_write(reserved[first:])
         except BaseException:
             self.abort(reserved)
             raise
         return reserved
 
     def _reserve(self, updates: Sequence[LayerUpdate], what: str) -> TaskCoroutine[list[ReservedUpdate]]:
-        pool, shared = self._pool, [self._shared_pages(update) for update in updates]
-        charges = [max(_table_bytes(u.stop) - _table_bytes(u.cache.length(u.layer)), 0) for u in updates]
+        tenant, shared = updates[0].cache.tenant, [self._shared_pages(update) for update in updates]
+        charges = [max(table_bytes(u.stop) - table_bytes(u.cache.length(u.layer)), 0) for u in updates]
         # New pages are only counted: an import's header may ask for billions.
         wanted = [
             (cache.pages.units, len(indices) + max(pages_for(stop) - len(cache.table(layer)), 0))
             for (cache, layer, _, stop), indices in zip(updates, shared, strict=True)
         ]
-        fresh = yield from self._pool_manager.take(wanted, sum(charges), what)
+        fresh = yield from self._pool_manager.take(tenant, wanted, sum(charges), what)
+        self._pool.charge(tenant, sum(charges))
 
-        reserved, copies = [], []
+        reserved = []
         for update, indices, pages, charge in zip(updates, shared, fresh, charges, strict=True):
-            old, units = update.cache.table(update.layer), update.cache.pages.units
+            old = update.cache.table(update.layer)
             if not indices and len(old) == pages_for(update.stop):
                 reserved.append(ReservedUpdate(update, None))
                 continue
             table = np.concatenate([old[: pages_for(update.stop)], pages[len(indices) :]])
             if indices:
                 table[indices] = pages[: len(indices)]
-            reserved.append(ReservedUpdate(update, pool.add_table(table, units, charge)))
-            if indices and indices[0] * PAGE_TOKENS < update.start:
-                copies.append((pool.block(pages.item(0), units), pool.block(old.item(indices[0]), units)))
-        for target, source in copies:  # copy on write
-            target.copy_(source)
+            reserved.append(ReservedUpdate(update, self._add_table(update.cache, table), charge))
         return reserved
+
+    def _copy_on_write(self, reserved: Sequence[ReservedUpdate]) -> TaskCoroutine[None]:
+        """Fills each new page that takes the place of a shared one in which the update begins."""
+        pool, step, copied = self._pool, max(self._pool_manager.piece_bytes // UNIT, 1), 0
+        for (cache, layer, start, _), blocks, _ in reserved:
+            index, units = start // PAGE_TOKENS, cache.pages.units
+            if not (blocks and start % PAGE_TOKENS) or blocks.table[index] == cache.table(layer)[index]:
+                continue
+            for first in range(0, units, step):
+                if copied >= step:
+                    copied = 0
+                    yield PAUSE  # after which the pages may have moved
+                count = min(units - first, step)
+                source = pool.block(cache.table(layer).item(index) + first, count)
+                pool.block(blocks.table.item(index) + first, count).copy_(source)
+                copied += count
 
     def commit(self, reserved: Sequence[ReservedUpdate], is_append: bool = False) -> None:
         replaced = []
-        for (cache, index, start, stop), blocks in reserved:
+        for (cache, index, start, stop), blocks, charge in reserved:
             if blocks:
+                self._pool.charge(cache.tenant, -charge)
+                self._charge_tables(cache, table_bytes(stop) - table_bytes(cache.length(index)))
                 if index in cache.layers:
-                    replaced.append(cache.layers.pop(index).blocks)
-                cache.layers[index] = Layer(blocks, stop)
-            if start < stop:
-                layer = cache.layers[index]
-                layer.length, layer.last_start = stop, start if is_append else None
+                    replaced.append(cache.layers[index].blocks)
+            if blocks or start < stop:
+                cache.layers[index] = Layer(blocks or cache.layers[index].blocks, stop)
+                if is_append:
+                    cache.last_starts[index] = start
+                else:
+                    cache.last_starts.pop(index, None)
         if replaced:
             self._pool.release(replaced)
-        for update, blocks in reserved:
-            if blocks:  # while reserved, it was charged only for its growth over the table that it replaces
-                self._pool.charge(_table_bytes(update.stop) - blocks.charge)
-                blocks.charge = _table_bytes(update.stop)
+
+    def commit_in_pieces(
+        self, reserved: Sequence[ReservedUpdate], is_append: bool = False
+    ) -> TaskCoroutine[None]:
+        """It cannot fail, and the caches' queues keep other requests from seeing it half done."""
+        for first in range(0, len(reserved), PIECE_UPDATES):
+            if first:
+                yield PAUSE
+            self.commit(reserved[first : first + PIECE_UPDATES], is_append)
 
     def abort(self, reserved: Sequence[ReservedUpdate]) -> None:
         self._pool.release([each.blocks for each in reserved if each.blocks])
+        for update, _, charge in reserved:
+            self._pool.charge(update.cache.tenant, -charge)
 
     def _shared_pages(self, update: LayerUpdate) -> list[int]:
         """The indices in the block table of the pages that the update writes to and a fork shares."""
-        if update.start == update.stop:
+        if update.start == update.stop or not (layer := update.cache.layers.get(update.layer)):
             return []
-        table, first = update.cache.table(update.layer), update.start // PAGE_TOKENS
-        stop = min(pages_for(update.stop), len(table))
-        return [n for n in range(first, stop) if self._pool.is_shared(table.item(n))]
+        table = layer.blocks.table
+        written = range(update.start // PAGE_TOKENS, min(pages_for(update.stop), len(table)))
+        return [n for n in written if layer.blocks.holders > 1 or self._pool.is_shared(table.item(n))]
 
-    def _limit_count(self) -> None:
-        if len(self._all) >= MAX_CACHES:
-            raise ServiceError(
-                "cache_full", f"this replica holds its limit of {MAX_CACHES} caches: delete one"
-            )
+    def _add_table(self, cache: KVCache, table: PageTable) -> BlockTable:
+        return self._pool.add_table(table, cache.pages.units, cache.tenant)
 
-    def _add(self, cache: KVCache) -> KVCache:
-        self._all[cache.id] = cache
-        self._on_count(len(self._all))
-        self.set_ttl(cache, cache.ttl_seconds)
-        return cache
+    def _charge_tables(self, cache: KVCache, size: int) -> None:
+        cache.table_bytes += size
+        self._pool.charge(cache.tenant, size)
 
-
-def _table_bytes(length: int) -> int:
-    return LAYER_BYTES + _NO_PAGES.itemsize * pages_for(length) if length else 0
+    def _clear(self, cache: KVCache) -> None:
+        self._pool.release([blocks for blocks, _ in cache.layers.values()])
+        self._charge_tables(cache, -cache.table_bytes)
+        cache.layers, cache.last_starts = {}, {}

@@ -1,7 +1,9 @@
 """Finds room in the block pool, by evicting resident tensors and by compacting it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -12,84 +14,123 @@ from attnd.errors import ServiceError
 from attnd.ipc.commands import MAX_TENSORS
 from attnd_kernels.pages import UNIT, PageTable
 
+PIECE_TABLES = 256  # that catch up with a compaction between two pauses
+
+
+class LongReader(NamedTuple):
+    """A job that keeps addresses in the pool while other requests run."""
+
+    tables: Sequence[PageTable]
+    seconds: float  # estimated
+
 
 class PoolManager:
-    """`is_idle` says that no job waits for its launch. `piece_bytes` are copied between two pauses."""
+    """`is_idle` says that no job waits for its launch. `piece_bytes` are copied between two pauses.
 
-    def __init__(self, pool: BlockPool, is_idle: Callable[[], bool], piece_bytes: int) -> None:
+    `quotas` has each tenant's `cache_bytes`.
+    """
+
+    def __init__(
+        self, pool: BlockPool, is_idle: Callable[[], bool], piece_bytes: int, quotas: memoryview
+    ) -> None:
         self.pool, self.residents, self.piece_bytes = pool, ResidentTensors(pool), piece_bytes
-        self._is_idle = is_idle
-        self._long_readers = self._compactions = 0
+        self._is_idle, self._quotas = is_idle, quotas
+        self._readers: dict[object, LongReader] = {}
+        self._ended_readers = self._stuck_compactions = 0
 
-    def make_room(self, size: int, what: str, tensors: int = 0) -> None:
+    def make_room(self, tenant: int, size: int, what: str, tensors: int = 0) -> None:
         """Evicts until `size` more bytes and `tensors` more resident tensors fit, or raises `cache_full`."""
-        pool, surplus = self.pool, len(self.residents) + tensors - MAX_TENSORS
-        lacking = pool.used + size - pool.capacity
+        pool, quota = self.pool, self._quotas[tenant]
+        lacking = pool.used_by[tenant] + size - quota
+        if size and lacking > 0 and not self.residents.evict(lacking, 0, tenant):
+            raise _full(what, size, f"{pool.used_by[tenant]} of the tenant's cache_bytes ({quota})")
+        lacking, surplus = pool.used + size - pool.capacity, len(self.residents) + tensors - MAX_TENSORS
         if (lacking > 0 or surplus > 0) and not self.residents.evict(lacking, surplus):
-            raise ServiceError(
-                "cache_full",
-                f"{what} needs {size} bytes, but {pool.used} of --cache-bytes ({pool.capacity}) are in use: "
-                "delete or truncate a cache",
-            )
+            raise _full(what, size, f"{pool.used} of --cache-bytes ({pool.capacity})")
 
     def take(
-        self, wanted: Sequence[tuple[int, int]], charge: int, what: str, tensors: int = 0
+        self, tenant: int, wanted: Sequence[tuple[int, int]], charge: int, what: str, tensors: int = 0
     ) -> TaskCoroutine[list[PageTable]]:
         """As `BlockPool.take`, but it evicts and compacts as needed, and keeps `charge` more bytes free."""
-        units = sum(size * count for size, count in wanted)
-        self.make_room(units * UNIT + charge, what, tensors)
-        if (taken := self.pool.take(wanted)) is None:
-            self._compactions += 1
-            try:
-                yield WaitUntil(lambda: not self._long_readers and self._is_idle())
-            finally:
-                self._compactions -= 1
-            self.make_room(units * UNIT + charge, what, tensors)
-            self.pool.compact(units)
-            taken = self.pool.take(wanted)
-            assert taken is not None
+        units, is_stuck = sum(size * count for size, count in wanted), False
+        self.make_room(tenant, units * UNIT + charge, what, tensors)
+        try:
+            while (taken := self.pool.take(wanted, tenant)) is None:
+                yield from self._refresh_tables()
+                yield WaitUntil(self._is_idle)
+                self.make_room(tenant, units * UNIT + charge, what, tensors)
+                pinned = [table for reader in self._readers.values() for table in reader.tables]
+                if not self.pool.compact(units, max(self.piece_bytes // UNIT, 1), pinned):
+                    self._stuck_compactions += not is_stuck
+                    is_stuck = True
+                    yield WaitUntil(partial(self._has_a_reader_ended, self._ended_readers))
+                    self.make_room(tenant, units * UNIT + charge, what, tensors)
+        finally:
+            self._stuck_compactions -= is_stuck
         return taken
 
-    def wait_for_compaction(self) -> TaskCoroutine[None]:
-        """Call it before `block_compaction`, or a stream of long jobs would put a compaction off for good."""
-        if self._compactions:
-            yield WaitUntil(lambda: not self._compactions)
+    def wait_for_compaction(self, seconds: float) -> TaskCoroutine[None]:
+        """Call it before `pinned`, or a stream of long jobs could keep a compaction waiting for good.
+
+        A job goes ahead if it should end well before those that the compaction waits for.
+        """
+        longest = max([reader.seconds for reader in self._readers.values()], default=0)
+        if self._stuck_compactions and seconds >= longest / 2:
+            yield WaitUntil(lambda: not self._stuck_compactions)
 
     @contextlib.contextmanager
-    def block_compaction(self) -> Iterator[None]:
-        """For a job that keeps addresses in the pool while other requests run."""
-        self._long_readers += 1
+    def pinned(
+        self, tables: Sequence[PageTable], residents: Iterable[ResidentTensor], seconds: float
+    ) -> Iterator[None]:
+        """No compaction moves those blocks inside, which is to take about `seconds`."""
+        key = object()
+        if tables := [*tables, *(resident.blocks.table for resident in residents)]:
+            self._readers[key] = LongReader(tables, seconds)
         try:
             yield
         finally:
-            self._long_readers -= 1
+            self._ended_readers += bool(self._readers.pop(key, None))
 
-    def keep(self, tensors: Mapping[str, torch.Tensor]) -> TaskCoroutine[None]:
+    def _has_a_reader_ended(self, ended_before: int) -> bool:
+        return self._ended_readers > ended_before
+
+    def _refresh_tables(self) -> TaskCoroutine[None]:
+        """Lets every table catch up with the last compaction, so that no history of them builds up."""
+        for index, blocks in enumerate(list(self.pool.tables)):
+            if not index % PIECE_TABLES:
+                yield PAUSE
+            _ = blocks.table
+
+    def keep(self, tenant: int, tensors: Mapping[str, torch.Tensor]) -> TaskCoroutine[None]:
         """Makes all of the tensors resident under their ids, or none."""
         residents, pool = self.residents, self.pool
-        new = {tensor_id: tensor for tensor_id, tensor in tensors.items() if tensor_id not in residents}
-        pinned = residents.pin([tensor_id for tensor_id in tensors if tensor_id not in new])
+        new = {each: tensor for each, tensor in tensors.items() if (tenant, each) not in residents}
+        pinned = residents.pin(tenant, [tensor_id for tensor_id in tensors if tensor_id not in new])
         try:
             sizes = [-(-tensor.nbytes // UNIT) or 1 for tensor in new.values()]
-            tables = yield from self.take([(units, 1) for units in sizes], 0, "the upload", len(new))
+            tables = yield from self.take(tenant, [(units, 1) for units in sizes], 0, "the upload", len(new))
             made = [
-                ResidentTensor(pool.add_table(table, units), tensor.shape, tensor.dtype, pins=1)
+                ResidentTensor(pool.add_table(table, units, tenant), tensor.shape, tensor.dtype, pins=1)
                 for table, units, tensor in zip(tables, sizes, new.values(), strict=True)
             ]
             pinned += made
             for resident, tensor in zip(made, new.values(), strict=True):
                 yield from self._fill(resident, tensor)
             for tensor_id, resident in zip(new, made, strict=True):
-                residents.add(tensor_id, resident)
+                residents.add((tenant, tensor_id), resident)
         finally:
             residents.unpin(pinned)
 
     def _fill(self, resident: ResidentTensor, tensor: torch.Tensor) -> TaskCoroutine[None]:
         source = tensor.reshape(-1).view(torch.uint8)
         for first in range(0, len(source), self.piece_bytes):
-            if first:
-                yield PAUSE
+            yield PAUSE
             piece = slice(first, first + self.piece_bytes)
             target = self.residents.tensor(resident).view(-1).view(torch.uint8)[piece].copy_(source[piece])
             if tensor.dtype == torch.bool:  # a bool's byte may be anything, and kernels count on 0 or 1
                 target.clamp_(max=1)
+
+
+def _full(what: str, size: int, used: str) -> ServiceError:
+    message = f"{what} needs {size} bytes, but {used} are in use: delete or truncate a cache"
+    return ServiceError("cache_full", message)

@@ -10,6 +10,8 @@ from attnd.engine.kv_cache.block_pool import BlockPool, BlockTable
 from attnd.errors import ref_not_found
 from attnd_kernels.pages import UNIT
 
+Key = tuple[int, str]  # a tenant, and a tensor's id
+
 
 @dataclass(slots=True, eq=False)
 class ResidentTensor:
@@ -21,24 +23,26 @@ class ResidentTensor:
 
 
 class ResidentTensors:
+    """Each tenant has its own, even where the ids are equal."""
+
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
-        self._listed: OrderedDict[str, ResidentTensor] = OrderedDict()  # the least recently used first
+        self._listed: OrderedDict[Key, ResidentTensor] = OrderedDict()  # the least recently used first
 
-    def __contains__(self, tensor_id: str) -> bool:
-        return tensor_id in self._listed
+    def __contains__(self, key: Key) -> bool:
+        return key in self._listed
 
     def __len__(self) -> int:
         return len(self._listed)
 
-    def pin(self, ids: Collection[str]) -> list[ResidentTensor]:
+    def pin(self, tenant: int, ids: Collection[str]) -> list[ResidentTensor]:
         """The tensors stay until `unpin`, even if they are dropped. Raises `ref_not_found`."""
-        if missing := [tensor_id for tensor_id in dict.fromkeys(ids) if tensor_id not in self._listed]:
+        if missing := [each for each in dict.fromkeys(ids) if (tenant, each) not in self._listed]:
             raise ref_not_found(missing)
         for tensor_id in ids:
-            self._listed.move_to_end(tensor_id)
-            self._listed[tensor_id].pins += 1
-        return [self._listed[tensor_id] for tensor_id in ids]
+            self._listed.move_to_end((tenant, tensor_id))
+            self._listed[tenant, tensor_id].pins += 1
+        return [self._listed[tenant, tensor_id] for tensor_id in ids]
 
     def unpin(self, residents: Iterable[ResidentTensor]) -> None:
         for resident in residents:
@@ -50,28 +54,30 @@ class ResidentTensors:
         block = self._pool.block(resident.blocks.table.item(0), resident.blocks.units)
         return block.view(resident.dtype)[: resident.shape.numel()].view(resident.shape)
 
-    def add(self, tensor_id: str, resident: ResidentTensor) -> None:
-        resident.listed = self._listed.setdefault(tensor_id, resident) is resident
+    def add(self, key: Key, resident: ResidentTensor) -> None:
+        resident.listed = self._listed.setdefault(key, resident) is resident
 
-    def drop(self, tensor_id: str) -> None:
-        if tensor_id not in self._listed:
+    def drop(self, tenant: int, tensor_id: str) -> None:
+        if not (resident := self._listed.pop((tenant, tensor_id), None)):
             raise ref_not_found([tensor_id])
-        resident = self._listed.pop(tensor_id)
         resident.listed = False
         self._free_if_unused(resident)
 
-    def evict(self, size: int, count: int = 0) -> bool:
-        """Frees at least `size` bytes and `count` tensors, least recently used first; or else nothing."""
-        leaving: list[str] = []
-        for tensor_id, resident in self._listed.items():
+    def evict(self, size: int, count: int = 0, tenant: int | None = None) -> bool:
+        """Frees at least `size` bytes and `count` tensors, least recently used first; or else nothing.
+
+        With `tenant`, it frees only that one's.
+        """
+        leaving: list[Key] = []
+        for key, resident in self._listed.items():
             if size <= 0 and len(leaving) >= count:
                 break
-            if not resident.pins:
-                leaving.append(tensor_id)
+            if not resident.pins and tenant in (None, resident.blocks.tenant):
+                leaving.append(key)
                 size -= resident.blocks.units * UNIT
         if size > 0 or len(leaving) < count:
             return False
-        residents = [self._listed.pop(tensor_id) for tensor_id in leaving]
+        residents = [self._listed.pop(key) for key in leaving]
         self._pool.release([resident.blocks for resident in residents])
         return True
 
