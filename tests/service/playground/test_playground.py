@@ -11,11 +11,12 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from attnd.api.routes import static
 from attnd_kernels import reference
 from tests.service.commands import attnd, write
-from tests.service.harness import Server, assert_error, environment, random_qkv
+from tests.service.harness import SAFETENSORS, Server, assert_error, environment, random_qkv
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright: pip install playwright")
 expect = playwright.expect
@@ -435,6 +436,12 @@ def test_docs_run_the_example_with_a_key(visit, guarded):
     page.click(".try-out__btn")
     page.click(".execute")
     expect(page.locator(".live-responses-table")).to_contain_text("2.339523")
+
+    page.select_option(".response-control-media-type--accept-controller select", SAFETENSORS)
+    page.click(".execute")
+    with page.expect_download() as download:
+        page.click("text=Download file")
+    assert load_file(download.value.path())["out"][1, 0] == pytest.approx(2.339523)
 
 
 def test_docs_save_an_export_that_imports(visit, server):
