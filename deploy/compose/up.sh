@@ -144,7 +144,7 @@ echo '- {targets: ["proxy:8404"], labels: {instance: proxy}}' >generated/targets
 $start || exit 0
 
 docker compose build
-# The first replica compiles the kernels into the volume, where the others find them.
+# The first replica compiles any kernels that the image lacks into the volume, where the others find them.
 for replica in $replicas; do
     docker compose up --wait "$replica"
     [ "$replica" != attnd-0 ] || docker compose up --detach proxy prometheus grafana
