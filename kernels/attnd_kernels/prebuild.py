@@ -14,7 +14,6 @@ from pathlib import Path
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.cgroups import usable_cores
-from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.dispatch import CPU, HOPPER_CAPABILITY, gpu_backends
 
 MOST_JOBS = 16  # by default, since each takes about 1 GB
