@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
     return resolve_name(f"triton.experimental.gluon.{_GLUON[name][release]}")
 
 
-def _mend_interpreter() -> None:
+def _mend_loop_bounds() -> None:
     """The interpreter takes a loop's bound as `int(array)`, which NumPy 2.4 refuses for one element."""
     from triton.runtime import interpreter
 
@@ -45,5 +45,21 @@ def _mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _mend_masks() -> None:
+    """The interpreter broadcasts a scalar comparison in its operands' dtype, then refuses it as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_keeping_bool(builder: Any, block_type: Any, scalar: Any) -> Any:
+        if block_type.scalar.is_bool():
+            scalar = TensorHandle(scalar.data.astype(bool), block_type.scalar)
+        return splat(builder, block_type, scalar)
+
+    InterpreterBuilder.create_splat = splat_keeping_bool
+
+
 if triton.knobs.runtime.interpret and VERSION < (3, 7):
-    _mend_interpreter()
+    _mend_loop_bounds()
+if triton.knobs.runtime.interpret and VERSION == (3, 9):
+    _mend_masks()
