@@ -1,6 +1,6 @@
 """Tenants: the teams that share a server, each with its keys and quotas."""
 
-from hashlib import sha256
+from hashlib import blake2s
 from typing import NamedTuple
 
 MAX_TENANTS = 256  # with the two below, and with those that a reload has removed
@@ -28,8 +28,12 @@ class Tenants(NamedTuple):
 
     def find(self, key: bytes) -> Tenant | None:
         """Looks up the digest, so the time taken tells nothing of any key."""
-        return self.by_digest.get(sha256(key).digest())
+        return self.by_digest.get(digest_of(key))
 
     def active(self) -> set[Tenant]:
         """Those that can send work."""
         return set(self.by_digest.values()) - {ADMIN_TENANT} if self.needs_key else {DEFAULT_TENANT}
+
+
+def digest_of(key: bytes) -> bytes:
+    return blake2s(key).digest()

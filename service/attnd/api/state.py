@@ -68,7 +68,7 @@ class AppState:
         return lease
 
     def stay_awake_if_alone(self) -> None:
-        if self.poller.seconds and self.admission.requests == 1:  # with more, other processes need the cores
+        if self.poller.seconds and self.admission.is_alone():  # with more, other processes need the cores
             self.poller.stay_awake()
 
     def require_ready(self) -> None:

@@ -23,9 +23,7 @@ class PerCacheQueues:
 
     def __init__(self) -> None:
         self._queues: dict[str, deque[Task]] = {}
-
-    def is_busy(self, cache_id: str) -> bool:
-        return cache_id in self._queues
+        self.busy_ids = self._queues.keys()
 
     def join(self, task: Task) -> bool:
         """Returns whether the task may start now."""
@@ -50,18 +48,19 @@ class PerCacheQueues:
 
 @dataclass(slots=True, eq=False)
 class TenantQueue:
-    """A request moves from `arrivals`, perhaps through `by_cache`, to `ready`, and then to `waiting`."""
+    """A request moves from `arrivals`, perhaps through `by_cache`, to `ready`, then `short` or `long`."""
 
     tenant: int
     arrivals: list[Arrival] = field(default_factory=list)
     by_cache: PerCacheQueues = field(default_factory=PerCacheQueues)
     # New tasks, and those whose future is done. Each runs only up to its next wait.
     ready: deque[tuple[Task, Future[Any] | None]] = field(default_factory=deque)
-    waiting: WorkQueue[Task] = field(default_factory=WorkQueue)  # for a turn on the device
+    short: WorkQueue[Task] = field(default_factory=WorkQueue)  # tasks that wait for a round
+    long: WorkQueue[Task] = field(default_factory=WorkQueue)  # and those that wait for a slice
     virtual_seconds: float = 0
 
     def has_work(self) -> bool:
-        return bool(self.arrivals or self.ready or self.waiting)
+        return bool(self.arrivals or self.ready or self.short or self.long)
 
 
 class FairShare:
@@ -88,7 +87,8 @@ class FairShare:
             self.busy = {queue.tenant: queue for queue in queues}
         if not queues:
             return queues
-        queues.sort(key=attrgetter("virtual_seconds"))
+        if len(queues) > 1:
+            queues.sort(key=attrgetter("virtual_seconds"))
         least = queues[0].virtual_seconds
         self._least_seconds = max(self._least_seconds, least)
         return [queue for queue in queues if queue.virtual_seconds <= least + self._lead_seconds]

@@ -5,7 +5,6 @@ import gc
 import os
 import select
 import sys
-from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 from typing import NoReturn
@@ -97,7 +96,7 @@ class EngineLoop:
                 self._poll.modify(fd, select.POLLIN)
                 workers[fd].flush()
             if fd in workers:
-                arrivals += self._read(workers[fd])
+                self._read(workers[fd], arrivals)
             elif fd == handoff:
                 worker = WorkerConnection(*self._parent.receive_socket())
                 workers[worker.socket.fileno()] = worker
@@ -106,15 +105,15 @@ class EngineLoop:
                 os.read(self._woken, 1 << 16)
         return sorted(arrivals, key=attrgetter("sent_at"))
 
-    def _read(self, worker: WorkerConnection) -> Iterator[Arrival]:
+    def _read(self, worker: WorkerConnection, arrivals: list[Arrival]) -> None:
         for batch in worker.receive():
             for sent_at, tenant, message in batch:
                 if type(message) is tuple:
-                    yield Arrival(sent_at, InvokeTemplate._make(message), worker, tenant)
+                    arrivals.append(Arrival(sent_at, InvokeTemplate._make(message), worker, tenant))
                 elif isinstance(message, OutputsResized):
                     self._scheduler.resized(message)
                 else:
-                    yield Arrival(sent_at, message, worker, tenant)
+                    arrivals.append(Arrival(sent_at, message, worker, tenant))
         if worker.is_gone:
             self._poll.unregister(worker.socket)
             self._workers.pop(worker.socket.fileno()).socket.close()

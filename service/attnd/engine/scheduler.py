@@ -1,4 +1,4 @@
-"""The scheduler. Each step runs the plain decode steps, a round of short requests, and one slice of others.
+"""The scheduler. Each step runs the plain decode steps, a round of short requests, and a long one's slice.
 
 Every part is bounded by the clock, so the loop soon comes back to its sockets and its heartbeat, whatever
 clients have asked for.
@@ -10,6 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from operator import attrgetter
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -104,10 +105,13 @@ class Scheduler:
         )
 
     def submit(self, arrivals: list[Arrival]) -> None:
-        for arrival in arrivals:
-            if arrival.tenant == ADMIN and (ids := arrival.request.caches):
-                arrival = arrival._replace(tenant=self._caches.owner_of(ids[0]))  # it deletes as the owner
-            self._tenants.wake(arrival.tenant).arrivals.append(arrival)
+        for tenant, run in itertools.groupby(arrivals, attrgetter("tenant")):
+            if tenant != ADMIN:
+                self._tenants.wake(tenant).arrivals += run
+                continue
+            for arrival in run:  # the admin deletes a cache as its owner
+                owner = self._caches.owner_of(*ids) if (ids := arrival.request.caches) else ADMIN
+                self._tenants.wake(owner).arrivals.append(arrival._replace(tenant=owner))
 
     def resized(self, reply: OutputsResized) -> None:
         resize = self._tasks[reply.flags].resize
@@ -144,13 +148,14 @@ class Scheduler:
 
     def _take_arrivals(self) -> None:
         """Of the tenants that are due. Plain decode steps run here, and the rest become tasks."""
-        arrivals: list[Arrival] = []
-        for queue in self._tenants.due() if self._tenants.busy else ():
-            arrivals += queue.arrivals
+        if not (self._tenants.busy and (queues := [each for each in self._tenants.due() if each.arrivals])):
+            return
+        if self._fast_path:
+            self._start_tasks(self._fast_path.run(queues, self._tenants))
+            return
+        for queue in queues:
+            self._start_tasks(queue.arrivals)
             queue.arrivals.clear()
-        if arrivals and self._fast_path:
-            arrivals = self._fast_path.run(arrivals, self._tenants)
-        self._start_tasks(arrivals)
 
     def _start_tasks(self, arrivals: list[Arrival]) -> None:
         for _, request, worker, tenant in arrivals:
@@ -164,10 +169,11 @@ class Scheduler:
             return
         until = perf_counter() + self._costs.slice_seconds
         for queue in list(self._tenants.busy.values()):
-            for task in list(filter(self._is_abandoned, queue.waiting)):
-                self._advance(queue.waiting.remove(task), cancelled())
-                if perf_counter() > until:
-                    return
+            for waiting in queue.short, queue.long:
+                for task in list(filter(self._is_abandoned, waiting)):
+                    self._advance(waiting.remove(task), cancelled())
+                    if perf_counter() > until:
+                        return
         self._swept_at = perf_counter()
 
     def _is_abandoned(self, task: Task) -> bool:
@@ -190,23 +196,26 @@ class Scheduler:
                 break
 
     def _run_round(self) -> None:
-        """Starts the ready tasks, which enqueue themselves. Then launches the shortest ones together."""
+        """Starts the ready tasks, which enqueue themselves. Then launches short ones together."""
         costs, runner = self._costs, self._runner
         # A tenant with few connections has little waiting at a time, and gets its share only in short turns.
         turn = costs.slice_seconds if self._tenants.is_contended() else costs.round_seconds
         # The thread's own clock, so that batches do not shrink just when the host is busiest.
         round_ends = thread_time() + costs.round_seconds
         for queue in self._tenants.due():
-            turn_ends = thread_time() + turn / 2
+            turn_ends = thread_time() + turn
             while queue.ready and thread_time() < turn_ends:
                 task, future = queue.ready.popleft()
                 self._advance(task, (future.exception() or future.result()) if future else None)
                 self._reply()
             turn_ends, full_at = thread_time() + turn, runner.seconds + turn
-            while not runner.is_full() and runner.seconds < full_at and thread_time() < turn_ends:
-                if not (short := queue.waiting.pop_shortest(costs.slice_seconds)):
-                    break
-                self._advance(short, for_seconds=costs.slice_seconds / 2)
+            while (
+                queue.short
+                and runner.seconds < full_at
+                and thread_time() < turn_ends
+                and not runner.is_full()
+            ):
+                self._advance(queue.short.pop(), for_seconds=costs.slice_seconds / 2)
                 self._reply()
             if runner.is_full() or thread_time() > round_ends:
                 break
@@ -214,8 +223,8 @@ class Scheduler:
 
     def _run_slice(self) -> None:
         for queue in self._tenants.due():
-            if queue.waiting:
-                self._advance(queue.waiting.pop(), for_seconds=self._costs.slice_seconds / 2)
+            if queue.long:
+                self._advance(queue.long.pop(), for_seconds=self._costs.slice_seconds / 2)
                 self._launch()
                 return
 
@@ -272,14 +281,15 @@ class Scheduler:
         """A task that outlasts its estimate counts as being as long as it has taken."""
         task.estimated_seconds = max(task.estimated_seconds, estimated_seconds)
         size = max(task.estimated_seconds, task.spent_seconds)
-        self._tenants.wake(task.tenant).waiting.push(task, size, task.number)
+        queue = self._tenants.wake(task.tenant)
+        (queue.long if size > self._costs.slice_seconds else queue.short).push(task, size, task.number)
 
     def _resume(self, task: Task, future: Future[Any]) -> None:
         self._resumed.append((task, future))
         self._wake()
 
     def _is_busy(self, cache: KVCache) -> bool:
-        return self._tenants.queues[cache.tenant].by_cache.is_busy(cache.id)
+        return cache.id in self._tenants.queues[cache.tenant].by_cache.busy_ids
 
     def _start(self, task: Task) -> TaskCoroutine[Any]:
         if isinstance(task.request, RunCommand):
@@ -326,4 +336,4 @@ class Scheduler:
         if outcome.backend:
             self._metrics.count_batch(outcome.backend, len(computed), sum(each.flops for _, each in computed))
         for worker, transfer_seconds in by_worker.items():
-            worker.send(BatchFinished(transfer_seconds, outcome.kernel_seconds))
+            worker.send(tuple(BatchFinished(transfer_seconds, outcome.kernel_seconds)))

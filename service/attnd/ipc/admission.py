@@ -45,16 +45,25 @@ class AdmissionController:
         try:
             if self.shared.server[DRAINING]:
                 raise draining()
-            if tenant.queue_share:
-                limit = max(int(tenant.queue_share * self.max_requests), 1)
-                if self.shared.total(self.shared.tenant_requests[tenant.id]) > limit:
+            # If the reserve can hold every admitted request, this one's small charges need no further check.
+            requests = self.requests
+            is_assured = requests * SMALL_BYTES * RESERVED_PART <= self.max_bytes
+            if share := tenant.queue_share:
+                its_requests = self.shared.total(self.shared.tenant_requests[tenant.id])
+                if its_requests > (limit := max(int(share * self.max_requests), 1)):
                     raise _past_share(tenant, f"{limit} requests")
-            if self.requests > self.max_requests:
+                is_assured &= its_requests * SMALL_BYTES * RESERVED_PART <= share * self.max_bytes
+            if requests > self.max_requests:
                 raise self.refusal(f"the queue holds its limit of {self.max_requests} requests")
         except ServiceError:
             lease.release()
             raise
+        lease.assured_bytes = SMALL_BYTES if is_assured else 0
         return lease
+
+    def is_alone(self) -> bool:
+        """Whether the whole server has one request, and this process has it."""
+        return self.shared.requests[self.slot] == 1 and self.requests == 1
 
     def refusal(self, cause: str) -> ServiceError:
         self.shared.server[REFUSED_AT] = now()
@@ -90,21 +99,26 @@ def _fits(own: int, total: int, requests: int, limit: int) -> bool:
 class Lease:
     """One admitted request, and its blocks of the arena. They are freed when its last holder releases it."""
 
-    __slots__ = ("_admission", "_blocks", "_bounded", "_holders", "bytes", "tenant")
+    __slots__ = ("_admission", "_blocks", "_bounded", "_holders", "assured_bytes", "bytes", "tenant")
 
     def __init__(
         self, admission: AdmissionController, bounded: bool = True, tenant: Tenant = DEFAULT_TENANT
     ) -> None:
         self._admission, self._bounded, self.tenant = admission, bounded, tenant
         self._blocks: list[Block] = []
-        self.bytes = 0
+        self.bytes = self.assured_bytes = 0
         self._holders = 1
         self._count_request(1)
 
     def charge(self, size: int, may_refuse: bool = True) -> None:
         """Counts bytes that the request holds, or raises a 429. A lone request always fits."""
         self._count(size)
-        if may_refuse and self._bounded and (refusal := self._refusal(size)):
+        if (
+            self.bytes > self.assured_bytes
+            and may_refuse
+            and self._bounded
+            and (refusal := self._refusal(size))
+        ):
             self._count(-size)
             raise refusal
 
@@ -172,7 +186,7 @@ class Lease:
             if not _fits(self.bytes, *used, limit):
                 return _past_share(tenant, f"{limit} bytes")
         total, limit = admission.bytes, admission.max_bytes
-        if total <= limit // 2 or _fits(self.bytes, total, admission.requests, limit):
+        if _fits(self.bytes, total, admission.requests, limit):
             return None
         return self._full(size, total - size)
 

@@ -13,7 +13,7 @@ from attnd.ipc.arena import Arena, TensorRef
 from attnd.ipc.channel import Channel
 from attnd.ipc.commands import Command
 from attnd.ipc.control import Status
-from attnd.ipc.messages import BatchFinished, InvokeTemplate, OutputsResized, Reply, ResizeOutputs, RunCommand
+from attnd.ipc.messages import InvokeTemplate, OutputsResized, Reply, ResizeOutputs, RunCommand
 from attnd.ipc.request_flags import FLAGS_BYTES, LAUNCHED
 from attnd.ipc.shared_state import READY, now
 from attnd.logs import request_id
@@ -109,10 +109,10 @@ class EngineClient:
         self._pending[flags] = submission
         return submission
 
-    def _on_message(self, message: Reply) -> None:
-        if isinstance(message, BatchFinished):
-            ended, kernel = now(), message.kernel_seconds
-            for flags, transfer in message.transfer_seconds.items():
+    def _on_message(self, message: Reply | tuple[Any, ...]) -> None:
+        if type(message) is tuple:  # a `BatchFinished`
+            ended, (transfer_seconds, kernel) = now(), message
+            for flags, transfer in transfer_seconds.items():
                 queued = (ended - self._pending[flags].sent_at) / 1e9 - transfer - kernel
                 self._resolve(flags, Timing(max(queued, 0), transfer, kernel))
         elif isinstance(message, ResizeOutputs):

@@ -91,7 +91,7 @@ class OutputsResized(NamedTuple):
 
 
 class BatchFinished(NamedTuple):
-    """One batch has run, and these requests' outputs are in the arena."""
+    """One batch has run, and these requests' outputs are in the arena. It too travels as a bare tuple."""
 
     transfer_seconds: dict[int, float]  # by `flags`
     kernel_seconds: float

@@ -5,6 +5,7 @@ the other's, so at least one sees both. If the engine does, it aborts the change
 for the engine's result. So a client never gets an error for a change that was made.
 """
 
+from collections.abc import Sequence
 from mmap import mmap
 from threading import Lock
 
@@ -38,6 +39,14 @@ def try_commit(memory: mmap, flags: int) -> bool:
     memory[flags + COMMITTING] = 1
     fence()
     return not memory[flags + CANCELLED]
+
+
+def try_commit_each(memory: mmap, all_flags: Sequence[int]) -> list[bool]:
+    """As `try_commit`, with one fence for a whole batch."""
+    for flags in all_flags:
+        memory[flags + COMMITTING] = 1
+    fence()
+    return [not memory[flags + CANCELLED] for flags in all_flags]
 
 
 def fence() -> None:

@@ -40,8 +40,3 @@ class WorkQueue(Generic[T]):
     def pop(self) -> T:
         self._is_turn_of_oldest = not self._is_turn_of_oldest
         return self.remove(self._by_number[0][-1] if self._is_turn_of_oldest else self._by_size[0][-1])
-
-    def pop_shortest(self, max_size: float) -> T | None:
-        if not self._by_size or self._by_size[0][0] > max_size:
-            return None
-        return self.remove(self._by_size[0][-1])

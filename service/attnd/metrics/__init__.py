@@ -71,6 +71,7 @@ class Metrics:
         self._histogram = cache(
             lambda *key: shared_series.Histogram(shared_series.find(memory, key), _KINDS[key[0]].bounds)
         )
+        self._request_series = cache(self._find_request_series)
         self._stages = [self._histogram("stage_duration_seconds", stage) for stage in STAGES]
         self.template_hits = Counter(self._counter("template_lookups", "hit"))
         self.template_misses = Counter(self._counter("template_lookups", "miss"))
@@ -79,11 +80,21 @@ class Metrics:
         self.worker_restarts = Counter(self._counter("worker_restarts"))
 
     def count_request(self, route: str, status: int, seconds: float, tenant: str | None = None) -> None:
-        self._counter("requests", route, status)[0] += 1
-        self._histogram("request_duration_seconds", route).observe(seconds)
-        if tenant:
-            self._counter("tenant_requests", tenant, status)[0] += 1
-            self._histogram("tenant_request_duration_seconds", tenant).observe(seconds)
+        for counter, histogram in self._request_series(route, status, tenant):
+            counter[0] += 1
+            histogram.observe(seconds)
+
+    def _find_request_series(
+        self, route: str, status: int, tenant: str | None
+    ) -> list[tuple["memoryview[float]", shared_series.Histogram]]:
+        return [
+            (
+                self._counter(f"{by}requests", label, status),
+                self._histogram(f"{by}request_duration_seconds", label),
+            )
+            for by, label in (("", route), ("tenant_", tenant))
+            if label
+        ]
 
     def count_reload(self, result: Literal["ok", "refused"], times: int = 1) -> None:
         self._counter("tenants_reloads", result)[0] += times

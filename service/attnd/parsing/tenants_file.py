@@ -3,7 +3,6 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from hashlib import sha256
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from attnd.errors import StartupError, shown
 from attnd.settings import Settings
-from attnd.tenants import ADMIN_TENANT, DEFAULT_TENANT, MAX_TENANTS, Tenant, Tenants
+from attnd.tenants import ADMIN_TENANT, DEFAULT_TENANT, MAX_TENANTS, Tenant, Tenants, digest_of
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -53,7 +52,7 @@ def load_tenants(settings: Settings, known_names: Sequence[str] = ()) -> Tenants
     except _Mistake as mistake:
         problem = f"{mistake.args[0]} (at line {_line_of(text, *mistake.args[1:])})"
     else:
-        by_digest = {sha256(key.encode()).digest(): tenant for key, tenant in by_key.items()}
+        by_digest = {digest_of(key.encode()): tenant for key, tenant in by_key.items()}
         tenants = Tenants(by_digest, names, settings.api_key is not None or settings.tenants is not None)
         if tenants.active():
             return tenants

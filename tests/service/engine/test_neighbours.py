@@ -162,7 +162,7 @@ def test_a_step_copies_a_bounded_part_of_its_cache(server, kv_heads):
 
 @pytest.fixture(scope="module")
 def text():
-    return json.dumps({name: tensor.tolist() for name, tensor in random_qkv(200).items()}).encode()
+    return json.dumps({name: tensor.tolist() for name, tensor in random_qkv(40).items()}).encode()
 
 
 @contextlib.contextmanager
@@ -170,7 +170,7 @@ def parsers_held(server, text):
     """Every offload process stands still inside, each with a request, and more requests wait."""
     count = min(max(usable_cores() // 2, 2), 8)
     while len(processes := server.children("attnd.offload.main")) < count:
-        assert {response.status_code for response in server.post_together([text] * 2 * count)} == {200}
+        assert {each.status_code for each in server.post_together([text] * 2 * count)} == {200}
     server.wait_idle()
     with contextlib.ExitStack() as stack:
         for process in processes:

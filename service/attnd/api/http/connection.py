@@ -18,7 +18,8 @@ class Connection:
     resume_reading: Callable[[], None]  # uvicorn pauses after a large body, and would miss a disconnect
     # Reads the rest of a body of known length into that memory. `receive` then gives only its end.
     read_rest_into: Callable[[Scope, memoryview], bool]
-    discard_rest: Callable[[], None] = lambda: None  # makes that reading let go of the memory
+    cork: Callable[[], None] = lambda: None  # sends a response's head together with the start of its body
+    discard_rest: Callable[[], None] = lambda: None  # makes `read_rest_into` let go of its memory
     tenant: Tenant = DEFAULT_TENANT  # of the present request
     lost: bool = False
     refused: bool = False  # its request was cut short with an error, which has been counted

@@ -39,6 +39,28 @@ class PipelineFlowControl(FlowControl):
             super().resume_reading()
 
 
+class CorkedTransport:
+    """Stands in for a response's transport, so that its head and a small body leave in one system call.
+
+    uvicorn writes them apart, and each write costs a worker about a tenth of a decode step.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close = transport, transport.close
+        self._is_corked, self._head = False, b""
+
+    def cork(self) -> None:
+        """Holds the next write back until the one after, which must follow at once."""
+        self._is_corked = True
+
+    def write(self, data: bytes) -> None:
+        if self._is_corked:
+            self._is_corked, self._head = False, data
+        else:
+            self._transport.write(self._head + data if self._head else data)
+            self._head = b""
+
+
 class DirectBodyReader(asyncio.BufferedProtocol):
     """Reads a large body from the socket straight into the arena. The HTTP parser would copy it five times.
 
@@ -105,7 +127,8 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = PipelineFlowControl(transport, self.pipeline)
-        self._connection = Connection(self.flow.resume_reading, self._read_rest_into)
+        self._corked = CorkedTransport(transport)
+        self._connection = Connection(self.flow.resume_reading, self._read_rest_into, self._corked.cork)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.cycle = self._serving or self.cycle
@@ -144,6 +167,7 @@ class HttpProtocol(HttpToolsProtocol):
         # uvicorn cannot split a URL past 64 KiB. The middleware can say what to do about one.
         self.url, _, query = self.url.partition(b"?")
         super().on_headers_complete()
+        self.cycle.transport = cast(asyncio.Transport, self._corked)
         if not self.pipeline:
             self._serving = self.cycle
         self.scope["query_string"] = query
@@ -160,7 +184,10 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._serving = self.pipeline[-1][0] if self.pipeline else None
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()  # uvicorn also starts a keep-alive timer, which we leave to `sweep`
 
     def sweep(self, policy: StallPolicy) -> None:
         """Cuts the client off if it has stalled. Call it every SWEEP_SECONDS."""
@@ -169,7 +196,7 @@ class HttpProtocol(HttpToolsProtocol):
         awaits_client = (serving.more_body if serving else self._is_receiving) and not self.flow.read_paused
         if not (unsent or awaits_client):
             self._stall.clear()
-            if not (serving or self.timeout_keep_alive_task):  # the rest of a refused body cancelled it
+            if not (serving or self.timeout_keep_alive_task):  # it is idle
                 self.timeout_keep_alive_task = self.loop.call_later(
                     self.timeout_keep_alive, self.timeout_keep_alive_handler
                 )

@@ -5,7 +5,7 @@ from starlette.types import Send
 
 from attnd.api import openapi
 from attnd.api.http import negotiation
-from attnd.api.http.body import send_body
+from attnd.api.http.body import body_message, send_body
 from attnd.api.pipeline import Received, TensorEndpoint, parse_body
 from attnd.api.routes.dependencies import AsgiResponse, State, engine_router
 from attnd.parsing import jobs, schemas
@@ -16,6 +16,7 @@ from attnd.wire.json_reader import MEDIA_TYPE as JSON
 from attnd.wire.safetensors import MEDIA_TYPE as SAFETENSORS
 
 PATH = "/v1/attention"
+CORKED_BYTES = 64 << 10  # the largest body that is copied to join its head
 
 router = engine_router(tags=["Attention"])
 
@@ -41,8 +42,17 @@ class V1Endpoint(TensorEndpoint[TensorResponse]):
             (b"content-length", b"%d" % content.size),
             (b"server-timing", server_timing),
         ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send_body(send, self._state.arena.view(content))
+        body, start = (
+            self._state.arena.view(content),
+            {"type": "http.response.start", "status": 200, "headers": headers},
+        )
+        if content.size > CORKED_BYTES:
+            await send(start)
+            await send_body(send, body)
+        else:
+            received.deadline.connection.cork()
+            await send(start)
+            await send(body_message(bytes(body), more=False))
 
 
 class AttentionEndpoint(V1Endpoint):

@@ -8,17 +8,16 @@ to the scheduler, which gives the same bits and words the errors.
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
-from time import perf_counter
-from typing import NamedTuple
+from time import monotonic
 
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner
 from attnd.engine.execution.templates import DecodeGroup, PreparedRequest, PreparedRequestCache
-from attnd.engine.fair_share import FairShare
+from attnd.engine.fair_share import FairShare, TenantQueue
 from attnd.engine.kv_cache.manager import KVCacheManager, LayerUpdate, ReservedUpdate
 from attnd.engine.task import Arrival, cancelled
 from attnd.engine.transfers import Transfers
@@ -44,23 +43,23 @@ _STEP_SECONDS = 5e-6  # about the host's time for a step, besides the device's
 _MAX_GROUPS = 8  # for each template: one that appends nothing fits caches of many shapes
 
 
-class Step(NamedTuple):
-    arrival: Arrival
-    job: DecodeJob
-    reserved: ReservedUpdate
-    flops: int
+@dataclass(slots=True)
+class StepBatch:
+    """Steps that share a launch."""
+
+    arrivals: list[Arrival] = field(default_factory=list)
+    reserved: list[ReservedUpdate] = field(default_factory=list)  # for each arrival
+    jobs: list[DecodeJob] = field(default_factory=list)
+    flops: int = 0
 
 
 @dataclass(slots=True)
 class Round:
     """The steps that arrived together."""
 
-    batches: defaultdict[Hashable, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    batches: defaultdict[Hashable, StepBatch] = field(default_factory=lambda: defaultdict(StepBatch))
     layers: set[tuple[str, int]] = field(default_factory=set)  # by cache id, that those steps append to
-    queued: set[tuple[int, str]] = field(default_factory=set)  # tenants' caches that other arrivals name
-    seconds: float = 0  # estimated
-    by_tenant: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))  # its parts
-    began: float = field(default_factory=perf_counter)
+    began: float = field(default_factory=monotonic)
 
 
 class DecodeFastPath:
@@ -77,76 +76,90 @@ class DecodeFastPath:
         self._templates, self._metrics, self._costs = templates, metrics, COST_MODELS[dispatcher.device.type]
         self._transfers, self._memory = transfers, transfers.arena.memory
 
-    def run(self, arrivals: list[Arrival], tenants: FairShare) -> list[Arrival]:
-        """Runs the eligible steps and replies to them. Returns the other arrivals, in their order.
+    def run(self, queues: list[TenantQueue], tenants: FairShare) -> list[Arrival]:
+        """Runs the eligible steps among those tenants' arrivals, and replies. Returns the other arrivals.
 
-        Once a tenant has had its turn, the rest of its arrivals go back to its queue for the next round.
+        Once a tenant has had its turn, the rest of its arrivals stay for the next round.
         """
-        round_, left, most = Round(), [], self._costs.round_seconds
-        turn = self._costs.slice_seconds / 2 if tenants.is_contended() else most
-        for arrival in arrivals:
-            if round_.seconds >= most or round_.by_tenant[arrival.tenant] >= turn:
-                tenants.wake(arrival.tenant).arrivals.append(arrival)
-            elif not self._try_add(round_, arrival):
-                left.append(arrival)
-                round_.queued.update([(arrival.tenant, cache_id) for cache_id in arrival.request.caches])
-        for steps in round_.batches.values():
-            if not self._try_launch(steps):
-                left = sorted(left + [step.arrival for step in steps], key=attrgetter("sent_at"))
-        if round_.seconds:
-            rate = (perf_counter() - round_.began) / round_.seconds
-            for tenant, seconds in round_.by_tenant.items():
+        round_, left, estimates = Round(), [], {}
+        room = self._costs.round_seconds
+        turn = self._costs.slice_seconds / 2 if tenants.is_contended() else room
+        for queue in queues:
+            seconds, most, taken = 0.0, min(turn, room), 0
+            passed: set[str] = set()  # ids of caches that an earlier arrival will queue on
+            for arrival in queue.arrivals:
+                if seconds >= most:
+                    break
+                taken += 1
+                if its_seconds := self._try_add(round_, arrival, queue.by_cache.busy_ids, passed):
+                    seconds += its_seconds
+                else:
+                    left.append(arrival)
+                    passed.update(arrival.request.caches)
+            del queue.arrivals[:taken]
+            estimates[queue.tenant], room = seconds, room - seconds
+        for batch in round_.batches.values():
+            if not self._try_launch(batch):
+                left = sorted(left + batch.arrivals, key=attrgetter("sent_at"))
+        if round_.batches:
+            rate = (monotonic() - round_.began) / sum(estimates.values())
+            for tenant, seconds in estimates.items():
                 tenants.charge(tenant, rate * seconds)
         return left
 
-    def _try_add(self, round_: Round, arrival: Arrival) -> bool:
-        """If the request is eligible, reserves its append and adds its record to its group's job."""
+    def _try_add(
+        self, round_: Round, arrival: Arrival, busy: Container[str], passed: set[str]
+    ) -> float | None:
+        """If the request is eligible, reserves its append and adds it to a job. Returns its estimate."""
         request = arrival.request
         if not isinstance(request, InvokeTemplate) or len(request.caches) != 1:
-            return False
+            return None
         flags, template, offsets, (cache_id,), layer, positions, max_work = request
 
         # Nothing is ahead of it on its cache, and somebody still waits for it.
         cache = self._caches.get(arrival.tenant, cache_id)
         if not cache or layer >= cache.layer_count or self._memory[flags + CANCELLED]:
-            return False
-        is_queued = self._caches.is_busy(cache) or (cache.tenant, cache_id) in round_.queued
-        if is_queued or (cache_id, layer) in round_.layers:
-            return False
+            return None
+        if cache_id in busy or cache_id in passed or (cache_id, layer) in round_.layers:
+            return None
 
         # The kernel takes its template, and can use its tensors where they lie.
-        if not (group := self._group(round_, self._templates.get(template), cache.pages)):
-            return False
-        q, k, v, out, lse = group.pick_offsets([*offsets, 0])
-        end = max(offsets) + group.largest_bytes
-        if (q | k | v | out) % GRAIN or end > self._transfers.device_visible_bytes:
-            return False
+        prepared, pages = self._templates.get(template), cache.pages
+        if not (group := prepared.decode_groups.get(pages.shape) or self._group(round_, prepared, pages)):
+            return None
+        kind, pick_offsets, max_offset, pair_seconds, key_seconds, pair_work, pair_flops = group
+        q, k, v, out, lse = pick_offsets([*offsets, 0])
+        if (q | k | v | out) % GRAIN or max(offsets) > max_offset:
+            return None
 
         # It is no retry, it is short, and its pages can be had without waiting.
-        kind, start = group.kind, cache.length(layer)
+        start = cache.length(layer)
         stop = start + kind.new_keys
         if (positions and positions[0] != start) or stop >= LENGTH_LIMIT:
-            return False
+            return None
         job, (outline, pairs, keys) = kind.job, kind.over(stop)
-        seconds = _STEP_SECONDS + pairs * group.pair_seconds + keys * group.key_seconds
-        if seconds > self._costs.slice_seconds or pairs * job.problem.pair_work > max_work:
-            return False
+        seconds = _STEP_SECONDS + pairs * pair_seconds + keys * key_seconds
+        if seconds > self._costs.slice_seconds or pairs * pair_work > max_work:
+            return None
         if not (reserved := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
-            return False
+            return None
 
+        batch = round_.batches[job.batch_key]
+        if not job.records:
+            batch.jobs.append(job)
         job.records.append((outline, PLACES.pack(q, k, v, out, lse) + reserved.table.tobytes()))
-        flops = pairs * job.problem.pair_flops
-        round_.batches[job.batch_key].append(Step(arrival, job, reserved, flops))
+        batch.arrivals.append(arrival)
+        batch.reserved.append(reserved)
+        batch.flops += pairs * pair_flops
         round_.layers.add((cache_id, layer))
-        round_.seconds += seconds
-        round_.by_tenant[cache.tenant] += seconds
+        cache.used = round_.began
         self._memory[flags + LAUNCHED] = 1
-        return True
+        return seconds
 
     def _group(self, round_: Round, prepared: PreparedRequest, pages: Pages) -> DecodeGroup | None:
         groups = prepared.decode_groups
         if pages.shape not in groups:
-            if perf_counter() - round_.began > self._costs.round_seconds:  # many new templates came at once
+            if monotonic() - round_.began > self._costs.round_seconds:  # many new templates came at once
                 return None
             try:
                 group = self._prepare_group(prepared.template, pages)
@@ -178,39 +191,42 @@ class DecodeFastPath:
         return DecodeGroup(
             kind,
             itemgetter(*([*tensors].index(name) if name in tensors else -1 for name in _TENSORS)),
-            max(byte_size(*info) for info in tensors.values()),
+            self._transfers.device_visible_bytes - max(byte_size(*info) for info in tensors.values()),
             self._costs.seconds(problem.pair_work, 0, problem.dtype),
             self._costs.seconds(0, pages.token_bytes, problem.dtype),
+            problem.pair_work,
+            problem.pair_flops,
         )
 
-    def _try_launch(self, steps: list[Step]) -> bool:
-        jobs = list(dict.fromkeys([step.job for step in steps]))
+    def _try_launch(self, batch: StepBatch) -> bool:
         try:
-            seconds = self._runner.timed_on_host(partial(self._dispatcher.run, jobs))
+            seconds = self._runner.timed_on_host(partial(self._dispatcher.run, batch.jobs))
         except Exception as error:
             self._runner.exit_if_poisoned()
-            log.warning("running %d steps again, one by one, after %r", len(steps), error)
-            self._caches.abort([step.reserved for step in steps])
+            log.warning("running %d steps again, one by one, after %r", len(batch.arrivals), error)
+            self._caches.abort(batch.reserved)
             return False
         finally:
-            for job in jobs:
+            for job in batch.jobs:
                 job.records.clear()
-        self._metrics.count_batch("decode", len(steps), sum([step.flops for step in steps]))
-        self._metrics.count_path("decode_fast_path", len(steps))
-        self._commit_and_reply(steps, seconds)
+        self._metrics.count_batch("decode", len(batch.arrivals), batch.flops)
+        self._metrics.count_path("decode_fast_path", len(batch.arrivals))
+        self._commit_and_reply(batch, seconds)
         return True
 
-    def _commit_and_reply(self, steps: list[Step], seconds: float) -> None:
-        committed = []
+    def _commit_and_reply(self, batch: StepBatch, seconds: float) -> None:
+        all_flags, committed = [arrival.request.flags for arrival in batch.arrivals], []
+        allowed = request_flags.try_commit_each(self._memory, all_flags)
         finished: defaultdict[WorkerConnection, dict[int, float]] = defaultdict(dict)
-        for (_, request, worker, _), _, reserved, _ in steps:
-            reserved.update.cache.touch()
-            if request_flags.try_commit(self._memory, request.flags):
+        for arrival, flags, reserved, may_commit in zip(
+            batch.arrivals, all_flags, batch.reserved, allowed, strict=True
+        ):
+            if may_commit:
                 committed.append(reserved)
-                finished[worker][request.flags] = 0.0  # seconds of transfer
+                finished[arrival.worker][flags] = 0.0  # seconds of transfer
             else:
                 self._caches.abort([reserved])
-                worker.send(RequestFailed(request.flags, cancelled()))
-        self._caches.commit(committed, is_append=True)
+                arrival.worker.send(RequestFailed(flags, cancelled()))
         for worker, transfer_seconds in finished.items():
-            worker.send(BatchFinished(transfer_seconds, seconds))
+            worker.send(tuple(BatchFinished(transfer_seconds, seconds)))
+        self._caches.commit(committed, is_append=True)  # meanwhile the responses are on their way

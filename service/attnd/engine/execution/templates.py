@@ -23,9 +23,11 @@ class DecodeGroup(NamedTuple):
 
     kind: "StepKind"
     pick_offsets: Callable[[list[int]], tuple[int, ...]]  # q, k, v, out and lse, from `[*offsets, 0]`
-    largest_bytes: int  # of those tensors
+    max_offset: int  # in the arena, past which the device could not reach all of those tensors
     pair_seconds: float  # estimated, for each visible pair
     key_seconds: float  # estimated, for each key read
+    pair_work: int  # as its problem's
+    pair_flops: int
 
 
 class Replay(NamedTuple):

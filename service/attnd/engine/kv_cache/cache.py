@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,9 @@ LAYER_BYTES = 256  # about what a layer with any pages takes on the host, beside
 _NO_PAGES: PageTable = np.empty(0, np.int32)
 
 
-class Layer(NamedTuple):
-    """Immutable, so that a fork copies only references."""
+@dataclass(slots=True)
+class Layer:
+    """It changes in place only while its table has one holder, so that a fork can copy references alone."""
 
     blocks: BlockTable
     length: int

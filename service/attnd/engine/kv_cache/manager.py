@@ -43,14 +43,15 @@ class ReservedUpdate(NamedTuple):
 
     @property
     def table(self) -> PageTable:
-        return self.blocks.table if self.blocks else self.update.cache.table(self.update.layer)
+        (cache, layer, _, stop), blocks, _ = self
+        return (blocks or cache.layers[layer].blocks).table if stop else cache.table(layer)
 
 
 class KVCacheManager:
     """A cache does not expire while it `is_busy` with a request."""
 
     def __init__(self, pool: PoolManager, is_busy: Callable[[KVCache], bool], shared: SharedState) -> None:
-        self._pool_manager, self._pool, self.is_busy = pool, pool.pool, is_busy
+        self._pool_manager, self._pool, self._is_busy = pool, pool.pool, is_busy
         self.directory = CacheDirectory(shared)
         self.is_expiry_due = self.directory.is_expiry_due
 
@@ -105,8 +106,8 @@ class KVCacheManager:
         else:
             fork.is_snapshot = True
         fork.layers = cache.layers.copy()
-        for blocks, _ in fork.layers.values():
-            blocks.holders += 1
+        for layer in fork.layers.values():
+            layer.blocks.holders += 1
         self.directory.add(fork)
         return fork
 
@@ -117,7 +118,7 @@ class KVCacheManager:
     def expire(self, seconds: float) -> None:
         """Deletes idle caches for about that long. Thousands may expire together."""
         if self.is_expiry_due():
-            for cache in self.directory.expired(self.is_busy, seconds):
+            for cache in self.directory.expired(self._is_busy, seconds):
                 self.delete(cache)
 
     def truncate(self, cache: KVCache, length: int) -> TaskCoroutine[None]:
@@ -212,17 +213,23 @@ class KVCacheManager:
     def commit(self, reserved: Sequence[ReservedUpdate], is_append: bool = False) -> None:
         replaced = []
         for (cache, index, start, stop), blocks, charge in reserved:
+            layer = cache.layers.get(index)
             if blocks:
                 self._pool.charge(cache.tenant, -charge)
                 self._charge_tables(cache, table_bytes(stop) - table_bytes(cache.length(index)))
-                if index in cache.layers:
-                    replaced.append(cache.layers[index].blocks)
-            if blocks or start < stop:
-                cache.layers[index] = Layer(blocks or cache.layers[index].blocks, stop)
-                if is_append:
-                    cache.last_starts[index] = start
-                else:
-                    cache.last_starts.pop(index, None)
+                cache.layers[index] = Layer(blocks, stop)
+                if layer:
+                    replaced.append(layer.blocks)
+            elif not layer or start == stop:
+                continue
+            elif layer.blocks.holders == 1:
+                layer.length = stop
+            else:
+                cache.layers[index] = Layer(layer.blocks, stop)
+            if is_append:
+                cache.last_starts[index] = start
+            else:
+                cache.last_starts.pop(index, None)
         if replaced:
             self._pool.release(replaced)
 
@@ -256,6 +263,6 @@ class KVCacheManager:
         self._pool.charge(cache.tenant, size)
 
     def _clear(self, cache: KVCache) -> None:
-        self._pool.release([blocks for blocks, _ in cache.layers.values()])
+        self._pool.release([layer.blocks for layer in cache.layers.values()])
         self._charge_tables(cache, -cache.table_bytes)
         cache.layers, cache.last_starts = {}, {}
