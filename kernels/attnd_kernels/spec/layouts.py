@@ -1,6 +1,8 @@
 """Axis orders, and the sizes that q, k and v have under them."""
 
+from collections.abc import Callable
 from itertools import permutations
+from operator import itemgetter
 from typing import NamedTuple
 
 from attnd_kernels.spec.errors import InvalidRequest, quoted
@@ -50,19 +52,29 @@ def resolve_layouts(layout: object, v_layout: object, axes: int) -> tuple[str, s
 
 
 def read_sizes(name: str, tensor: TensorInfo, layout: str) -> Sizes:
-    if len(tensor.shape) != len(layout):
+    check_axes(name, len(tensor.shape), layout)
+    sizes = Sizes(*sizes_getter(layout)((*tensor.shape, 1)))
+    check_head(name, sizes.heads, sizes.dim, layout)
+    return sizes
+
+
+def sizes_getter(layout: str) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    """Picks the fields of `Sizes` from a shape that has a 1 appended, for the axes that the layout lacks."""
+    return itemgetter(*_PLACES[layout])
+
+
+def check_axes(name: str, axes: int, layout: str) -> None:
+    if axes != len(layout):
+        raise InvalidRequest(f'{name} has {axes} axes, but layout "{layout}" needs {len(layout)}')
+
+
+def check_head(name: str, heads: int, dim: int, layout: str) -> None:
+    if not 1 <= dim <= MAX_HEAD_DIM:
         raise InvalidRequest(
-            f'{name} has {len(tensor.shape)} axes, but layout "{layout}" needs {len(layout)}'
+            f'{name} has head size {dim} under layout "{layout}", but it must be 1 to {MAX_HEAD_DIM}'
         )
-    shape = (*tensor.shape, 1)
-    b, h, s, d = _PLACES[layout]
-    if not 1 <= shape[d] <= MAX_HEAD_DIM:
-        raise InvalidRequest(
-            f'{name} has head size {shape[d]} under layout "{layout}", but it must be 1 to {MAX_HEAD_DIM}'
-        )
-    if shape[h] < 1:
+    if heads < 1:
         raise InvalidRequest(f'{name} has no heads under layout "{layout}", but must have at least one')
-    return Sizes(shape[b], shape[h], shape[s], shape[d])
 
 
 def check_agreement(q: Sizes, k: Sizes, v: Sizes) -> None:

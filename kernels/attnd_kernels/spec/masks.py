@@ -3,12 +3,12 @@
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
 from attnd_kernels.spec.errors import InvalidRequest
-from attnd_kernels.spec.ranges import LENGTH_LIMIT, MANY, Ints, KeyRanges, OneRange, spread
+from attnd_kernels.spec.ranges import LENGTH_LIMIT, Ints, KeyRanges, OneRange, repeated
 
 Align = Literal["top_left", "bottom_right"]
 
@@ -51,10 +51,7 @@ class Mask(ABC):
         low, high, chunk, prefix, sinks = self.band(shift, batch)
         if isinstance(sq, int) and isinstance(sk, int) and isinstance(prefix, int):
             # Python's arithmetic on one sequence takes less time than two NumPy calls.
-            one = self.one_range(sq, sk)
-            if batch > MANY:
-                return spread(batch, *one)
-            return KeyRanges(*np.array(one, np.int64).repeat(batch).reshape(len(one), batch))
+            return repeated(self.one_range(sq, sk), batch)
         table = np.empty((len(KeyRanges._fields), batch), np.int64)
         for row, field in enumerate((sq, sk, shift, low, high, chunk, prefix, sinks)):
             table[row] = field
@@ -67,15 +64,24 @@ class Mask(ABC):
             np.minimum(chunk, np.maximum(np.maximum(sq, sk), 1), out=ranges.chunk)
         return ranges
 
+    def over_equal_lengths(self, sq: int, sk: int, batch: int) -> KeyRanges | OneRange:
+        """As `ranges`; but where all the sequences have the same range, only that one."""
+        if self.align is None and sq != sk and batch:
+            _require_square(sq, sk)
+        return self.one_range(sq, sk)
+
     def one_range(self, sq: int, sk: int) -> OneRange:
         """The mask over one sequence, as plain integers.
 
         The mask must be the same for every sequence, and must have an alignment unless `sq == sk`.
         """
-        shift = int(self.shift(sq, sk))
-        low, high, chunk, prefix, sinks = self.band(shift, 1)
-        edges = max(-sq, min(int(low), sk)), max(-sq, min(int(high), sk))
-        return sq, sk, shift, *edges, min(chunk, max(sq, sk, 1)), min(int(prefix), sk), min(sinks, sk)
+        shift = 0 if self.align == "top_left" else sk - sq
+        low, high, chunk, prefix, sinks = cast(OneRange, self.band(shift, 1))
+        # Every request comes through here, and `min` and `max` take ten times as long as these comparisons.
+        low = -sq if low < -sq else sk if low > sk else low
+        high = -sq if high < -sq else sk if high > sk else high
+        chunk = min(chunk, max(sq, sk, 1)) if chunk > 1 else 1
+        return sq, sk, shift, low, high, chunk, prefix if prefix < sk else sk, sinks if sinks < sk else sk
 
     def _as_json(self, kind: str, **fields: object) -> str:
         return json.dumps(
@@ -104,9 +110,10 @@ class Window(Mask):
     sinks: int = 0
 
     def band(self, shift: Ints | int, batch: int) -> Band:
-        low = -FAR if self.left < 0 else shift - min(self.left, FAR)
-        high = FAR if self.right < 0 else shift + min(self.right + 1, FAR)
-        return Band(low, high, sinks=min(self.sinks, FAR))
+        left, right, sinks = self.left, self.right, self.sinks
+        low = -FAR if left < 0 else shift - (left if left < FAR else FAR)
+        high = FAR if right < 0 else shift + (right + 1 if right < FAR else FAR)
+        return Band(low, high, 1, 0, sinks if sinks < FAR else FAR)
 
     def canonical(self) -> str:
         sinks = f":{self.sinks}" if self.sinks else ""
@@ -144,6 +151,11 @@ class Generic(Mask):
 @dataclass(frozen=True, slots=True)
 class Prefix(Mask):
     length: int | tuple[int, ...]
+
+    def over_equal_lengths(self, sq: int, sk: int, batch: int) -> KeyRanges | OneRange:
+        if isinstance(self.length, int):
+            return Mask.over_equal_lengths(self, sq, sk, batch)
+        return self.ranges(sq, sk, batch)
 
     def band(self, shift: Ints | int, batch: int) -> Band:
         if isinstance(self.length, int):

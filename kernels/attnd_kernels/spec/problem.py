@@ -1,9 +1,9 @@
 """A checked request, without its tensors' data."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from attnd_kernels.spec.ranges import KeyRanges
+from attnd_kernels.spec.ranges import KeyRanges, OneRange, area_of, repeated
 from attnd_kernels.spec.relative import Relative
 
 BiasKind = Literal["none", "elementwise", "alibi", "relative"]
@@ -16,9 +16,52 @@ class TensorInfo(NamedTuple):
     dtype: str  # as NumPy and torch name it: "bfloat16", "float32", "bool", "int64"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class Form(NamedTuple):
+    """The fields of a `Problem` that lengths, the batch size and the mask leave alone.
+
+    What follows from a form, such as the kernel to use, is worked out once and kept under it.
+    """
+
+    dtype: str
+    layout: str
+    v_layout: str
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    scale: float
+    softcap: float
+    bias: BiasKind
+    relative: Relative | None
+    return_lse: bool
+    return_probs: bool
+
+    def scores_shape(self, batch: int, rows: int, keys: int) -> tuple[int, ...]:
+        """The shape of `probs`, whether or not it is asked for."""
+        layout = self.layout
+        return (batch,) * ("b" in layout or "t" in layout) + (self.heads,) * ("h" in layout) + (rows, keys)
+
+    def outputs(self, q: tuple[int, ...], batch: int, rows: int, keys: int) -> dict[str, TensorInfo]:
+        """`Problem.outputs`, given the shape of q. The sizes may be torch's symbolic integers."""
+        if self.v_head_dim == self.head_dim and not (self.return_lse or self.return_probs):
+            return {"out": TensorInfo(q, self.dtype)}
+        d_axis = self.layout.index("d")
+        before, after = q[:d_axis], q[d_axis + 1 :]
+        wide = "float64" if self.dtype == "float64" else "float32"
+        outputs = {"out": TensorInfo((*before, self.v_head_dim, *after), self.dtype)}
+        if self.return_lse:
+            outputs["lse"] = TensorInfo((*before, *after), wide)
+        if self.return_probs:
+            outputs["probs"] = TensorInfo(self.scores_shape(batch, rows, keys), wide)
+        return outputs
+
+
+@dataclass(slots=True, eq=False)  # not frozen, which would make it several times slower to build
 class Problem:
-    """What to compute. `check` makes one; it pickles, so that it can cross to another process."""
+    """What to compute: a form, and lengths. `check` makes one, and nothing changes it.
+
+    It pickles, so that it can cross to another process.
+    """
 
     dtype: str
     layout: str  # of q, k and out: an order of "sd", "hsd", "bsd" or "bhsd"; or "thd"
@@ -36,7 +79,62 @@ class Problem:
     bias: BiasKind
     relative: Relative | None  # the settings of a relative bias
     outputs: dict[str, TensorInfo]  # "out", then "lse" and "probs" if asked for
+    form: Form = field(init=False, repr=False)
+    # The range that all the sequences have, if the request gave them all one length; or else None. Plain
+    # integers are much faster than arrays of one entry, so `ranges` is then built only if it is read.
+    shared_range: OneRange | None = field(default=None, init=False, repr=False)
     _area: int | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        *fields, _, _ = (getattr(self, name, None) for name in Form._fields)
+        self.form = Form._make((*fields, "lse" in self.outputs, "probs" in self.outputs))
+
+    @staticmethod
+    def of(
+        form: Form,
+        batch: int,
+        rows: int,
+        keys: int,
+        ranges: KeyRanges | OneRange,
+        outputs: dict[str, TensorInfo],
+        area: int | None = None,
+    ) -> "Problem":
+        """The problem of that form with these lengths."""
+        self = object.__new__(Problem)
+        (
+            self.dtype,
+            self.layout,
+            self.v_layout,
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.v_head_dim,
+            self.scale,
+            self.softcap,
+            self.bias,
+            self.relative,
+            _,
+            _,
+        ) = self.form = form
+        self.batch, self.rows, self.keys = batch, rows, keys
+        self.outputs, self._area = outputs, area
+        if isinstance(ranges, KeyRanges):
+            self.ranges, self.shared_range = ranges, None
+        else:
+            self.shared_range = ranges
+        return self
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "ranges":
+                raise AttributeError(f"'Problem' object has no attribute {name!r}")
+            self.ranges = repeated(self.shared_range, self.batch)
+            return self.ranges
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        lengths = self.batch, self.rows, self.keys, self.shared_range or self.ranges
+        return Problem.of, (self.form, *lengths, self.outputs, self._area)
 
     @property
     def packed(self) -> bool:
@@ -45,7 +143,7 @@ class Problem:
     @property
     def has_padding(self) -> bool:
         """Whether some rows of `q` lie past their sequence's end."""
-        if self.packed or not self.batch:
+        if self.shared_range or self.packed or not self.batch:
             return False
         return bool((self.ranges.sq.item() if self.batch == 1 else self.ranges.sq.min()) < self.rows)
 
@@ -57,11 +155,14 @@ class Problem:
     @property
     def area(self) -> int:
         """The pairs that the structured mask shows, for one head of every sequence."""
-        area = self._area
-        if area is None:
-            area = self.ranges.area()
-            object.__setattr__(self, "_area", area)
-        return area
+        if self._area is None:
+            self._area = self.batch * area_of(self.shared_range) if self.shared_range else self.ranges.area()
+        return self._area
+
+    @property
+    def total_keys(self) -> int:
+        """The keys of all the sequences together, without padding."""
+        return self.batch * self.keys if self.shared_range else int(self.ranges.sk.sum())
 
     @property
     def flops(self) -> int:

@@ -68,6 +68,13 @@ def spread(batch: int, *fields: NDArray[np.integer[Any]] | int) -> KeyRanges:
     return KeyRanges(*(np.broadcast_to(np.asarray(field, np.int64), batch) for field in fields))
 
 
+def repeated(one: OneRange, batch: int) -> KeyRanges:
+    """`KeyRanges` for sequences that all have the same range."""
+    if batch > MANY:
+        return spread(batch, *one)
+    return KeyRanges(*np.array(one, np.int64).repeat(batch).reshape(len(one), batch))
+
+
 def _from_bytes(content: bytes) -> KeyRanges:
     fields = len(KeyRanges._fields)
     return KeyRanges._make(np.ndarray((fields, len(content) // (8 * fields)), np.int64, bytearray(content)))
