@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from attnd_kernels import reference
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.backends.base import Job
-from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.eager import dispatcher_for
 from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
 from attnd_kernels.spec.cached import CacheShape, check_cached
 from attnd_kernels.spec.check import check

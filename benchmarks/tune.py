@@ -20,7 +20,7 @@ from attnd_kernels import attention
 from attnd_kernels.backends.gpu import launch, plan
 from attnd_kernels.backends.hopper import tuning as hopper_tuning
 from attnd_kernels.backends.portable import tuning as portable_tuning
-from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.eager import dispatcher_for
 from benchmarks.cases import SUITES, Case, Tensors
 from benchmarks.peers import PEERS, Call
 from benchmarks.race import race
@@ -46,7 +46,7 @@ def trying(trial: str, case: Case) -> Iterator[None]:
 
 
 def ours(trial: str, t: Tensors) -> Call:
-    launch._recent.clear()
+    launch._plans.clear()
     dispatcher_for.cache_clear()
     _dispatchers.append(dispatcher_for(t.q.device))
 

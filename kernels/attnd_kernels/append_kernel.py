@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.gpu.compiler import Kernel, current_stream
-from attnd_kernels.backends.gpu.staging import for_one_launch
+from attnd_kernels.backends.gpu.staging import ring_for
 from attnd_kernels.backends.gpu.work import pointer, vector_pointer
 from attnd_kernels.pages import PAGE_TOKENS, UNIT
 
@@ -50,11 +50,9 @@ class Appender:
         if not runs:
             return
         self.kernel.load(self._device)
-        content, stream = b"".join(runs), current_stream(self._device)
-        staging = for_one_launch(len(content), self._device, stream, "append")
-        staging.content.data[: len(content)] = content
-        staging.send(len(content))
-        self.kernel.launch(2 * len(runs) * programs_per_run, stream, staging.address, programs_per_run)
+        stream = current_stream(self._device)
+        address, _owner = ring_for(self._device, stream).send(b"".join(runs))
+        self.kernel.launch(2 * len(runs) * programs_per_run, stream, address, programs_per_run)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnd_kernels.backends.gpu.operands import vector_rows
+from attnd_kernels.backends.gpu.operands import operand, vector_rows
 from attnd_kernels.pages import PARTS, Pages, PageTable, Part, as_bits
 from attnd_kernels.spec.problem import Problem
 
@@ -17,13 +17,14 @@ class NewTokens:
     def __init__(self, pages: Pages, problem: Problem, k: torch.Tensor, v: torch.Tensor) -> None:
         self.pages = pages
         # Rows are padded to the width that they have in a page.
-        self.k, self.v = vector_rows(k, problem.layout), vector_rows(v, problem.v_layout)
-        self.addresses = self.k.tensor.data_ptr(), self.v.tensor.data_ptr()
+        self.k = operand(vector_rows(k, problem.layout), problem.layout)
+        self.v = operand(vector_rows(v, problem.v_layout), problem.v_layout)
+        self.addresses = self.k.address, self.v.address
 
     def sequence(self, part: Part, index: int, count: int) -> torch.Tensor:
         """The first `count` new tokens of one sequence, as `[count, heads, head size]`."""
         shape = self.pages.shape
-        (tensor, strides), size = (self.k, shape.head_dim) if part == "k" else (self.v, shape.v_head_dim)
+        (tensor, _, strides), size = (self.k, shape.head_dim) if part == "k" else (self.v, shape.v_head_dim)
         sequence, head, row = (stride // tensor.element_size() for stride in strides)
         start = int(tensor.storage_offset()) + index * sequence
         return tensor.as_strided((count, shape.kv_heads, size), (row, head, 1), start)

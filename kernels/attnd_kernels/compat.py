@@ -5,6 +5,7 @@ from attnd_kernels.import_aliases import Moved
 _GPU, _HOPPER = "attnd_kernels.backends.gpu", "attnd_kernels.backends.hopper"
 
 MOVED: dict[str, Moved] = {
+    "attnd_kernels.functional": Moved("attnd_kernels.eager"),
     "attnd_kernels.backends.decode.append": Moved("attnd_kernels.append_kernel", SHARES="LONG_RUN_PROGRAMS"),
     "attnd_kernels.backends.decode.steps": Moved("attnd_kernels.decode_steps"),
     "attnd_kernels.backends.portable.tiles": Moved(
@@ -25,6 +26,7 @@ MOVED: dict[str, Moved] = {
     f"{_GPU}.sequences": Moved(
         is_short="uses_split_kv", SHORT_ROWS="SPLIT_KV_MAX_ROWS", LONG_KEYS="SPLIT_KV_MIN_KEYS"
     ),
+    f"{_GPU}.staging": Moved(Reusable="Ring", for_one_launch="ring_for"),
     f"{_GPU}.work": Moved(
         Walk="KeyTiles", plan_walk="find_key_tiles", whole_walk="all_key_tiles", share_walk="split_key_tiles"
     ),

@@ -68,7 +68,7 @@ def step_kind(
 
     def placed(info: TensorInfo, layout: str) -> Operand:
         tensor = torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="meta")
-        return Operand(memory, forms.operand(tensor, layout).strides)
+        return Operand(memory, memory.data_ptr(), forms.operand(tensor, layout).strides)
 
     q = torch.empty(tensors["q"].shape, dtype=getattr(torch, new.dtype), device=dispatcher.device)
     job = dispatcher.prepare(problem, {"q": q}, None, Paged(pages, [np.empty(0, np.int32)]))
@@ -83,6 +83,6 @@ def step_kind(
     ):
         if name in found:
             job.parts.operands[operand] = placed(found[name], layout)
-    job.row, job.records, job.inputs, job.outputs = job.parts.pack().row, [], {}, {}
+    job.row, job.records, job.inputs, job.outputs = job.parts.whole_row(), [], {}, {}
     job.parts.outputs = {}
     return StepKind(job, cached)

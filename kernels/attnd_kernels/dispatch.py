@@ -66,7 +66,10 @@ class Dispatcher:
         """The fastest back end that takes the request."""
         if paged and self.decodes and self._backends["decode"].refusal(problem, inputs) is None:
             return "decode"
-        return next(b.name for b in self._usable() if b.refusal(problem, inputs) is None)
+        for name, backend in self._backends.items():
+            if backend.refusal(problem, inputs) is None and not (self.fallback and name == "hopper"):
+                return name
+        raise AssertionError("the CPU back end takes any request on `device_for` it")
 
     def prepare(
         self, problem: Problem, inputs: Tensors, backend: str | None = None, paged: Paged | None = None

@@ -5,6 +5,7 @@ Every other released class and function is still found under its old name. Nothi
 
 # A released module's name, and the names that it no longer has. The module itself still imports.
 MERGED_AWAY: dict[str, list[str]] = {
+    "attnd_kernels.backends.gpu.job": ["Packed"],
     # Into the one pipeline, and FastAPI's routers.
     "attnd.api.computing": ["result_for"],
     "attnd.api.exchange": ["endpoint"],

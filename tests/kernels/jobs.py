@@ -2,7 +2,7 @@
 
 import torch
 
-from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.eager import dispatcher_for
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 

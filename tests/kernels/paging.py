@@ -8,7 +8,7 @@ import torch
 
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.appends import Append, NewTokens
-from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.eager import dispatcher_for
 from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
 from attnd_kernels.spec.cached import CacheShape
 from tests.kernels.jobs import checked

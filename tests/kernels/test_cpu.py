@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from attnd_kernels import attention
+from attnd_kernels import attention, ops
 from attnd_kernels.backends.cpu import CpuBackend, backend, blocks, groups
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
@@ -21,6 +21,9 @@ class Operators(TorchDispatchMode):
     calls = pairs = largest = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "attnd":  # and look inside that too
+            with self:
+                return ops._attention(*args)
         results = operator(*args, **kwargs or {})
         if "flash" in str(operator):
             self.calls += 1

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from attnd_kernels import InvalidRequest, attention, functional
+from attnd_kernels import InvalidRequest, attention, eager
 from attnd_kernels.backends.hopper.backend import HopperBackend
 from attnd_kernels.backends.portable.backend import PortableBackend
 from attnd_kernels.dispatch import Dispatcher
@@ -29,7 +29,7 @@ class BrokenPortable(PortableBackend):
 def dispatcher(monkeypatch):
     """`attention` uses it too."""
     made = Dispatcher(DEVICE, [BrokenHopper(DEVICE), PortableBackend(DEVICE)])
-    monkeypatch.setattr(functional, "dispatcher_for", lambda device: made)
+    monkeypatch.setattr(eager, "dispatcher_for", lambda device: made)
     assert (made.backend, made.fallback) == ("hopper", None)
     return made
 

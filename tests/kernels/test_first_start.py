@@ -67,7 +67,7 @@ def test_with_prebuilt_kernels_a_start_compiles_none(tmp_path):
     built, cache = tmp_path / "built", tmp_path / "cache"
     python(*COMMAND, built, "sm_{}{}".format(*torch.cuda.get_device_capability()), CUDA_VISIBLE_DEVICES="")
     program = """if True:
-        import torch, attnd_kernels as a, attnd_kernels.functional as f, attnd_kernels.reference as r
+        import torch, attnd_kernels as a, attnd_kernels.eager as f, attnd_kernels.reference as r
         q, k, v = torch.randn(3, 2, 4, 300, 64, dtype=torch.float16, device="cuda")
         (dispatcher := f.dispatcher_for(q.device)).warm_up()
         assert dispatcher.fallback is None

@@ -1,13 +1,13 @@
 """What shows only on a real GPU: sizes past CUDA's limits, stray reads, streams and graphs."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
 
 from attnd_kernels import reference
-from attnd_kernels.backends.gpu import backend
+from attnd_kernels.backends.gpu import staging
 from attnd_kernels.backends.gpu.launch import CACHED_PLANS
 from tests.kernels.draws import Draw
 from tests.kernels.fences import fenced
@@ -175,8 +175,10 @@ def test_two_streams_at_once(target, shape):
 
 @each_gpu_target
 @pytest.mark.parametrize("behind", [False, True], ids=["idle device", "busy device"])
-def test_batches_in_a_row_keep_their_own_tables(target, behind):
-    """They reuse one buffer, but not while the device has yet to copy from it."""
+def test_batches_in_a_row_keep_their_own_tables(target, behind, monkeypatch):
+    """They go round a small ring, but not while the device has yet to copy from it."""
+    monkeypatch.setattr(staging, "SEGMENT_BYTES", 2048)
+    monkeypatch.setattr(staging, "_rings", {})
     batches = [[qkv(1, 4, 2, 100 + n, sk) | {"mask": "b"} for sk in (50 + n, 300)] for n in range(12)]
     wanted = [[target.attention(**request) for request in batch] for batch in batches]
     jobs = [[prepare(target, request) for request in batch] for batch in batches]
@@ -188,6 +190,19 @@ def test_batches_in_a_row_keep_their_own_tables(target, behind):
             torch.cuda.synchronize()
     for n, batch in enumerate(jobs):
         assert_same_bits([job.outputs["out"] for job in batch], wanted[n], f"batch {n}")
+
+
+def call_from_new_threads(target):
+    """Each has no CUDA context, and may get the id of the last."""
+    for sq in range(100, 104):
+        request = qkv(1, 4, 2, sq, 300) | {"mask": "b"}
+        with ThreadPoolExecutor(1) as pool:
+            assert_right(pool.submit(target.attention, **request).result(), **request)
+
+
+@each_gpu_target
+def test_new_threads(target):
+    isolated(call_from_new_threads, target)
 
 
 def capture_and_replay(target, planned):
@@ -204,6 +219,11 @@ def capture_and_replay(target, planned):
         # Pushes the graphs' plans out of the cache, and reuses any memory that they let go of.
         for sq in range(1, CACHED_PLANS + 10):
             target.attention(**qkv(2, 4, 2, 3 * sq, 50))
+        for on in stream, torch.cuda.current_stream():
+            with torch.cuda.stream(on):
+                for _ in range(staging.SEGMENTS + 1):
+                    staging.ring_for(request["q"].device, on.cuda_stream).send(bytes(staging.SEGMENT_BYTES))
+        torch.cuda.synchronize()
         for name, request, graph, results in captured:
             for tensor in "qkv":
                 request[tensor].normal_()
@@ -217,10 +237,8 @@ def test_a_graph_replays_with_new_inputs(target, planned):
     isolated(capture_and_replay, target, planned)
 
 
-@pytest.mark.parametrize("counters", [backend.GRAPH_COUNTERS, 0], ids=["counters to spare", "none"])
 @pytest.mark.parametrize("target", [param(HOPPER)])
-def test_graphs_that_share_a_plan_replay_at_once(target, counters, monkeypatch):
-    monkeypatch.setattr(backend, "GRAPH_COUNTERS", counters)
+def test_graphs_that_share_a_plan_replay_at_once(target):
     pair = [qkv(2, 16, 4, 1500, 1500) | {"mask": "b"} for _ in range(2)]
     streams, graphs = [torch.cuda.Stream() for _ in pair], [torch.cuda.CUDAGraph() for _ in pair]
     torch.cuda.synchronize()

@@ -29,7 +29,7 @@ def at_once(function):
 def test_threads_agree_on_the_anchor(monkeypatch):
     """A descriptor made on another anchor than the launch's would read the wrong memory."""
     monkeypatch.setattr(tma, "_anchors", {})
-    monkeypatch.setattr(torch, "zeros", slowed(torch.zeros))
+    monkeypatch.setattr(tma, "lasting_copy", slowed(tma.lasting_copy))
     assert all(found is tma.anchor(CPU) for found in at_once(lambda: tma.anchor(CPU)))
 
 

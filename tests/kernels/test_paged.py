@@ -8,7 +8,7 @@ import torch
 from attnd_kernels import attention
 from attnd_kernels.backends.cpu import backend as cpu_backend
 from attnd_kernels.backends.decode import tuning
-from attnd_kernels.functional import dispatcher_for
+from attnd_kernels.eager import dispatcher_for
 from attnd_kernels.pages import PAGE_TOKENS
 from attnd_kernels.spec.errors import InvalidRequest
 from tests.kernels import jobs

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnd_kernels.backends.gpu import launch, plan, quick_plan, sequences, table
+from attnd_kernels.backends.gpu import launch, plan, quick_plan, sequences, staging, table
 from attnd_kernels.backends.gpu.job import NO_ADDRESSES, Tile, make_job
 from attnd_kernels.dispatch import CPU
 from attnd_kernels.spec.check import check
@@ -27,9 +27,8 @@ each_seed = pytest.mark.parametrize("seed", range(12))
 def small_waves(monkeypatch):
     """So that small requests fill several."""
     monkeypatch.setattr(plan, "WAVE_BYTES", WAVE_KEYS * KEY_BYTES)
-    launch._recent.clear()
-    yield
-    launch._recent.clear()
+    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(staging, "_rings", {})
 
 
 @pytest.fixture
@@ -88,8 +87,9 @@ def launched(jobs):
     tables, _ = launch.tables_for(jobs, ROWS, CPU, stream=0)
 
     def read(address, count, fields):
-        start = address - tables.staging.address
-        assert 0 <= start <= start + 4 * count * fields <= len(tables.staging.memory)
+        memory = tables.owner.memory if tables.owner else staging.ring_for(CPU, 0)._source
+        start = address - memory.data_ptr()
+        assert 0 <= start <= start + 4 * count * fields <= len(memory)
         return np.frombuffer(ctypes.string_at(address, 4 * count * fields), np.int32).reshape(-1, fields)
 
     count = sum(len(job.sequences) for job in jobs) // (4 * table.SEQUENCE_FIELDS)
@@ -98,6 +98,16 @@ def launched(jobs):
         read(tables.work.entries, tables.work_count, table.WORK_FIELDS).tolist(),
         read(tables.merges.entries, tables.merge_count, table.WORK_FIELDS).tolist(),
     )
+
+
+def scratch_shape(job):
+    """That of PARTIAL. STATS must follow it with as many rows, and end where their memory does."""
+    partial, stats = job.parts.operands[table.PARTIAL], job.parts.operands[table.STATS]
+    split, head, row = partial.strides
+    shape = (stats.address - partial.address) / split, split / head, head / row, row / 4
+    assert stats.strides == tuple(stride / row * 8 for stride in partial.strides)
+    assert stats.address + shape[0] * stats.strides[0] == partial.tensor.data_ptr() + partial.tensor.nbytes
+    return shape
 
 
 def rows_of(found, head, first):
@@ -242,14 +252,14 @@ def test_each_split_row_is_merged_once(seed, each_plan):
         found = tables.sequences[first]
         parts = [part[table.PART] for part in tables.sequences[first : first + found[table.SPLITS]]]
         assert parts == list(range(found[table.PART], found[table.PART] + found[table.SPLITS]))
-        assert parts[-1] < len(jobs[job].operands[table.PARTIAL].tensor)
+        assert parts[-1] < scratch_shape(jobs[job])[0]
 
 
 def test_only_split_sequences_take_scratch():
     job = job_for([ROWS, 1, 0] + [1] * 100, [200, 20000, 20000] + [200] * 100, 8, 2)
     split = [found for found in launched([job]).sequences if found[table.SPLITS] > 1]
     assert {found[table.INDEX] for found in split} == {1}
-    assert job.operands[table.PARTIAL].tensor.shape == (len(split), 8, 1, DIM)
+    assert scratch_shape(job) == (len(split), 8, 1, DIM)
 
 
 def test_one_row_over_many_keys_fills_the_device():
@@ -277,6 +287,47 @@ def test_what_is_not_split(sq, sk, options):
 def test_no_rows_make_no_work(q_lens, kv_lens, copies, each_plan):
     tables = launched([job_for(q_lens, kv_lens) for _ in range(copies)])
     assert tables.work == tables.merges == []
+
+
+@each_seed
+@pytest.mark.parametrize("split_kv", [False, True])
+def test_lengths_from_the_shapes_give_the_same_rows_as_listed_ones(seed, split_kv):
+    """The first are worked out in plain integers, and the second in arrays."""
+    draw = random.Random(seed)
+    for _ in range(40):
+        batch, (heads, kv_heads) = draw.choice([1, 2, 7, 40]), draw.choice([(1, 1), (6, 2), (32, 8)])
+        sq, sk = draw.randint(1, ROWS if split_kv else 900), draw.randint(1024 * split_kv, 60000)
+        chunked = {"type": "chunked", "size": 3000, "align": "bottom_right"}
+        prefix = {"type": "prefix", "length": 5000, "align": "top_left"}
+        mask = draw.choice([None, "b", "t", "b:2000,0,4", "g:-9,2000", chunked, prefix])
+        shapes = {"q": (batch, heads, sq, DIM)} | dict.fromkeys("kv", (batch, kv_heads, sk, DIM))
+        infos = {name: TensorInfo(shape, "float16") for name, shape in shapes.items()}
+        plain, listed = check(infos, mask=mask), check(infos, mask=mask, kv_lens=[sk] * batch)
+        assert plain.shared_range and not listed.shared_range
+        how = (heads // kv_heads, ROWS, NUM_SMS) if split_kv else (1, ROWS, 0)
+        assert sequences.sequence_rows(plain, *how) == sequences.sequence_rows(listed, *how)
+        assert (plain.area, plain.total_keys) == (listed.area, listed.total_keys)
+        assert np.array_equal(plain.ranges, listed.ranges)
+
+
+@pytest.mark.parametrize("sq", [None, 1], ids=["prefill", "decode"])
+def test_a_new_length_needs_a_new_plan_only_at_a_new_tile(sq, monkeypatch):
+    made = []
+    monkeypatch.setattr(launch, "make_plan", lambda *given: made.append(given) or plan.make_plan(*given))
+    for sk in range(2049, 2049 + 3 * ROWS, 2):
+        job = job_for([sq or sk], [sk], 4, 2, mask="b" if sq else None)
+        tables = launched([job])
+        assert {found[table.SK] for found in tables.sequences} == {sk}
+        assert sorted(tables.work) == sorted(plan.make_plan([job.sequences], ROWS, KEY_BYTES).work.tolist())
+    assert len(made) == 3 + bool(sq)  # a decode step also gains a split
+
+
+def test_tables_that_the_ring_has_overwritten_are_sent_again(monkeypatch):
+    monkeypatch.setattr(staging, "SEGMENT_BYTES", 2048)
+    jobs = [job_for([n], [n]) for n in range(1, 40)] + [job_for([ROWS] * 50, [9] * 50)]
+    for job in jobs * 2:
+        tables = launched([job])
+        assert np.array(tables.sequences, np.int32).tobytes() == job.sequences
 
 
 def test_like_requests_share_tables_on_one_stream_only():

@@ -4,15 +4,18 @@ import logging
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+from triton.backends.nvidia import driver as nvidia
 
 from attnd_kernels import InvalidRequest, dispatch
 from attnd_kernels.backends.cpu import CpuBackend
 from attnd_kernels.backends.gpu import triton_compat
-from attnd_kernels.backends.hopper import self_test, self_test_cases
+from attnd_kernels.backends.hopper import backend as hopper
+from attnd_kernels.backends.hopper import self_test, self_test_cases, tuning
 from attnd_kernels.dispatch import CPU, Dispatcher
 from tests.kernels.draws import Draw
 from tests.kernels.jobs import checked
@@ -102,3 +105,29 @@ def test_the_other_back_ends_need_no_gluon():
         assert not [name for name in sys.modules if name.startswith("triton.experimental.gluon")]
     """
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"TRITON_INTERPRET": "0"})
+
+
+def test_descriptors_encoded_beforehand_are_what_tritons_launcher_would_pass(monkeypatch):
+    """Only the driver is staged: it returns what it is asked to encode, or to launch."""
+    encoders = dict.fromkeys(("fill_tma_descriptor", "fill_tma_descriptor_tiled"), lambda *given: given)
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=SimpleNamespace(**encoders)))
+    config = tuning.configure("float16", 96, 96, 0, False, False, False)
+    kernel = hopper.HopperBackend(CPU).kernels(config)[0]
+    descriptors = hopper._descriptors(CPU, config, hopper.RowShapes(96, 96, 192, 192, 192, 0, 192))
+    same = {"elem_size": 2, "elem_type": 6, "block_size": [1, 1, 64, 64], "fp4_padded": False}
+    metadata = [same | {"swizzle": n} for n, descriptor in enumerate(descriptors) if descriptor]
+    kernel._binary = SimpleNamespace(metadata=SimpleNamespace(tensordesc_meta=metadata))
+    signature = dict(enumerate(kernel._signature.values()))
+    launcher = SimpleNamespace(
+        launch=nvidia.wrap_handle_tensordesc(lambda *given: given, signature, metadata)
+    )
+
+    def launched(*last):
+        arguments = (1, 2, 3), (0,) * 15, 4, 5, 6, *last
+        if triton_compat.VERSION < (3, 7):
+            return launcher.launch(*range(13), *arguments)[13:]
+        return tuple(launcher.launch(arguments)[-1])
+
+    wanted = launched(*descriptors)
+    triton_compat.take_encoded_descriptors(launcher)
+    assert launched(*kernel.encode(descriptors)) == wanted

@@ -1,9 +1,10 @@
 """Each listed build of `hopper`, and that the list is worth its compiles."""
 
+import numpy as np
 import pytest
 import torch
 
-from attnd_kernels.backends.gpu.table import BIAS, OUT, K, Q, V
+from attnd_kernels.backends.gpu.table import AXES, BIAS, OUT, PRESENT, STRIDES, K, Q, V
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
 from tests.kernels.draws import Draw
@@ -32,8 +33,10 @@ def test_tma_gets_aligned_rows(variant):
     for longest in 1, 1, 1, 2, 5, 20:
         request = draw.request(HOPPER, variant=variant._replace(split_kv=False), longest=longest)
         job = backend.prepare(*checked(request))
-        for name in job.operands.keys() & {Q, K, V, OUT} | ({BIAS} if job.variant.dense else set()):
-            assert not any(n % 16 for n in (job.addresses[name], *job.operands[name].strides)), name
+        row = np.frombuffer(job.row, np.int64)
+        strides = row[STRIDES:PRESENT].reshape(-1, AXES)
+        for name in Q, K, V, OUT, *[BIAS] * job.variant.dense:
+            assert row[PRESENT] >> name & 1 and not any(n % 16 for n in (row[name], *strides[name])), name
 
 
 @pytest.mark.parametrize(

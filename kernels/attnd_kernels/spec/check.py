@@ -37,7 +37,9 @@ def check(
     given = dtypes, axes, layout, v_layout, scale, softcap, return_lse, return_probs
     try:
         options = check_options(*given)
-    except TypeError:  # an option, such as a list, cannot be a cache's key: the check itself says what is wrong
+    except (
+        TypeError
+    ):  # an option, such as a list, cannot be a cache's key: the check itself says what is wrong
         options = check_options.__wrapped__(*given)
 
     batch, heads, rows, dim = q_sizes = options.qk_sizes((*q, 1))

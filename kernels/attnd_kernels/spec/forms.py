@@ -15,7 +15,14 @@ import numpy as np
 
 from attnd_kernels.spec.biases import Bias
 from attnd_kernels.spec.errors import InvalidRequest, quoted, shown
-from attnd_kernels.spec.layouts import Sizes, check_agreement, check_axes, check_head, resolve_layouts, sizes_getter
+from attnd_kernels.spec.layouts import (
+    Sizes,
+    check_agreement,
+    check_axes,
+    check_head,
+    resolve_layouts,
+    sizes_getter,
+)
 from attnd_kernels.spec.problem import FLOATS, Form
 
 KEPT_FORMS = 1024
@@ -63,7 +70,9 @@ def check_options(
     if (cap := 0.0 if softcap is None else _number("softcap", softcap, dtype)) < 0:
         raise InvalidRequest(f"softcap is {cap}, but must not be negative")
     flags = _flag("return_lse", return_lse), _flag("return_probs", return_probs)
-    return Options(dtype, qk_order, v_order, sizes_getter(qk_order), sizes_getter(v_order), the_scale, cap, *flags)
+    return Options(
+        dtype, qk_order, v_order, sizes_getter(qk_order), sizes_getter(v_order), the_scale, cap, *flags
+    )
 
 
 @lru_cache(KEPT_FORMS)

@@ -42,9 +42,13 @@ class Form(NamedTuple):
         return (batch,) * ("b" in layout or "t" in layout) + (self.heads,) * ("h" in layout) + (rows, keys)
 
     def outputs(self, q: tuple[int, ...], batch: int, rows: int, keys: int) -> dict[str, TensorInfo]:
-        """`Problem.outputs`, given the shape of q. The sizes may be torch's symbolic integers."""
+        """`Problem.outputs`, given the shape of q."""
         if self.v_head_dim == self.head_dim and not (self.return_lse or self.return_probs):
             return {"out": TensorInfo(q, self.dtype)}
+        return self.all_outputs(q, batch, rows, keys)
+
+    def all_outputs(self, q: tuple[int, ...], batch: int, rows: int, keys: int) -> dict[str, TensorInfo]:
+        """As `outputs`. It compares no sizes, so they may be torch's symbolic integers."""
         d_axis = self.layout.index("d")
         before, after = q[:d_axis], q[d_axis + 1 :]
         wide = "float64" if self.dtype == "float64" else "float32"

@@ -16,7 +16,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.backends.gpu.job import JobRow
-from attnd_kernels.backends.gpu.staging import Staging, for_one_launch
+from attnd_kernels.backends.gpu.staging import Staging, ring_for
 from attnd_kernels.backends.portable.tuning import WIDTHS
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
@@ -51,7 +51,7 @@ class Launch(NamedTuple):
     merges: table.Addresses
     merge_count: int
     scratch: records.Scratch
-    held: tuple[Staging, torch.Tensor | None]  # keeps alive the memory behind those addresses
+    held: tuple[Staging | None, torch.Tensor | None]  # keeps alive the memory behind those addresses
 
 
 class DecodeBackend(CompiledBackend[DecodeVariant]):
@@ -99,7 +99,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             made.append((outline, records.NO_PLACES + paged.tables[index][: outline.pages].tobytes()))
             token += ranges[table.SQ]
         arguments = problem, inputs, parts.outputs, self.name, variant, variant
-        return DecodeJob(*arguments, parts, parts.pack().row, recorder, made, paged=paged)
+        return DecodeJob(*arguments, parts, parts.whole_row(), recorder, made, paged=paged)
 
     def run(self, jobs: Sequence[Job]) -> None:
         with self._on_device():
@@ -124,16 +124,14 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         variant = cast(DecodeVariant, batch[0].variant)
         plan = records.make_plan([job.records for job in batch])
         content = b"".join([plan.work, plan.merges, *(job.row for job in batch), plan.records])
-        size = len(content)
-        staging = (
-            Staging(size, self._device)
-            if lasting
-            else for_one_launch(size, self._device, self._stream(), self.name)
-        )
-        staging.content.data[:size] = content
-        staging.send(size)
-        merges = staging.address + len(plan.work)
-        shared = merges + len(plan.merges), staging.address + size - len(plan.records)
+        staging: Staging | None
+        if lasting:
+            staging = Staging(content, self._device)
+            address = staging.address
+        else:
+            address, staging = ring_for(self._device, self._stream()).send(content)
+        merges = address + len(plan.work)
+        shared = merges + len(plan.merges), address + len(content) - len(plan.records)
 
         scratch, partial = None, 0
         if plan.scratch_rows:
@@ -142,7 +140,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             partial = scratch.data_ptr()
         return Launch(
             variant,
-            table.Addresses(*shared, staging.address),
+            table.Addresses(*shared, address),
             len(plan.work) // _ENTRY_BYTES,
             table.Addresses(*shared, merges),
             len(plan.merges) // _ENTRY_BYTES,

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from itertools import count
 from threading import Lock
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -14,9 +13,9 @@ import triton.language as tl
 
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.compiler import Kernel, current_stream
+from attnd_kernels.backends.gpu.compiler import Kernel
 from attnd_kernels.backends.gpu.job import GpuJob, Tile, make_job
-from attnd_kernels.backends.gpu.launch import Tables, tables_for, tables_in_slices
+from attnd_kernels.backends.gpu.launch import Bases, Tables, tables_for, tables_for_graph, tables_in_slices
 from attnd_kernels.backends.gpu.mask_tiles import MaskClassifier
 from attnd_kernels.backends.gpu.merge import merge_kernel
 from attnd_kernels.pages import Paged
@@ -25,7 +24,6 @@ from attnd_kernels.spec.problem import Problem
 # The first two arguments of every kernel that follows the plan.
 SIGNATURE = {"tables": ("i64",) * 3, "bases": ("i64",) * table.OPERANDS}
 INTERPRETER_SMS = 8  # what Triton's interpreter is planned for
-GRAPH_COUNTERS = 1 << 16  # tile-scheduler counters set aside for launches that CUDA graphs capture
 
 _ALREADY_ON_DEVICE = nullcontext()
 
@@ -90,11 +88,11 @@ class CompiledBackend(Backend, Generic[K]):
         self.compiles = len(self._compiled)
 
     def _on_device(self) -> AbstractContextManager[object]:
-        elsewhere = self._on_gpu and torch.cuda.current_device() != self._device.index
+        elsewhere = self._on_gpu and torch._C._cuda_getDevice() != self._device.index
         return torch.cuda.device(self._device) if elsewhere else _ALREADY_ON_DEVICE
 
     def _stream(self) -> int:
-        return current_stream(self._device)
+        return torch._C._cuda_getCurrentRawStream(self._device.index) if self._on_gpu else 0
 
 
 class TritonBackend(CompiledBackend[V]):
@@ -105,17 +103,13 @@ class TritonBackend(CompiledBackend[V]):
     def __init__(self, device: torch.device, capability: int = 0) -> None:
         super().__init__(device, capability)
         self._classifier = cache(MaskClassifier)
-        self._in_graphs: list[object] = []
-        self._graph_counters = torch.zeros(GRAPH_COUNTERS, dtype=torch.int32, device=device)
-        self._graph_launches = count()
+        self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
     @abstractmethod
     def _make_kernel(self, variant: V) -> Kernel: ...
 
     @abstractmethod
-    def _launch(
-        self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
-    ) -> None:
+    def _launch(self, kernel: Kernel, job: GpuJob, tables: Tables, bases: Bases, stream: int) -> None:
         """Starts the kernel on all of the tables' work. `job` is any job of the batch."""
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
@@ -123,17 +117,18 @@ class TritonBackend(CompiledBackend[V]):
         return make_job(problem, inputs, self.name, variant, variant.tile, self._num_sms, paged)
 
     def run(self, jobs: Sequence[Job]) -> None:
-        batch = cast(Sequence[GpuJob], jobs)
-        rows = cast(V, batch[0].variant).tile.rows
+        batch: Sequence[GpuJob] = jobs  # type: ignore[assignment]
+        variant: V = batch[0].variant  # type: ignore[assignment]
         with self._on_device():
-            self._classify(batch)  # first, so that the device works while the host plans
-            capturing = self._on_gpu and torch.cuda.is_current_stream_capturing()
-            tables, bases = tables_for(batch, rows, self._device, self._stream(), capturing)
-            if capturing:
-                tables = tables._replace(counter=self._graph_counter())
-                # The graph will read these long after the caches that own them have moved on.
-                self._in_graphs += [tables, *(job.cached for job in batch)]
-            self._start(batch[0], tables, bases)
+            stream = self._stream()
+            if variant.masked:
+                self._classify(batch)  # first, so that the device works while the host plans
+            if self._on_gpu and torch.cuda.is_current_stream_capturing():
+                tables, bases = tables_for_graph(batch, variant.tile.rows, self._device)
+                self._in_graphs += [tables, *(job.parts.cached for job in batch)]
+            else:
+                tables, bases = tables_for(batch, variant.tile.rows, self._device, stream)
+            self._start(batch[0], tables, bases, stream)
 
     def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
         """The work tiles are those of `run`, so the results have the same bits."""
@@ -145,17 +140,15 @@ class TritonBackend(CompiledBackend[V]):
             if index:
                 yield
             with self._on_device():
-                self._start(job, tables, bases)
+                self._start(job, tables, bases, self._stream())
 
     def _classify(self, batch: Sequence[GpuJob]) -> None:
-        variant = cast(V, batch[0].variant)
-        if variant.masked:
-            for job in batch:
-                if job.mask:
-                    self._classifier(*variant.tile).launch(job.mask, self._stream())
+        for job in batch:
+            if job.mask:
+                self._classifier(*cast(V, job.variant).tile).launch(job.mask, self._stream())
 
-    def _start(self, job: GpuJob, tables: Tables, bases: tuple[int, ...]) -> None:
-        (kernel, *others), stream = self._kernels(job.variant), self._stream()
+    def _start(self, job: GpuJob, tables: Tables, bases: Bases, stream: int) -> None:
+        kernel, *others = self._kernels(job.variant)
         if tables.work_count:
             self._launch(kernel, job, tables, bases, stream)
         if tables.merge_count:
@@ -169,16 +162,6 @@ class TritonBackend(CompiledBackend[V]):
         if variant.split_kv:
             kernels.append(self._shared_kernel(self._make_merger, variant.dtype, variant.v_width))
         return kernels
-
-    def _graph_counter(self) -> int:
-        """A tile-scheduler counter for one captured launch. A graph may be replayed on any stream, beside
-        other users of its tables, so it cannot share theirs.
-        """
-        if (n := next(self._graph_launches)) < GRAPH_COUNTERS:
-            return self._graph_counters[n].data_ptr()
-        counter = self._graph_counters.new_zeros(1)  # the graph gets one more node, which zeroes it
-        self._in_graphs.append(counter)
-        return counter.data_ptr()
 
     def _make_merger(self, dtype: str, width: int) -> Kernel:
         constants = {

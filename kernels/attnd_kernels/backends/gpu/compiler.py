@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from threading import Lock
@@ -79,9 +79,19 @@ class Kernel:
             with _driver_lock, torch.cuda.device(device):
                 torch.cuda.current_stream().query()  # gives a new thread its CUDA context
                 binary._init_handles()
+            if getattr(binary.metadata, "tensordesc_meta", None):
+                triton_compat.take_encoded_descriptors(binary.run)
             no_hooks = None, None, None  # the launch's metadata, and a hook each for before and after
             self._before = binary.function, binary.packed_metadata, *no_hooks
             self._start, self._binary = binary.run, binary
+
+    def encode(self, descriptors: Iterable[Any]) -> tuple[Any, ...]:
+        """What `launch` takes in place of the loaded kernel's TMA descriptors. An absent one is None."""
+        metadata = iter(self._binary.metadata.tensordesc_meta)
+        arguments: list[Any] = []
+        for descriptor in descriptors:
+            arguments += triton_compat.encode_descriptor(descriptor, next(metadata)) if descriptor else [None]
+        return tuple(arguments)
 
     def launch(self, programs: int, stream: int, *arguments: Any) -> None:
         if INTERPRETED:

@@ -1,8 +1,12 @@
-"""Turns a checked request and its tensors into rows of the job and sequence tables."""
+"""Turns a checked request and its tensors into rows of the job and sequence tables.
+
+Every request comes through here, so what follows from its form is worked out once, as a `RowFormat`.
+"""
 
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,14 +15,20 @@ from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import sequences, table
 from attnd_kernels.backends.gpu.mask_tiles import MaskTiles, allocate_mask
-from attnd_kernels.backends.gpu.operands import Operand
+from attnd_kernels.backends.gpu.operands import VECTOR_BYTES, Operand
 from attnd_kernels.pages import Paged
-from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.forms import KEPT_FORMS
+from attnd_kernels.spec.problem import Form, Problem
 
 _ADDRESSES = struct.Struct(f"<{table.OPERANDS}q")
-_FIELDS = struct.Struct(f"<{table.SCALE - table.STRIDES}qf4xf4x")
-_WRITTEN_WHOLE = {"out": table.OUT, "lse": table.LSE}  # the kernel writes every element, unless q is padded
+_STRIDES = struct.Struct(f"<{table.AXES}q")  # of one operand
+# The row after its addresses: the strides of Q and OUT, a gap for LSE's, those of K and V, a gap for all the
+# others', and the fields from PRESENT on.
+_GAP = (table.OPERANDS - table.PAGES) * _STRIDES.size
+_FIELDS = struct.Struct(f"<6q{_STRIDES.size}x6q{_GAP}x{table.SCALE - table.PRESENT}qf4xf4x")
+_ALWAYS_PRESENT = 1 << table.Q | 1 << table.OUT | 1 << table.K | 1 << table.V
 NO_ADDRESSES = (0,) * table.OPERANDS
+_NO_ADDRESS_BYTES = bytes(_ADDRESSES.size)
 
 
 class Tile(NamedTuple):
@@ -26,87 +36,168 @@ class Tile(NamedTuple):
     keys: int
 
 
-@dataclass(slots=True, eq=False)
-class GpuJob(Job):
-    operands: dict[int, Operand]
-    addresses: tuple[int, ...]
-    fields: bytes  # its row of the job table, after the addresses
-    row: bytes  # the whole row
-    sequences: bytes  # its rows of the sequence table
-    mask: MaskTiles | None
-    shares_bias: bool  # whether all its sequences read one large bias
-    # A tensor of slopes or buckets that an LRU cache owns. A CUDA graph that reads it must keep it alive.
-    cached: torch.Tensor | None
+class RowFormat(NamedTuple):
+    """How the kernels read q, k and v, and write out, for one form."""
 
-    def write_to(self, name: str, target: torch.Tensor) -> bool:
-        index = _WRITTEN_WHOLE.get(name)
-        if index is None or self.problem.has_padding or target.data_ptr() % forms.VECTOR_BYTES:
-            return False
-        # The kernel writes a padded or permuted one.
-        if self.operands[index].tensor is not self.outputs[name]:
-            return False
-        self.outputs[name], self.operands[index] = target, self.operands[index]._replace(tensor=target)
-        self.addresses = *self.addresses[:index], target.data_ptr(), *self.addresses[index + 1 :]
-        self.row = _ADDRESSES.pack(*self.addresses) + self.fields
-        return True
-
-    def is_repeatable(self) -> bool:
-        given = {*map(id, self.inputs.values()), *map(id, self.outputs.values())}
-        return "probs" not in self.outputs and all(
-            id(found.tensor) in given or (index == table.SLOPES and "alibi_slopes" not in self.inputs)
-            for index, found in self.operands.items()
-        )
+    q_strides: Callable[[tuple[int, ...]], tuple[int, ...]]  # as `operands.strides_getter`; also for out
+    k_strides: Callable[[tuple[int, ...]], tuple[int, ...]]
+    v_strides: Callable[[tuple[int, ...]], tuple[int, ...]]
+    element_bytes: int
+    head_dim: int  # rounded up to whole vectors, like the next
+    v_head_dim: int
+    is_unpadded: bool  # whether that rounding changed neither
 
 
-class Packed(NamedTuple):
-    addresses: tuple[int, ...]
-    fields: bytes  # the row after the addresses
-    row: bytes
+@lru_cache(KEPT_FORMS)
+def row_format(form: Form, paged: bool) -> RowFormat:
+    layouts = (form.layout, "_hsd", "_hsd") if paged else (form.layout, form.layout, form.v_layout)
+    q, k, v = map(forms.strides_getter, layouts)
+    sizes = forms.round_up(form.head_dim, table.ALIGN), forms.round_up(form.v_head_dim, table.ALIGN)
+    return RowFormat(
+        q, k, v, getattr(torch, form.dtype).itemsize, *sizes, sizes == (form.head_dim, form.v_head_dim)
+    )
 
 
 class JobRow:
     """Builds a row of the job table. Each kernel adds its own scratch and its form of `mask_values`."""
 
-    def __init__(self, problem: Problem, inputs: Tensors, paged: Paged | None) -> None:
-        q = inputs["q"]
-        self.problem, self.bias_kind = problem, forms.bias_kind(problem, inputs)
-        self.outputs, operands = forms.allocate_outputs(problem, q)
-        self.operands = operands
-        operands[table.Q] = forms.vector_rows(q, problem.layout)
-        if paged:
-            operands[table.K] = forms.operand(paged.pages.k, "_hsd")
-            operands[table.V] = forms.operand(paged.pages.v, "_hsd")
-        else:
-            operands[table.K] = forms.vector_rows(inputs["k"], problem.layout)
-            operands[table.V] = forms.vector_rows(inputs["v"], problem.v_layout)
-        if "sink_logits" in inputs:
-            operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
+    bias_kind, bias_step, mask_step, reach = table.NO_BIAS, 1, 1, 0
+    shares_bias = False  # whether all the sequences read one large bias
+    # A tensor of slopes or buckets that an LRU cache owns. A CUDA graph that reads it must keep it alive.
+    cached: torch.Tensor | None = None
 
-        self.bias_step = self.mask_step = 1
-        self.reach, self.shares_bias = 0, False
-        self.cached: torch.Tensor | None = None
+    def __init__(self, problem: Problem, inputs: Tensors, paged: Paged | None) -> None:
+        self.problem, self.format = problem, row_format(problem.form, paged is not None)
+        q = inputs["q"]
+        k, v = (inputs["k"], inputs["v"]) if paged is None else (paged.pages.k, paged.pages.v)
+        # `operands` has all but q, k, v and out, which every job has and `_place` reads together.
+        self.outputs, self.operands = forms.allocate_outputs(problem, q)
+        if not (self._place(q, k, v) and self.format.is_unpadded):
+            q = forms.vector_rows(q, problem.layout)
+            if paged is None:
+                k, v = forms.vector_rows(k, problem.layout), forms.vector_rows(v, problem.v_layout)
+            self._place(q, k, v)
+        if "sink_logits" in inputs:
+            self.operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
+        if problem.bias != "none":
+            self._add_bias(inputs)
+
+    def _place(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+        """Notes where these and out lie. Returns whether their rows are all contiguous and aligned."""
+        q_strides, k_strides, v_strides, size, _, _, _ = self.format
+        out = self.outputs["out"]
+        q_sequence, q_head, q_row, q_column = q_strides((*q.stride(), 0))
+        k_sequence, k_head, k_row, k_column = k_strides((*k.stride(), 0))
+        v_sequence, v_head, v_row, v_column = v_strides((*v.stride(), 0))
+        out_sequence, out_head, out_row, _ = q_strides((*out.stride(), 0))
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        self.qkv = q, k, v
+        self.addresses = [
+            q_at,
+            out.data_ptr(),
+            0,
+            k_at,
+            v_at,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+        ]  # in `table`'s order
+        self.strides = (  # bytes
+            q_sequence * size, q_head * size, q_row * size,
+            out_sequence * size, out_head * size, out_row * size,
+            k_sequence * size, k_head * size, k_row * size,
+            v_sequence * size, v_head * size, v_row * size,
+        )  # fmt: skip
+        steps = q_sequence | q_head | q_row | k_sequence | k_head | k_row | v_sequence | v_head | v_row
+        return (
+            q_column == k_column == v_column == 1 and not (steps * size | q_at | k_at | v_at) % VECTOR_BYTES
+        )
+
+    def _add_bias(self, inputs: Tensors) -> None:
+        problem, operands = self.problem, self.operands
+        self.bias_kind = forms.bias_kind(problem, inputs)
         if problem.bias == "alibi":
-            operands[table.SLOPES] = forms.slopes(problem, inputs.get("alibi_slopes"), q.device)
+            operands[table.SLOPES] = forms.slopes(problem, inputs.get("alibi_slopes"), inputs["q"].device)
             self.cached = operands[table.SLOPES].tensor
         elif problem.relative:
             by_distance = forms.by_distance(problem, problem.relative, inputs["bias_values"])
             operands[table.BIAS], self.reach, self.cached = by_distance
-        elif problem.bias == "elementwise":
+        else:
             values, self.bias_step = forms.tile_readable(inputs["bias_values"], problem)
             operands[table.BIAS] = forms.broadcast(values)
             self.shares_bias = values.shape[0] < problem.batch and min(values.shape[1:3]) > 1
 
-    def pack(self) -> Packed:
-        problem = self.problem
-        addresses, strides, present = [0] * table.OPERANDS, [0] * (table.AXES * table.OPERANDS), 0
-        for name, found in self.operands.items():
-            addresses[name] = found.tensor.data_ptr()
-            strides[table.AXES * name : table.AXES * (name + 1)] = found.strides
-            present |= 1 << name
-        sizes = forms.round_up(problem.head_dim, table.ALIGN), forms.round_up(problem.v_head_dim, table.ALIGN)
-        extras = self.bias_kind, self.bias_step, self.mask_step, self.reach
-        fields = _FIELDS.pack(*strides, present, *sizes, *extras, problem.scale, problem.softcap)
-        return Packed(tuple(addresses), fields, _ADDRESSES.pack(*addresses) + fields)
+    def pack(self) -> bytes:
+        """The row after its addresses. It also completes `addresses`."""
+        present = _ALWAYS_PRESENT
+        for index in self.operands:
+            present |= 1 << index
+        fields = _FIELDS.pack(
+            *self.strides,
+            present,
+            self.format.head_dim,
+            self.format.v_head_dim,
+            self.bias_kind,
+            self.bias_step,
+            self.mask_step,
+            self.reach,
+            self.problem.scale,
+            self.problem.softcap,
+        )
+        if not self.operands:
+            return fields
+        filled = bytearray(fields)
+        for index, (_, address, strides) in self.operands.items():
+            self.addresses[index] = address
+            _STRIDES.pack_into(filled, index * _STRIDES.size, *strides)
+        return bytes(filled)
+
+    def whole_row(self) -> bytes:
+        fields = self.pack()
+        return _ADDRESSES.pack(*self.addresses) + fields
+
+
+@dataclass(slots=True, eq=False)
+class GpuJob(Job):
+    parts: JobRow
+    fields: bytes  # its row of the job table, after the addresses
+    sequences: bytes  # its rows of the sequence table
+    mask: MaskTiles | None
+
+    @property
+    def row(self) -> bytes:
+        """Its whole row of the job table."""
+        return _ADDRESSES.pack(*self.parts.addresses) + self.fields
+
+    def write_to(self, name: str, target: torch.Tensor) -> bool:
+        # The kernel writes every element of these two, unless q is padded.
+        if name not in ("out", "lse") or self.problem.has_padding or target.data_ptr() % VECTOR_BYTES:
+            return False
+        if name == "out" and not forms.is_written_directly(self.problem):
+            return False
+        self.outputs[name] = target
+        self.parts.addresses[table.OUT if name == "out" else table.LSE] = target.data_ptr()
+        if name == "lse":
+            self.parts.operands[table.LSE] = Operand(
+                target, target.data_ptr(), self.parts.operands[table.LSE].strides
+            )
+        return True
+
+    def is_repeatable(self) -> bool:
+        given = {*map(id, self.inputs.values()), *map(id, self.outputs.values())}
+        read = [
+            found.tensor
+            for index, found in self.parts.operands.items()
+            if index != table.SLOPES or "alibi_slopes" in self.inputs
+        ]
+        in_place = all(id(tensor) in given for tensor in (*self.parts.qkv, *read))
+        return in_place and "probs" not in self.outputs and forms.is_written_directly(self.problem)
 
 
 def make_job(
@@ -119,9 +210,9 @@ def make_job(
     paged: Paged | None = None,
 ) -> GpuJob:
     """Makes a job for `hopper` or `portable`. `num_sms` is how many work tiles the GPU runs at once."""
-    q, parts = inputs["q"], JobRow(problem, inputs, paged)
+    parts = JobRow(problem, inputs, paged)
     operands, mask = parts.operands, None
-    if is_masked(problem, inputs):
+    if "mask_values" in inputs and is_masked(problem, inputs):
         visible = inputs["mask_values"]
         if paged and paged.masked_from:
             visible = forms.over_all_keys(visible, problem, paged.masked_from)
@@ -130,40 +221,23 @@ def make_job(
         operands[table.MASK_BITS] = forms.broadcast(mask.bits)
         parts.mask_step = mask.key_step
 
-    split_kv = sequences.uses_split_kv(problem)
-    # A work tile has one list of `mask_values` tiles and one block of a dense bias, so either can rule out
-    # packed GQA.
-    can_pack_gqa = problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1))
-    rows = sequences.describe(problem, problem.heads // problem.kv_heads if split_kv and can_pack_gqa else 1)
+    pack, sms_to_fill, first_pages = 1, 0, None
+    if sequences.uses_split_kv(problem):
+        sms_to_fill = 0 if "probs" in parts.outputs else num_sms
+        # A work tile has one list of `mask_values` tiles and one block of a dense bias, so either can rule
+        # out packed GQA.
+        if problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1)):
+            pack = problem.heads // problem.kv_heads
     if paged:
-        operands[table.PAGES], rows[:, table.K_INDEX] = forms.page_tables(paged, problem)
-    if split_kv and "probs" not in parts.outputs:
-        rows = sequences.split_keys(rows, problem, tile.rows, num_sms)
-    if len(rows) > problem.batch:
-        lengths = rows[rows[:, table.SPLITS] > 1, table.SQ]
-        shape = len(lengths), problem.heads, int(lengths.max())
-        for name, width in (table.PARTIAL, forms.round_up(problem.v_head_dim, table.ALIGN)), (table.STATS, 2):
-            scratch = q.new_empty((*shape, width), dtype=torch.float32)
-            operands[name] = forms.operand(scratch, "bhsd")
-
-    addresses, fields, row = parts.pack()
-    return GpuJob(
-        problem=problem,
-        inputs=inputs,
-        outputs=parts.outputs,
-        backend=backend,
-        variant=variant,
-        batch_key=variant,
-        paged=paged,
-        operands=operands,
-        addresses=addresses,
-        fields=fields,
-        row=row,
-        sequences=rows.tobytes(),
-        mask=mask,
-        shares_bias=parts.shares_bias,
-        cached=parts.cached,
-    )
+        operands[table.PAGES], first_pages = forms.page_tables(paged, problem)
+    rows, splits, split_rows = sequences.sequence_rows(problem, pack, tile.rows, sms_to_fill, first_pages)
+    if splits:
+        operands[table.PARTIAL], operands[table.STATS] = forms.split_scratch(
+            problem, splits, split_rows, inputs["q"]
+        )
+    job = GpuJob(problem, inputs, parts.outputs, backend, variant, variant, parts, parts.pack(), rows, mask)
+    job.paged = paged
+    return job
 
 
 def is_masked(problem: Problem, inputs: Tensors) -> bool:
@@ -172,4 +246,4 @@ def is_masked(problem: Problem, inputs: Tensors) -> bool:
 
 def row_from_bases(job: GpuJob) -> bytes:
     """The job's row with no addresses, for a launch that passes them as `bases`. Like requests share it."""
-    return bytes(_ADDRESSES.size) + job.fields
+    return _NO_ADDRESS_BYTES + job.fields

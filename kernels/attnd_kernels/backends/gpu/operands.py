@@ -1,7 +1,8 @@
 """Brings a request's tensors into the forms that the kernels read. Well-formed ones are not copied."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequence
 from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.staging import lasting_copy
 from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.pages import PAGE_TOKENS, Paged
 from attnd_kernels.spec.biases import default_slopes
@@ -22,15 +24,13 @@ VECTOR_BYTES = 16
 WIDEST_TILE = 128  # keys
 
 _DENSE_KINDS = {torch.float16: table.DENSE_FLOAT16, torch.bfloat16: table.DENSE_BFLOAT16}
+_OTHER_KINDS = {"none": table.NO_BIAS, "alibi": table.ALIBI, "relative": table.RELATIVE}
 
 
 class Operand(NamedTuple):
     tensor: torch.Tensor
+    address: int
     strides: tuple[int, int, int]  # bytes, for sequence, head and row
-
-    @property
-    def row_stride(self) -> int:
-        return self.strides[table.ROW_AXIS]
 
 
 class RelativeBias(NamedTuple):
@@ -41,55 +41,75 @@ class RelativeBias(NamedTuple):
 
 def operand(tensor: torch.Tensor, layout: str) -> Operand:
     """The operand for a tensor whose axes `layout` names."""
-    strides, size = (*tensor.stride(), 0), tensor.element_size()
-    batch, head, row = _places(layout)
-    return Operand(tensor, (strides[batch] * size, strides[head] * size, strides[row] * size))
+    batch, head, row, _ = strides_getter(layout)((*tensor.stride(), 0))
+    size = tensor.itemsize
+    return Operand(tensor, tensor.data_ptr(), (batch * size, head * size, row * size))
 
 
 def broadcast(tensor: torch.Tensor) -> Operand:
     """The operand for a tensor whose first axes are sequence, head and row. An axis of size 1 broadcasts."""
     size, shape, strides = tensor.element_size(), tensor.shape, tensor.stride()
     if 0 in shape:  # nothing is read, and torch gives an empty tensor strides that may not be aligned
-        return Operand(tensor, (0, 0, 0))
+        return Operand(tensor, tensor.data_ptr(), (0, 0, 0))
     batch, head, row = (0 if shape[axis] == 1 else strides[axis] * size for axis in range(3))
-    return Operand(tensor, (batch, head, row))
+    return Operand(tensor, tensor.data_ptr(), (batch, head, row))
 
 
-def vector_rows(tensor: torch.Tensor, layout: str) -> Operand:
-    """q, k or v as rows of whole, aligned 16-byte vectors. Any padding is 0, which changes no product."""
-    found = operand(tensor, layout)
+def vector_rows(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    """q, k or v, or else a copy, with rows of whole, aligned 16-byte vectors. Padding is 0, which changes no
+    product.
+    """
     axis = layout.index("d")
-    if tensor.stride(axis) == 1 and tensor.shape[axis] % table.ALIGN == 0 and _is_aligned(found):
-        return found
-    return operand(_padded(tensor.movedim(axis, -1), table.ALIGN), layout.replace("d", "") + "d")
+    if (
+        tensor.stride(axis) == 1
+        and tensor.shape[axis] % table.ALIGN == 0
+        and _is_aligned(operand(tensor, layout))
+    ):
+        return tensor
+    return _padded(tensor.movedim(axis, -1), table.ALIGN).movedim(-1, axis)
+
+
+def is_written_directly(problem: Problem) -> bool:
+    """Whether a contiguous `out` has rows of whole vectors, which are all that a kernel writes."""
+    return problem.layout[-1] == "d" and not problem.v_head_dim % table.ALIGN
 
 
 def allocate_outputs(
     problem: Problem, like: torch.Tensor
 ) -> tuple[dict[str, torch.Tensor], dict[int, Operand]]:
-    """The outputs by name, and as operands. Kernels write neither padding rows nor hidden `probs`."""
-    has_padding = problem.has_padding
-    axis, row_axes = problem.layout.index("d"), problem.layout.replace("d", "")
-    shape = list(problem.outputs["out"].shape)
-    width = shape.pop(axis)
-    out = (like.new_zeros if has_padding else like.new_empty)([*shape, round_up(width, table.ALIGN)])
-    operands = {table.OUT: operand(out, row_axes)}
-    if width % table.ALIGN or axis != len(shape):
-        out = out[..., :width].movedim(-1, axis)
-    outputs = {"out": out}
+    """The outputs, and all but `out` as operands. Kernels write neither padding nor hidden `probs`."""
+    has_padding, layout, shape = problem.has_padding, problem.layout, problem.outputs["out"].shape
+    if is_written_directly(problem):
+        out = like.new_zeros(shape) if has_padding else like.new_empty(*shape)  # torch parses that faster
+    else:
+        axis, width = layout.index("d"), problem.v_head_dim
+        rows = [*shape[:axis], *shape[axis + 1 :], round_up(width, table.ALIGN)]
+        out = (like.new_zeros if has_padding else like.new_empty)(rows)[..., :width].movedim(-1, axis)
+    outputs, operands = {"out": out}, {}
     if "lse" in problem.outputs:
-        lse = outputs["lse"] = like.new_empty(shape, dtype=torch.float32)
-        operands[table.LSE] = operand(lse.fill_(-torch.inf) if has_padding else lse, row_axes)
+        lse = outputs["lse"] = like.new_empty(problem.outputs["lse"].shape, dtype=torch.float32)
+        operands[table.LSE] = operand(lse.fill_(-torch.inf) if has_padding else lse, layout.replace("d", ""))
     if "probs" in problem.outputs:
         probs = outputs["probs"] = like.new_zeros(problem.outputs["probs"].shape, dtype=torch.float32)
         operands[table.PROBS] = broadcast(like_scores(probs, problem))
     return outputs, operands
 
 
+def split_scratch(problem: Problem, splits: int, rows: int, like: torch.Tensor) -> tuple[Operand, Operand]:
+    """The operands PARTIAL and STATS, in one allocation. Each is float32 `[splits, heads, rows, n]`."""
+    width, all_rows = round_up(problem.v_head_dim, table.ALIGN), splits * problem.heads * rows
+    memory = like.new_empty(all_rows * (width + 2), dtype=torch.float32)
+    address, split_rows, row_bytes = memory.data_ptr(), problem.heads * rows, 4 * width
+    return (
+        Operand(memory, address, (split_rows * row_bytes, rows * row_bytes, row_bytes)),
+        Operand(memory, address + all_rows * row_bytes, (split_rows * 8, rows * 8, 8)),
+    )
+
+
 def bias_kind(problem: Problem, inputs: Tensors) -> int:
     if problem.bias == "elementwise":
         return _DENSE_KINDS.get(inputs["bias_values"].dtype, table.DENSE_FLOAT32)
-    return {"none": table.NO_BIAS, "alibi": table.ALIBI, "relative": table.RELATIVE}[problem.bias]
+    return _OTHER_KINDS[problem.bias]
 
 
 def slopes(problem: Problem, given: torch.Tensor | None, device: torch.device) -> Operand:
@@ -104,7 +124,7 @@ def by_distance(problem: Problem, relative: Relative, values: torch.Tensor) -> R
     if reach > longest:
         buckets, reach = buckets[reach - longest : longest - reach], longest
     spread = narrowed(values, torch.float32).T.index_select(1, buckets)
-    return RelativeBias(Operand(spread, (0, 4 * spread.stride(0), 0)), reach, buckets)
+    return RelativeBias(Operand(spread, spread.data_ptr(), (0, 4 * spread.stride(0), 0)), reach, buckets)
 
 
 def per_head(values: torch.Tensor) -> Operand:
@@ -135,7 +155,8 @@ def page_tables(paged: Paged, problem: Problem) -> tuple[Operand, Ints]:
     counts = -(-problem.ranges.sk // PAGE_TOKENS)
     tables = [its[:count] for its, count in zip(paged.tables, counts.tolist(), strict=True)]
     entries = torch.from_numpy(np.concatenate([*tables, np.zeros(1, np.int32)]))
-    return Operand(entries.to(paged.pages.k.device), (4, 0, 0)), counts.cumsum() - counts
+    entries = entries.to(paged.pages.k.device)
+    return Operand(entries, entries.data_ptr(), (4, 0, 0)), counts.cumsum() - counts
 
 
 def over_all_keys(visible: torch.Tensor, problem: Problem, masked_from: Sequence[int]) -> torch.Tensor:
@@ -152,16 +173,16 @@ def round_up(size: int, multiple: int) -> int:
 
 
 @cache
-def _places(layout: str) -> tuple[int, int, int]:
-    """Where the sequence, head and row axes stand, or -1. Packed sequences are indexed by token."""
-    if "t" in layout:
-        return layout.index("t"), layout.index("h"), layout.index("t")
-    return layout.find("b"), layout.find("h"), layout.find("s")
+def strides_getter(layout: str) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    """Picks the sequence, head, row and column strides from a tensor's, with a 0 appended for the axes that
+    it lacks. Packed sequences are indexed by token.
+    """
+    return itemgetter(*map(layout.find, "thtd" if "t" in layout else "bhsd"))
 
 
 def _is_aligned(found: Operand) -> bool:
     batch, head, row = found.strides
-    return (found.tensor.data_ptr() | batch | head | row) % VECTOR_BYTES == 0
+    return (found.address | batch | head | row) % VECTOR_BYTES == 0
 
 
 def _padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
@@ -178,9 +199,10 @@ def _device_buckets(
     """`bucket_table` with its margins, and its reach."""
     inner = bucket_table(relative, buckets, horizon)
     before, after = (end.expand(table.RELATIVE_MARGIN) for end in (inner[0], inner[-1]))
-    return torch.cat([before, inner, after]).to(device), len(inner) // 2
+    content = torch.cat([before, inner, after]).numpy().tobytes()
+    return lasting_copy(content, device).view(torch.int64), len(inner) // 2
 
 
 @lru_cache(64)
 def _default_slopes(heads: int, device: torch.device) -> torch.Tensor:
-    return torch.tensor(default_slopes(heads), dtype=torch.float32, device=device)
+    return lasting_copy(default_slopes(heads).astype(np.float32).tobytes(), device).view(torch.float32)

@@ -1,6 +1,6 @@
 """Turns sequences into an ordered list of work tiles. NumPy only, with no loop over sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,9 @@ WAVE_BYTES = 16 << 20
 
 
 class Plan(NamedTuple):
-    work_count: int
-    write_work: Callable[[Table], object]  # fills the work table where it will be uploaded from
+    work: Table
     merges: bytes  # the rows to merge, as another work table
-    most_rows: int  # of any sequence, counting the heads that packed GQA interleaves
+    most_rows: int  # of any sequence, counting the heads that packed GQA interleaves; only split-KV reads it
 
 
 def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head: bool = False) -> Plan:
@@ -29,7 +28,7 @@ def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head
     work = order_work(sequences, jobs, rows, key_bytes, by_head)
     merges = list_merges(sequences, jobs).tobytes() if sequences[:, table.SPLIT].any() else b""
     most_rows = int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0))
-    return Plan(len(work), lambda out: np.copyto(out, work), merges, most_rows)
+    return Plan(np.ascontiguousarray(work), merges, most_rows)
 
 
 def read_sequences(sequence_rows: Sequence[bytes]) -> tuple[Table, Ints]:

@@ -37,14 +37,10 @@ def make_quick_plan(sequence_rows: Sequence[bytes], rows: int) -> Plan | None:
             split |= splits > 1
     found.sort()
     _, owners, packed_rows, pieces = zip(*found, strict=True)
-    counts = list(map(len, pieces))
-
-    def write_work(out: Table) -> None:
-        np.concatenate(pieces, out=out)
-        out.view(np.int64)[:, 0] = np.array(owners, np.int64).repeat(counts)
-
+    work = np.concatenate(pieces)
+    work.view(np.int64)[:, 0] = np.array(owners, np.int64).repeat(list(map(len, pieces)))
     merges = list_merges(*read_sequences(sequence_rows)).tobytes() if split else b""
-    return Plan(sum(counts), write_work, merges, max(packed_rows))
+    return Plan(work, merges, max(packed_rows))
 
 
 @lru_cache(256)

@@ -1,15 +1,22 @@
 """A request's rows of the sequence table, and the split-KV heuristic."""
 
+import struct
+from functools import lru_cache
+
 import numpy as np
 
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.plan import Table, count_up
 from attnd_kernels.spec.problem import Problem
-from attnd_kernels.spec.ranges import Ints
+from attnd_kernels.spec.ranges import Ints, OneRange
 
 SPLIT_KV_MAX_ROWS = 128
 SPLIT_KV_MIN_KEYS = 1024
 SPLIT_KEYS = 256  # the fewest keys worth a split; starting a split costs about as much as this many
+SPLIT_ROUNDS = 1, 2, 4  # how many times over the splits may fill the GPU's SMs
+FEW_SEQUENCES = 256  # the most whose rows are joined as bytes; it bounds the memory of `_row_endings`' cache
+
+_RANGE = struct.Struct(f"<{table.INDEX}i")
 
 
 def uses_split_kv(problem: Problem) -> bool:
@@ -17,16 +24,37 @@ def uses_split_kv(problem: Problem) -> bool:
     return 0 < problem.rows <= SPLIT_KV_MAX_ROWS and problem.keys >= SPLIT_KV_MIN_KEYS and problem.batch > 0
 
 
+def sequence_rows(
+    problem: Problem, pack: int, tile_rows: int, num_sms: int, first_pages: Ints | None = None
+) -> tuple[bytes, int, int]:
+    """A row for each sequence; or, unless `num_sms` is 0, for each split of its keys.
+
+    Returns the rows, how many of them are splits and so need scratch memory, and the most query rows of any
+    split. `pack` is as `table.PACK`. `first_pages` says where each sequence's page table starts.
+    """
+    one, batch, heads = problem.shared_range, problem.batch, problem.heads
+    if one and batch <= FEW_SEQUENCES and first_pages is None:  # the rows differ only after their range
+        splits = _shared_splits(one, batch * heads // pack, pack, tile_rows, num_sms) if num_sms else 1
+        rows = _RANGE.pack(*one).join(_row_endings(batch, heads, problem.kv_heads, pack, splits))
+        return (rows, batch * splits, problem.rows) if splits > 1 else (rows, 0, 0)
+    sequences = describe(problem, pack)
+    if first_pages is not None:
+        sequences[:, table.K_INDEX] = first_pages
+    if not num_sms:
+        return sequences.tobytes(), 0, 0
+    sequences = split_keys(sequences, problem, tile_rows, num_sms)
+    lengths = sequences[sequences[:, table.SPLITS] > 1, table.SQ]
+    return sequences.tobytes(), len(lengths), int(lengths.max(initial=0))
+
+
 def describe(problem: Problem, pack: int) -> Table:
-    """A row of the sequence table for each sequence, with its keys unsplit. `pack` is as `table.PACK`."""
-    rows = np.empty((table.SEQUENCE_FIELDS, problem.batch), np.int32)
-    rows[: table.INDEX] = problem.ranges
-    rows[table.INDEX : table.HEADS] = np.arange(problem.batch, dtype=np.int32)
+    """A row of the sequence table for each sequence, with its keys unsplit."""
+    sequences = _without_ranges(problem.batch, problem.heads, problem.kv_heads, pack)
+    fields = sequences.T
+    fields[: table.INDEX] = problem.ranges
     if problem.packed:
-        lengths = rows[table.SQ : table.SK + 1]
-        rows[table.Q_INDEX : table.K_INDEX + 1] = lengths.cumsum(axis=1, dtype=np.int32) - lengths
-    sequences = rows.T
-    sequences[:, table.HEADS :] = problem.heads, problem.heads // problem.kv_heads, pack, 0, 1, 0
+        lengths = fields[table.SQ : table.SK + 1]
+        fields[table.Q_INDEX : table.K_INDEX + 1] = lengths.cumsum(axis=1, dtype=np.int32) - lengths
     return sequences
 
 
@@ -46,8 +74,44 @@ def split_keys(sequences: Table, problem: Problem, tile_rows: int, num_sms: int)
         rounds = -(-count // num_sms)
         return max(rounds * (total / count + SPLIT_KEYS), float((keys / splits).max()))
 
-    spans = (max(total / (num_sms * rounds), SPLIT_KEYS) for rounds in (1, 2, 4))
+    spans = (max(total / (num_sms * rounds), SPLIT_KEYS) for rounds in SPLIT_ROUNDS)
     splits = min((np.maximum((keys / span).astype(np.int64), 1) for span in spans), key=time)
+    return _with_splits(sequences, splits)
+
+
+def _shared_splits(one: OneRange, heads: int, pack: int, tile_rows: int, num_sms: int) -> int:
+    """What `split_keys` chooses where all the sequences have one range, and so many packed `heads` in all."""
+    sq, sk, _, low, high, chunk, prefix, _ = one
+    keys = max(min(max(sq - 1 + high, prefix), sk) - max(low, 0) // chunk * chunk, 0) + 1
+    tiles = -(-sq * pack // tile_rows) * heads
+    total, best, least_time = tiles * keys, 1, float("inf")
+    for rounds in SPLIT_ROUNDS:
+        span = total / (num_sms * rounds)
+        splits = int(keys / max(span, SPLIT_KEYS)) or 1
+        count = tiles * splits
+        time = max(-(-count // num_sms) * (total / count + SPLIT_KEYS), keys / splits)
+        if time < least_time:
+            best, least_time = splits, time
+        if span <= SPLIT_KEYS:  # more rounds would give the same splits
+            break
+    return best
+
+
+@lru_cache(256)
+def _row_endings(batch: int, heads: int, kv_heads: int, pack: int, splits: int) -> list[bytes]:
+    """An empty string, then what follows the range in each row: joined by a range, they are the rows."""
+    sequences = _with_splits(_without_ranges(batch, heads, kv_heads, pack), np.full(batch, splits))
+    return [b"", *(row.tobytes() for row in sequences[:, table.INDEX :])]
+
+
+def _without_ranges(batch: int, heads: int, kv_heads: int, pack: int) -> Table:
+    fields = np.empty((table.SEQUENCE_FIELDS, batch), np.int32)
+    fields[table.INDEX : table.HEADS] = np.arange(batch, dtype=np.int32)
+    fields.T[:, table.HEADS :] = heads, heads // kv_heads, pack, 0, 1, 0
+    return fields.T
+
+
+def _with_splits(sequences: Table, splits: Ints) -> Table:
     parts = sequences.repeat(splits, axis=0)
     parts[:, table.SPLITS] = splits.repeat(splits)
     parts[:, table.SPLIT] = count_up(splits)

@@ -1,62 +1,104 @@
-"""Pinned staging buffers, through which tables are copied to the device."""
+"""Copies tables to the device, into memory that lasts for one launch, for a job, or for good."""
 
-from collections import deque
+from collections.abc import Hashable
 from threading import get_ident
+from typing import Any
 
+import numpy as np
 import torch
 
 from attnd_kernels.backends.gpu import driver
 
-REUSED_BYTES = 1 << 19  # the largest buffer to reuse: allocating a larger one is negligible beside its work
-MOST_IN_FLIGHT = 16  # buffers of one size, past which the host waits for the oldest
+SEGMENT_BYTES = 1 << 18  # the largest table for a ring: allocating for a larger one is little beside its work
+SEGMENTS = 4
+ALIGN = 128  # bytes: each table starts a cache line
 
 
 class Staging:
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.source = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-        self.content = self.source.numpy()
-        self.memory = torch.empty(size, dtype=torch.uint8, device=device)
+    """Tables in memory of their own, which they keep while this object lives."""
+
+    def __init__(self, content: bytes, device: torch.device) -> None:
+        self.source = torch.empty(len(content), dtype=torch.uint8, device="cpu", pin_memory=_is_gpu(device))
+        self.source.numpy().data[:] = content
+        self.memory = torch.empty(len(content), dtype=torch.uint8, device=device)
+        self.memory.copy_(self.source, non_blocking=True)
         self.address = self.memory.data_ptr()
 
-    def send(self, size: int | None = None) -> None:
-        """Starts to copy `content`, or at least its start, to `memory`. A graph does so at each replay."""
-        self.memory.copy_(self.source, non_blocking=True)
 
+class Ring:
+    """A ring buffer in pinned memory, and its twin on the device, for one thread's launches on one stream.
 
-class Reusable(Staging):
-    """A staging buffer that copies through the driver. torch cannot see those copies, so it must outlive
-    them.
+    A table costs one asynchronous copy and no allocation. The stream orders that copy after the kernels that
+    read what it overwrites. Before the host writes to a segment again, an event must show that the segment's
+    last copy has finished.
     """
 
-    def __init__(self, size: int, device: torch.device, stream: int) -> None:
-        super().__init__(size, device)
-        self._stream, self._source_address, self.sent = stream, self.source.data_ptr(), driver.Event()
+    def __init__(self, device: torch.device, stream: int) -> None:
+        size, self._device, self._stream = SEGMENTS * SEGMENT_BYTES, device, stream
+        self._source = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=_is_gpu(device))
+        self._host, self._host_address = self._source.numpy().data, self._source.data_ptr()
+        self._address = self._host_address  # Triton's interpreter reads the host's memory
+        self._copied: list[driver.Event] = []
+        if _is_gpu(device):
+            driver.use_device(device.index)
+            self._memory = driver.Memory(size)
+            self._address, self._copied = self._memory.address, [driver.Event() for _ in range(SEGMENTS)]
+        self._segment = self._used = 0
+        # For the ring's user: what it has sent to the current segment, and so need not send again.
+        self.sent: dict[Hashable, Any] = {}
 
-    def send(self, size: int | None = None) -> None:
-        driver.copy(self.address, self._source_address, size or len(self.content), self._stream)
-        self.sent.record(self._stream)
+    def send(self, content: bytes) -> tuple[int, Staging | None]:
+        """Starts to copy tables for the thread's next launch, and returns their address on the device.
+
+        Tables too large for the ring come with the owner of their memory, to be held until that launch.
+        """
+        size = len(content)
+        if size > SEGMENT_BYTES:
+            staging = Staging(content, self._device)
+            return staging.address, staging
+        if self._copied:
+            driver.use_device(self._device.index)  # a new thread may have the id of the ring's maker
+        if self._used + size > SEGMENT_BYTES:
+            self._next_segment()
+        start = self._segment * SEGMENT_BYTES + self._used
+        self._used += size + -size % ALIGN
+        self._host[start : start + size] = content
+        if self._copied:
+            driver.copy(self._address + start, self._host_address + start, size, self._stream)
+        return self._address + start, None
+
+    def _next_segment(self) -> None:
+        following = (self._segment + 1) % SEGMENTS
+        if self._copied:
+            self._copied[self._segment].record(self._stream)
+            self._copied[following].wait()
+        self._segment, self._used = following, 0
+        self.sent.clear()
 
 
-# The most recently used buffer comes last.
-_reusable: dict[tuple[int, torch.device, int, int, str], deque[Reusable]] = {}
+_rings: dict[tuple[torch.device, int, int], Ring] = {}
 
 
-def for_one_launch(size: int, device: torch.device, stream: int, use: str = "") -> Staging:
-    """A buffer of at least `size` bytes, valid until this thread next asks for that `use` on `stream`.
+def ring_for(device: torch.device, stream: int) -> Ring:
+    """The calling thread's ring for that stream, which must be the current one."""
+    key = device, stream, get_ident()
+    return _rings.get(key) or _rings.setdefault(key, Ring(device, stream))
 
-    `stream` is the current one. It orders the next copy after the kernel that reads the device side. Before
-    the host side is overwritten, an event must show that the last copy has finished.
+
+def lasting_copy(content: bytes, device: torch.device) -> torch.Tensor:
+    """Those bytes on the device, for a cache or a CUDA graph to keep. They are there when this returns.
+
+    The memory is not from torch's allocator. While torch warms up or captures a graph, that hands out the
+    graph's own pool, which must hold nothing after the call but its results.
     """
-    if device.type != "cuda" or size > REUSED_BYTES:
-        return Staging(size, device)
-    size = 1 << size.bit_length()
-    key = size, device, stream, get_ident(), use
-    buffers = _reusable.get(key) or _reusable.setdefault(key, deque())
-    if len(buffers) >= MOST_IN_FLIGHT:
-        buffers[0].sent.wait()
-    if buffers and buffers[0].sent.has_passed():
-        buffers.rotate(-1)
-    else:
-        torch.cuda.current_stream(device).query()  # gives a new thread its CUDA context
-        buffers.append(Reusable(size, device, stream))
-    return buffers[-1]
+    if not _is_gpu(device):
+        return torch.tensor(np.frombuffer(content, np.uint8), device=device)
+    with torch.cuda.device(device):
+        driver.use_device(torch.cuda.current_device())
+        memory = driver.Memory(len(content))
+        memory.write(content)
+        return torch.as_tensor(memory, device=device)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"

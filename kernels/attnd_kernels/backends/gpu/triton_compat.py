@@ -1,5 +1,6 @@
 """All that differs between the releases of Triton. Each release of torch brings its own."""
 
+import inspect
 from pkgutil import resolve_name
 from typing import Any
 
@@ -30,6 +31,22 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     release = max(since for since in _GLUON[name] if since <= VERSION)
     return resolve_name(f"triton.experimental.gluon.{_GLUON[name][release]}")
+
+
+def take_encoded_descriptors(launcher: Any) -> None:
+    """Has a kernel's launcher take the results of `encode_descriptor` in place of its TMA descriptors.
+
+    Triton's own wrapper encodes each descriptor at every launch, which takes longer than the launch itself.
+    """
+    launcher.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
+
+
+def encode_descriptor(descriptor: Any, metadata: Any) -> list[Any]:
+    """The launcher's arguments for one TMA descriptor. `metadata` is its entry in `tensordesc_meta`."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    arguments: list[Any] = make_tensordesc_arg(descriptor, metadata, *[None] * (VERSION >= (3, 8)))
+    return arguments
 
 
 def _mend_loop_bounds() -> None:

@@ -11,15 +11,16 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.backend import SIGNATURE, TritonBackend
 from attnd_kernels.backends.gpu.compiler import Kernel
 from attnd_kernels.backends.gpu.job import GpuJob, is_masked
-from attnd_kernels.backends.gpu.launch import Tables
-from attnd_kernels.backends.gpu.operands import bias_kind, round_up
+from attnd_kernels.backends.gpu.launch import Bases, Tables
+from attnd_kernels.backends.gpu.operands import bias_kind
 from attnd_kernels.backends.gpu.sequences import uses_split_kv
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.config import Config, Constants
 from attnd_kernels.backends.hopper.kernel import hopper_kernel
 from attnd_kernels.backends.hopper.tma import anchor, descriptor
 from attnd_kernels.pages import Paged
-from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.forms import KEPT_FORMS
+from attnd_kernels.spec.problem import Form, Problem
 
 # The kernel takes a row's maximum before it scales, and divides ALiBi's slopes by the scale.
 MIN_SCALE, MAX_SCALE = 2.0**-30, 2.0**30
@@ -42,15 +43,7 @@ class HopperBackend(TritonBackend[Config]):
     merge_uses_pdl = True
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
-        if problem.dtype not in ("float16", "bfloat16"):
-            return "takes only float16 and bfloat16"
-        if max(problem.head_dim, problem.v_head_dim) > sum(tuning.WIDTHS[-1]):
-            return f"takes head sizes up to {sum(tuning.WIDTHS[-1])}"
-        if "probs" in problem.outputs:
-            return "does not return probs"
-        if not (MIN_SCALE <= problem.scale <= MAX_SCALE and MIN_SCALE <= (problem.softcap or 1) <= MAX_SCALE):
-            return "takes a scale and a softcap from 2^-30 to 2^30"
-        return None
+        return _refusal(problem.form)
 
     def common_variants(self) -> list[Config]:
         features = (table.NO_BIAS, False), (table.ALIBI, False), (table.NO_BIAS, True)
@@ -64,20 +57,27 @@ class HopperBackend(TritonBackend[Config]):
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
         job = super().prepare(problem, inputs, paged)
-        found = job.operands
-        strides = [found[name].row_stride if name in found else 0 for name in _TMA_OPERANDS]
-        sizes = round_up(problem.head_dim, table.ALIGN), round_up(problem.v_head_dim, table.ALIGN)
-        job.batch_key = job.variant, RowShapes(*sizes, *strides)
+        parts = job.parts
+        bias_stride = (
+            parts.operands[table.BIAS].strides[table.ROW_AXIS] if table.BIAS in parts.operands else 0
+        )
+        row_strides = parts.strides[table.ROW_AXIS :: table.AXES]
+        job.batch_key = (
+            job.variant,
+            (parts.format.head_dim, parts.format.v_head_dim, row_strides, bias_stride),
+        )
         return job
 
     def _variant(self, problem: Problem, inputs: Tensors) -> Config:
-        features = (
+        return tuning.configure(
+            problem.dtype,
+            problem.head_dim,
+            problem.v_head_dim,
             bias_kind(problem, inputs),
             problem.softcap > 0,
             is_masked(problem, inputs),
             uses_split_kv(problem),
         )
-        return tuning.configure(problem.dtype, problem.head_dim, problem.v_head_dim, *features)
 
     def _make_kernel(self, variant: Config) -> Kernel:
         any_shapes = RowShapes(sum(variant.qk_widths), variant.v_width, 16, 16, 16, 16, 16)
@@ -92,17 +92,36 @@ class HopperBackend(TritonBackend[Config]):
         self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
     ) -> None:
         count, counter = tables.work_count, tables.counter
-        descriptors = _descriptors(self._device, *job.batch_key)  # type: ignore[misc]
-        bases += (anchor(self._device).data_ptr(),)
+        anchor_base, descriptors = _encoded(kernel, self._device, *job.batch_key)  # type: ignore[misc]
+        bases += anchor_base
         busy_consumers = 1 if tables.most_rows <= Config.consumer_rows else Config.consumers
         programs = min(count, self._num_sms)
         kernel.launch(programs, stream, tables.work, bases, count, counter, busy_consumers, *descriptors)
 
 
-_TMA_OPERANDS = table.Q, table.K, table.V, table.BIAS, table.OUT
+@lru_cache(KEPT_FORMS)
+def _refusal(form: Form) -> str | None:
+    if form.dtype not in ("float16", "bfloat16"):
+        return "takes only float16 and bfloat16"
+    if max(form.head_dim, form.v_head_dim) > sum(tuning.WIDTHS[-1]):
+        return f"takes head sizes up to {sum(tuning.WIDTHS[-1])}"
+    if form.return_probs:
+        return "does not return probs"
+    if not (MIN_SCALE <= form.scale <= MAX_SCALE and MIN_SCALE <= (form.softcap or 1) <= MAX_SCALE):
+        return "takes a scale and a softcap from 2^-30 to 2^30"
+    return None
 
 
 @lru_cache(1024)
+def _encoded(
+    kernel: Kernel, device: torch.device, config: Config, sizes: tuple[Any, ...]
+) -> tuple[Bases, tuple[Any, ...]]:
+    """The anchor as one more base, and the TMA descriptors as the launcher takes them, for a batch key."""
+    head_dim, v_head_dim, (q, out, k, v), bias = sizes
+    shapes = RowShapes(head_dim, v_head_dim, q, k, v, bias, out)
+    return (anchor(device).data_ptr(),), kernel.encode(_descriptors(device, config, shapes))
+
+
 def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> list[Any]:
     """The TMA descriptors in the kernel's order: two each for q, k and v, one for the bias, two for out."""
 

@@ -1,6 +1,7 @@
 """The compile-time configuration of the Hopper kernel."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -60,6 +61,10 @@ class Config:
         if self.barriers.ping_pong + self.ping_pong * self.consumers > NAMED_BARRIERS or self.k_stages > 4:
             raise ValueError(f"too many stages for the named barriers or the tile scheduler: {self}")
 
+    def __hash__(self) -> int:
+        """Each launch looks its variant up several times, and these fields tell nearly all apart."""
+        return hash((self.dtype, self.qk_widths, self.bias, self.masked, self.split_kv))
+
     @property
     def pack_gqa(self) -> bool:
         """Whether a tile may interleave the rows of all the query heads that share a key head."""
@@ -74,7 +79,7 @@ class Config:
         counts = self.q_stages * self.consumers, self.k_stages, self.v_stages, self.bias_stages * self.dense
         return NamedBarriers(*accumulate(counts, initial=TRITON_BARRIERS))
 
-    @property
+    @cached_property
     def tile(self) -> Tile:
         return Tile(self.rows, self.keys)
 

@@ -21,6 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.backend import triton_dtype
+from attnd_kernels.backends.gpu.staging import lasting_copy
 
 ANCHOR = gl.constexpr(table.OPERANDS)  # the anchor's address follows the operands' among a launch's bases
 LOW_BITS = gl.constexpr(34)  # 2^30 steps of 16 bytes
@@ -34,7 +35,7 @@ def anchor(device: torch.device) -> torch.Tensor:
     does not promise.
     """
     if device not in _anchors:
-        _anchors.setdefault(device, torch.zeros(1 << 18, dtype=torch.uint8, device=device))
+        _anchors.setdefault(device, lasting_copy(bytes(1 << 18), device))
     return _anchors[device]
 
 

@@ -57,7 +57,7 @@ def _in_process(request: FileRequest, device: str | None, backend: str | None) -
 
     import attnd_kernels
     from attnd.device import open_device
-    from attnd_kernels.functional import dispatcher_for
+    from attnd_kernels.eager import dispatcher_for
 
     place = open_device(device or "auto")
     tensors: dict[str, Any] = {name: to_torch(array).to(place) for name, array in request.inputs.items()}

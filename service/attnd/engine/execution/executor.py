@@ -40,7 +40,7 @@ from attnd.wire.tensors import byte_size
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
 from attnd_kernels.dispatch import Dispatcher
-from attnd_kernels.functional import as_bool
+from attnd_kernels.eager import as_bool
 from attnd_kernels.merging import merge
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
@@ -102,7 +102,7 @@ class Executor:
                 return Computed(0, seconds, replay.job.backend, problem.flops, "replay")
             inputs = yield from self.load(request, resident, self._dispatcher.device_for(problem), binding)
             # With few rows, the time goes to reading the keys and not to the flops.
-            key_bytes = int(problem.ranges.sk.sum()) * token_bytes(problem) if problem.rows <= 128 else 0
+            key_bytes = problem.total_keys * token_bytes(problem) if problem.rows <= 128 else 0
             computed = yield from self.run(request, problem, key_bytes, inputs)
             yield from self.keep(inputs, request)
             return computed
