@@ -9,10 +9,23 @@ from attnd_kernels.spec.errors import InvalidRequest, TooLarge
 if TYPE_CHECKING:
     from attnd_kernels.functional import attention
     from attnd_kernels.merging import merge
+    from attnd_kernels.sdpa import register_flash_attention, scaled_dot_product_attention
 
-__all__ = ["InvalidRequest", "TooLarge", "attention", "merge"]
+__all__ = [
+    "InvalidRequest",
+    "TooLarge",
+    "attention",
+    "merge",
+    "register_flash_attention",
+    "scaled_dot_product_attention",
+]
 
-_MODULES = {"attention": "functional", "merge": "merging"}
+_MODULES = {
+    "attention": "functional",
+    "merge": "merging",
+    "register_flash_attention": "sdpa",
+    "scaled_dot_product_attention": "sdpa",
+}
 
 import_aliases.install(compat.MOVED)
 

@@ -65,14 +65,6 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def unbroadcast(value: Tensor) -> Tensor:
-    """Undoes `expand`: each axis of stride 0 gets size 1, so that repeats are not sent."""
-    strides = value.stride() if is_torch(value) else value.strides
-    if 0 not in strides:
-        return value
-    return value[tuple(slice(None if stride else 1) for stride in strides)]
-
-
 def encode(arrays: Mapping[str, Array], metadata: dict[str, str]) -> list[Part]:
     members, order = _described(*[(name, array.shape, array.dtype) for name, array in arrays.items()])
     try:

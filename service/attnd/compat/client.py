@@ -12,6 +12,7 @@ MOVED: dict[str, Moved] = {
     "attnd.commands.checking.slips": Moved(
         "attnd.cli.commands.checking.common_bugs", Slip="Bug", slips="common_bugs"
     ),
+    "attnd.client.tensors": Moved("attnd_kernels.spec.sdpa"),
     "attnd.commands.arrays": Moved("attnd.client.tensors"),
     "attnd.commands.files": Moved("attnd.cli.commands.files", Request="FileRequest"),
     "attnd.commands.invocation": Moved("attnd.cli.invocation"),

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from attnd.client.tensors import unbroadcast
+import attnd_kernels
 from attnd.hf.fitting import FittedMask
 from attnd.wire.tensors import Array
+from attnd_kernels.spec.sdpa import unbroadcast
 
 Attend = Callable[..., Any]  # `Client.attention` or `attnd_kernels.attention`
 Result = tuple[torch.Tensor, torch.Tensor | None]  # out [b, sq, h, d] and probs [b, h, sq, sk]
@@ -35,7 +36,9 @@ def call(
         layout, options["q_lens"] = "thd", [sq] * batch
         where = torch.tensor(sent, device=q.device)
         tensors = [q.transpose(1, 2).flatten(0, 1), *(part.transpose(1, 2)[where] for part in kv)]
-    elif (kv or (q,))[0].is_contiguous():  # choose the layout that needs the fewest copies
+    elif sq == 1 if attend is attnd_kernels.attention else (kv or (q,))[0].is_contiguous():
+        # The fewest copies: a client sends contiguous inputs, while the kernels take any strides, and
+        # a model wants `out` as bshd.
         layout, tensors = "bhsd", [q, *kv]
     else:
         layout, tensors = "bshd", [part.transpose(1, 2) for part in (q, *kv)]
