@@ -11,9 +11,9 @@ from transformers.utils import output_capturing
 
 import attnd_kernels
 from attnd.client import Client, InvalidRequest
-from attnd.hf import coverage, packing
+from attnd.hf import coverage, packing, traced
 from attnd.hf.cache_layer import RemoteTensor
-from attnd.hf.fitting import fit, fit_documents
+from attnd.hf.fitting import fit_documents, fit_once, window
 from attnd.hf.masks import MaskPattern, make_mask, read_mask
 from attnd.hf.packing import Attend, Result
 from attnd.hf.rules import MaskRule
@@ -45,10 +45,9 @@ def register(client: Client | None = None, *, name: str = NAME) -> None:
     AttentionInterface.register(
         name, partial(forward, client.attention if client else attnd_kernels.attention)
     )
-    AttentionMaskInterface.register(name, make_mask)
+    AttentionMaskInterface.register(name, make_mask if client else traced.make_mask)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def forward(
     attend: Attend,
     module: torch.nn.Module,
@@ -68,14 +67,20 @@ def forward(
                 f"{type(module).__name__} passes {name} ({meaning}), which attnd does not compute: "
                 'use attn_implementation="eager"'
             )
-    compute = partial(_compute, attend, module, query, key, value, attention_mask, scaling, kwargs)
-    inputs = query, key, value, attention_mask, kwargs.get("position_bias"), kwargs.get("s_aux")
-    with_grad = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    if not (with_grad and torch.is_grad_enabled()):
-        return compute()
-    if module.training:
-        raise _no_gradients()
-    return _Inference.apply(compute, *with_grad)  # type: ignore[no-any-return, no-untyped-call]
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise InvalidRequest(f"{type(module).__name__} passes {query.ndim} axes, but must pass [b, h, s, d]")
+    arguments = module, query, key, value, attention_mask, scaling, kwargs
+    if torch.is_grad_enabled():
+        inputs = query, key, value, attention_mask, kwargs.get("position_bias"), kwargs.get("s_aux")
+        if with_grad := [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]:
+            if module.training:
+                raise _no_gradients()
+            return _without_gradients(partial(_compute, attend, *arguments), *with_grad)  # type: ignore[no-any-return]
+    if not torch.compiler.is_compiling():
+        return _compute(attend, *arguments)
+    if attend is attnd_kernels.attention and not isinstance(key, RemoteTensor):
+        return _compute_traced(*arguments)
+    return _compute_untraced(attend, *arguments)  # type: ignore[no-any-return]
 
 
 class _Inference(torch.autograd.Function):
@@ -89,6 +94,9 @@ class _Inference(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> None:
         raise _no_gradients()
+
+
+_without_gradients = torch.compiler.disable(_Inference.apply)
 
 
 def _no_gradients() -> InvalidRequest:
@@ -108,13 +116,50 @@ def _compute(
     scale: float | None,
     kwargs: dict[str, Any],
 ) -> Result:
-    if not q.ndim == k.ndim == v.ndim == 4:
-        raise InvalidRequest(f"{type(module).__name__} passes {q.ndim} axes, but must pass [b, h, s, d]")
     batch, sq, sk = q.shape[0] if k.shape[0] == 1 else k.shape[0], q.shape[2], k.shape[2]
     if mask is None:
-        pattern, bias = _implied(module, sq, sk, kwargs), None
+        rule = _implied(module, kwargs)
+        pattern, bias = MaskPattern(rule, 0 if rule.is_full else sk - sq, None, None), None
     else:
         pattern, bias = read_mask(mask, batch, sq, sk)
+    options, dtype = _options(scale, bias, kwargs), _dtype(q)
+    q = _conformed(q, dtype, batch)
+    if isinstance(k, RemoteTensor) or isinstance(v, RemoteTensor):
+        return RemoteTensor.layer_of(k, v).attend(q, pattern, options)
+    k, v = _conformed(k, dtype, batch), _conformed(v, dtype, batch)
+    takes_documents = "bias_values" not in options and "return_probs" not in options
+    if takes_documents and (documents := fit_documents(pattern, sq, sk)):
+        return packing.call_documents(attend, (q, k, v), *documents, options)
+    return packing.call(attend, q, (k, v), fit_once(pattern, batch, sq, sk), options)
+
+
+_compute_untraced = torch.compiler.disable(_compute)  # a graph break
+
+
+def _compute_traced(
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+    kwargs: dict[str, Any],
+) -> Result:
+    """As `_compute` with the kernels in this process, but it reads no values, and so can be traced."""
+    batch, sq, sk = q.shape[0] if k.shape[0] == 1 else k.shape[0], q.shape[2], k.shape[2]
+    masking: dict[str, Any]
+    if mask is None:
+        masking, bias = {"mask": window("b", _implied(module, kwargs))}, None
+    else:
+        masking, bias = traced.read_mask(mask, sq, sk)
+    options, dtype = _options(scale, bias, kwargs), _dtype(q)
+    q, k, v = (_conformed(part, dtype, batch).transpose(1, 2) for part in (q, k, v))
+    result = attnd_kernels.attention(q, k, v, layout="bshd", **masking, **options)
+    return (result[0], result[1].to(dtype)) if "return_probs" in options else (result, None)
+
+
+def _options(scale: float | None, bias: torch.Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All but the mask. `bias` is what the model's mask adds to the scores."""
     if (position_bias := kwargs.get("position_bias")) is not None:
         bias = position_bias if bias is None else position_bias + bias
     options = {
@@ -122,31 +167,30 @@ def _compute(
         "softcap": kwargs.get("softcap"),
         "sink_logits": kwargs.get("s_aux"),
         "bias_values": bias,
-        "return_probs": _wants_probs(kwargs),
+        "return_probs": _wants_probs(kwargs) or None,
     }
-    options = {name: value for name, value in options.items() if value is not None and value is not False}
-
-    dtype = q.dtype
-    if torch.is_autocast_enabled(q.device.type) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(q.device.type)
-    with torch.autocast(q.device.type, enabled=False):  # autocast would also narrow the CPU back end's sums
-        q = q.to(dtype).expand(batch, -1, -1, -1)
-        if isinstance(k, RemoteTensor) or isinstance(v, RemoteTensor):
-            return RemoteTensor.layer_of(k, v).attend(q, pattern, options)
-        k, v = (part.to(dtype).expand(batch, -1, -1, -1) for part in (k, v))
-        if bias is None and "return_probs" not in options and (documents := fit_documents(pattern, sq, sk)):
-            return packing.call_documents(attend, (q, k, v), *documents, options)
-        return packing.call(attend, q, (k, v), fit(pattern, batch, sq, sk), options)
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _implied(module: torch.nn.Module, sq: int, sk: int, kwargs: dict[str, Any]) -> MaskPattern:
-    """The pattern when the model passes no mask: from `is_causal` and `sliding_window`, as for flash."""
+def _dtype(q: torch.Tensor) -> torch.dtype:
+    device = q.device.type
+    narrows = torch.is_autocast_enabled(device) and q.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if narrows else q.dtype
+
+
+def _conformed(tensor: torch.Tensor, dtype: torch.dtype, batch: int) -> torch.Tensor:
+    tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+    return tensor if tensor.shape[0] == batch else tensor.expand(batch, -1, -1, -1)
+
+
+def _implied(module: torch.nn.Module, kwargs: dict[str, Any]) -> MaskRule:
+    """The rule when the model passes no mask: from `is_causal` and `sliding_window`, as for flash."""
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", False)
     if not is_causal:
-        return MaskPattern(MaskRule(), 0, None, None)
+        return MaskRule()
     width = kwargs.get("sliding_window")
-    return MaskPattern(MaskRule(width - 1 if width else None, 0), sk - sq, None, None)
+    return MaskRule(width - 1 if width else None, 0)
 
 
 def _wants_probs(kwargs: dict[str, Any]) -> bool:

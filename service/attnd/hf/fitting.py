@@ -37,6 +37,14 @@ def fit(pattern: MaskPattern, batch: int, sq: int, sk: int, stored: Array | None
     return FittedMask(None if stored is None else _unless_all(stored), None, visible)
 
 
+def fit_once(pattern: MaskPattern, batch: int, sq: int, sk: int) -> FittedMask:
+    """As `fit`. All the layers of a forward pass share a pattern, and only the first of them works it out."""
+    fitted: FittedMask | None = pattern.fitted.get((batch, sq, sk))
+    if fitted is None:
+        fitted = pattern.fitted[batch, sq, sk] = fit(pattern, batch, sq, sk)
+    return fitted
+
+
 def fit_documents(pattern: MaskPattern, sq: int, sk: int) -> tuple[str | None, list[int]] | None:
     """For packed sequences: the mask within a document, and all documents' lengths. None if it is not so."""
     rule = pattern.rule
@@ -46,7 +54,7 @@ def fit_documents(pattern: MaskPattern, sq: int, sk: int) -> tuple[str | None, l
     if rule.documents.shape[1] != sq or sq != sk or (steps < 0).any():
         return None
     lengths = np.diff(np.flatnonzero(steps), append=steps.size).tolist()
-    return None if rule.left is rule.right is None else _window("b", rule), lengths
+    return window("b", rule), lengths
 
 
 def _reached(rule: MaskRule, shift: int, sq: int, seen: Array) -> Array:
@@ -88,7 +96,7 @@ def _structured(rule: MaskRule, shift: int, sq: int, keys: Array) -> str | dict[
 
 def _band(rule: MaskRule, shifts: Array, sq: int, counts: Array) -> str | None:
     if align := _alignment(shifts, sq, counts):
-        return _window(align, rule)
+        return window(align, rule)
     if (shifts != (shift := int(shifts[0]))).any():
         return None
     y = sq if rule.left is None else rule.left - shift + 1
@@ -100,7 +108,9 @@ def _alignment(shifts: Array, sq: int, counts: Array) -> str | None:
     return "b" if (shifts == counts - sq).all() else None if shifts.any() else "t"
 
 
-def _window(align: str, rule: MaskRule) -> str:
+def window(align: str, rule: MaskRule) -> str | None:
+    if rule.left is None and rule.right is None:
+        return None
     left, right = (-1 if side is None else side for side in (rule.left, rule.right))
     return align if (left, right) == (-1, 0) else f"{align}:{left},{right}"
 

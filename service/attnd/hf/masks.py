@@ -1,7 +1,7 @@
 """The mask function that Transformers calls. It builds no [sq, sk] tensor unless the model needs one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ class MaskPattern:
     keys: Array | None  # [b, sk]: false for those that no row sees
     visible: Callable[[], torch.Tensor] | None  # bool, broadcasts to [b, h, sq, sk]
     is_padding: bool = True  # whether the hidden keys are padding, which no later step will see either
+    fitted: dict[tuple[int, int, int], Any] = field(default_factory=dict, init=False)  # by `fit_once`
 
 
 class LazyMask(torch.Tensor):
