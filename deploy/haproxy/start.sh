@@ -33,6 +33,21 @@ config=$(mktemp)
     for server in $servers; do
         echo "    server ${server%%=*} ${server#*=}"
     done
+
+    # Answers GET /v1/replicas, and passes nothing on. A replica that retires or hangs fails its checks, but
+    # must be listed. So each slot has a twin here with no check, which is up exactly while DNS has its name.
+    echo "backend directory"
+    echo "    default-server resolvers dns resolve-prefer ipv4 init-addr none"
+    append='http-request set-var-fmt(req.names) %[var(req.names)],'
+    for number in $(seq 0 $((slots - 1))); do
+        echo "    server attnd-$number attnd-$number$suffix"
+        echo "    $append'\"attnd-$number\"' if { srv_is_up(directory/attnd-$number) }"
+    done
+    for server in $servers; do
+        echo "    $append'\"${server%%=*}\"'"
+    done
+    # bytes(1) drops the first comma.
+    echo "    http-request return content-type application/json lf-string '{\"replicas\":[%[var(req.names),bytes(1)]]}'"
 } >"$config"
 
 PATH=$PATH:/usr/sbin

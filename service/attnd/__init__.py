@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [  # noqa: F405
     "AsyncCache",
     "AsyncClient",
+    "AsyncListedCache",
     "AttndError",
     "BadAnswer",
     "Cache",
@@ -23,7 +24,10 @@ __all__ = [  # noqa: F405
     "Client",
     "ConnectionFailed",
     "EngineFault",
+    "IncompleteListing",
     "InvalidRequest",
+    "ListedCache",
+    "NameTaken",
     "NotFound",
     "Overloaded",
     "PositionMismatch",

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -24,7 +26,7 @@ from tests.service.harness import (
     wait_until,
 )
 
-KEY = "the-fleets-key"
+KEY, TEAM_KEY, ADMIN_KEY = "the-fleets-key", "the-teams-key", "the-admins-key"
 AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 
 
@@ -40,6 +42,8 @@ class Fleet(contextlib.ExitStack):
     def __enter__(self):
         self.replicas, self.port = {}, free_port()
         with contextlib.ExitStack() as parts:
+            self.tenants = Path(parts.enter_context(tempfile.TemporaryDirectory()), "tenants.toml")
+            self.tenants.write_text(f'[team]\nkeys = ["{TEAM_KEY}"]\n')
             self.dns = parts.enter_context(Dns())
             self.proxy = parts.enter_context(
                 Proxy(self.dns, PROXY_SLOTS="4", PROXY_SUFFIX=f"{DOMAIN}:{self.port}")
@@ -53,7 +57,8 @@ class Fleet(contextlib.ExitStack):
         for name in names:
             self.dns.hosts[name] = host = new_host()
             flags = f"--device cpu --workers 1 --host {host} --port {self.port} --replica {name}".split()
-            replica = Server(*flags, ready=False, ATTND_API_KEY=KEY, **shipped_drain_settings())
+            keys = {"ATTND_API_KEY": KEY, "ATTND_ADMIN_KEY": ADMIN_KEY, "ATTND_TENANTS": str(self.tenants)}
+            replica = Server(*flags, ready=False, **keys, **shipped_drain_settings())
             self.replicas[name] = self.enter_context(replica)
         self.proxy.wait_ready(*self.replicas)
 

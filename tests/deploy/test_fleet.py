@@ -10,10 +10,12 @@ import pytest
 import torch
 import yaml
 
-from attnd.client import Client
-from tests.deploy.fleet import KEY, Fleet
+from attnd.client import Client, IncompleteListing, listing
+from tests.deploy.fleet import ADMIN_KEY, KEY, TEAM_KEY, Fleet
 from tests.deploy.queries import ALERTS, DASHBOARD, RECORDS
 from tests.deploy.tools import DEPLOY, Daemon, check_health, free_port, new_host, poll, tool
+from tests.service.client_kit import SHAPE
+from tests.service.commands import attnd
 from tests.service.harness import EXAMPLE, assert_error, assert_near, expected, pack, random_qkv, tensors_of
 
 THREE = ["attnd-0", "attnd-1", "attnd-2"]
@@ -66,6 +68,37 @@ def test_the_python_clients_caches_reach_their_owners(fleet):
         for _ in THREE:
             with client.create_caches(3, kv_heads=1, head_dim=64, dtype="float32") as caches:
                 assert_near(client.attention(q, k, v, caches=caches), expected(tensors))
+
+
+def caches_report(fleet, *flags):
+    outcome = attnd("caches", fleet.http.base_url, "--admin-key", ADMIN_KEY, "--format", "json", *flags)
+    return outcome.status, json.loads(outcome.out), outcome.err
+
+
+def test_a_listing_covers_every_replica_and_the_admin_deletes_a_hogs_caches(fleet, monkeypatch):
+    monkeypatch.setattr(listing, "PAGE_CACHES", 1)
+    bystander = fleet.new_cache()
+    with Client(str(fleet.http.base_url), api_key=TEAM_KEY) as team:
+        made = [team.create_cache(**SHAPE, name=name, replica=owner) for owner in THREE for name in "ab"]
+        ids = sorted(cache.id for cache in made)
+        assert [cache.id for cache in team.list_caches()] == ids
+        assert [cache.replica for cache in team.list_caches(name="a")] == THREE
+        assert [cache.id for cache in team.list_caches(replica="attnd-1")] == ids[2:4]
+        for _ in THREE:  # a cursor needs no header
+            page = fleet.http.get(
+                "/v1/caches", params={"after": ids[2]}, headers={"authorization": f"Bearer {TEAM_KEY}"}
+            )
+            assert [cache["id"] for cache in page.json()["caches"]] == ids[3:4]
+
+        status, report, _ = caches_report(fleet)
+        assert (status, report["replicas"], report["unlisted"]) == (0, THREE, {})
+        assert {each["tenant"]: each["caches"] for each in report["tenants"]} == {"team": 6, "default": 1}
+        status, report, _ = caches_report(fleet, "--tenant", "team", "--delete")
+        assert (status, report["deleted"], team.list_caches()) == (0, ids, [])
+    bystander.step()
+    bystander.delete()
+    status, report, _ = caches_report(fleet, "--replica", "stranger")
+    assert (status, report["caches"], list(report["unlisted"])) == (1, [], ["stranger"])
 
 
 def test_large_bodies_and_streams_pass_whole(fleet):
@@ -168,6 +201,7 @@ def test_a_fourth_replica_joins_and_retires_and_no_cache_is_lost(fleet):
             newer = [fleet.new_cache() for _ in range(8)]  # most likely before the proxy's next check
             fleet.proxy.wait_ready(*THREE)
             assert "shutting down" in check_health(fleet.dns.hosts["attnd-3"], fleet.port).stderr
+            assert caches_report(fleet, "--top", "1")[1]["replicas"] == [*THREE, "attnd-3"]
         assert {cache.owner for cache in newer} <= set(THREE)
 
         moved = its_own.move()
@@ -197,6 +231,17 @@ def test_an_engine_that_dies_fires_its_alert(fleet, query):
     fleet.replicas["attnd-0"].wait_ready()
 
 
+def assert_is_reported(fleet, dead, caches_left):
+    ids = {cache.id for cache in caches_left}
+    status, report, complaint = caches_report(fleet)
+    assert (status, {cache["id"] for cache in report["caches"]}) == (1, ids)
+    assert dead in report["unlisted"] and f"{dead} could not be listed" in complaint
+    with Client(str(fleet.http.base_url), api_key=ADMIN_KEY, retries=0) as admin:
+        with pytest.raises(IncompleteListing, match=dead) as raised:
+            admin.list_caches()
+        assert {cache.id for cache in raised.value.caches} == ids
+
+
 def test_a_killed_replica_takes_only_its_own_caches_and_comes_back(fleet):
     doomed, *others = (fleet.new_cache(owner) for owner in THREE)
     doomed.step()
@@ -204,6 +249,7 @@ def test_a_killed_replica_takes_only_its_own_caches_and_comes_back(fleet):
         replica = fleet.replicas[doomed.owner]
         for process in *replica.workers(), replica.process:
             process.kill()
+        assert_is_reported(fleet, doomed.owner, others)
         fleet.wait_exit(doomed.owner)
         fleet.proxy.wait_ready(*fleet.replicas)
         assert_error(doomed.try_step(), 503, "unavailable", doomed.owner, "caches are lost")

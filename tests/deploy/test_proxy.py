@@ -156,6 +156,12 @@ OWNED = {
     "path": {"method": "GET", "url": f"/v1/caches/{ID}"},
     "path with an action": {"url": f"/v1/caches/{ID}/truncate", "json": {"length": 0}},
     "escaped path": {"method": "DELETE", "url": f"/v1/caches/attnd%2D1%2E{SECRET}"},
+    "cursor": {"method": "GET", "url": "/v1/caches", "params": {"name": "a;after=attnd-0.x", "after": ID}},
+    "escaped cursor over header": {
+        "method": "GET",
+        "url": f"/v1/caches?after=attnd%2D1%2E{SECRET}",
+        "headers": {"X-Attnd-Replica": "attnd-0"},
+    },
     "header": {"url": "/v1/caches", "headers": {"X-Attnd-Replica": "attnd-1"}},
     "query string": {"params": {"caches": json.dumps([ID])}, "json": EXAMPLE},
     "query string over body": {"params": {"caches": json.dumps([ID])}, "json": {"caches": ["attnd-0.x"]}},
@@ -189,6 +195,27 @@ def test_a_dead_owner_is_named_and_no_other_replica_gets_its_call(proxy, script,
     line = wait_until(lambda: [line for line in proxy.log().splitlines() if f'"to-{owner}"' in line])[0]
     assert json.loads(line).items() >= {"replica": owner, "status": 503}.items()
     assert SECRET not in proxy.log()
+
+
+def test_a_caches_name_is_not_taken_for_an_id(proxy, script):
+    fields = {"name": "caches/attnd-4.txt"}
+    assert send(proxy, "/v1/caches", json=fields).status_code == 200
+    assert send(proxy, "/v1/caches", "GET", params=fields).status_code == 200
+    assert send(proxy, "/v1/caches/import", params=fields, content=pack(NOISE)).status_code == 200
+
+
+def test_the_proxy_names_every_replica_that_dns_has_ready_or_not(proxy, script):
+    answer = send(proxy, "/v1/replicas", "GET")
+    assert answer.json() == {"replicas": [f"attnd-{n}" for n in range(5)]}
+    assert (answer.headers["x-attnd-replica"], script.seen) == ("proxy", [])
+
+
+def test_the_proxy_names_no_empty_slot_and_every_configured_server():
+    with Dns() as dns, Proxy(dns, PROXY_SLOTS="1", PROXY_SUFFIX=f"{DOMAIN}:1") as proxy:
+        assert send(proxy, "/v1/replicas", "GET").json() == {"replicas": []}
+    servers = f"dead={new_host()}:1 nameless=nameless{DOMAIN}:1"
+    with Dns() as dns, Proxy(dns, PROXY_SERVERS=servers) as proxy:
+        assert send(proxy, "/v1/replicas", "GET").json() == {"replicas": ["dead", "nameless"]}
 
 
 STATELESS = {
@@ -306,8 +333,10 @@ def test_replicas_outlast_a_failure_of_dns_but_not_their_names():
         for _ in range(40):  # past HAProxy's own 30 s
             assert send(proxy, json=EXAMPLE).status_code == 200
             script.release.wait(1)
+        assert send(proxy, "/v1/replicas", "GET").json() == {"replicas": ["attnd-0"]}
         dns.hosts, dns.is_broken = {}, False
         wait_until(lambda: proxy.in_state("MAINT") == {"attnd-0"})
+        wait_until(lambda: send(proxy, "/v1/replicas", "GET").json() == {"replicas": []})
 
 
 @pytest.mark.parametrize(

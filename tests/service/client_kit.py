@@ -28,6 +28,8 @@ class Awaiting:
             if "caches" in keywords:
                 keywords["caches"] = [getattr(cache, "twin", cache) for cache in keywords["caches"]]
             result = asyncio.run(found(*arguments, **keywords))
+            if name == "list_caches":
+                return list(map(Awaiting, result))
             return Awaiting(result) if isinstance(result, AsyncCache | AsyncCaches) else result
 
         return call

@@ -130,6 +130,22 @@ RUN_FLAGS = {
     "api_key": BENCH_FLAGS["api_key"],
     **_SERVER_OPTION_FLAGS,
 }
+CACHES_FLAGS = {
+    "admin_key": FLAGS["admin_key"]._replace(help="the server's, to see all caches; also ATTND_ADMIN_KEY"),
+    "admin_key_file": FLAGS["admin_key_file"],
+    "api_key": FLAGS["api_key"]._replace(help="a tenant's, to see its named caches; also ATTND_API_KEY"),
+    "api_key_file": FLAGS["api_key_file"],
+    "replica": FLAGS["replica"]._replace(help="ask only this replica (all behind the proxy)"),
+    "tenant": Flag(FLAGS["replica"].convert, "only this tenant's caches"),
+    "name": Flag(matching(r"(?s)[^\ud800-\udfff]{1,256}", "1 to 256 characters"), "only those of this name"),
+    "id": Flag(
+        matching(r"[A-Za-z0-9_-]+\.[!-~]+", "a replica's name, a dot and a secret"), "only this cache"
+    ),
+    "min_idle_seconds": Flag(number(0.001, 1e12), "only those that have been idle for this long"),
+    "top": Flag(integer(1, 1 << 40), "only the largest so many; the sums still count the rest"),
+    "timeout": Flag(number(0.1, 86400), "seconds that a replica may be silent (30)"),
+    "format": Flag(one_of("text", "json"), "text or json (text)"),
+}
 CHECK_FLAGS = {
     **_OPTION_FLAGS,
     "lse_layout": Flag(str, "the order of lse's axes, such as bhs (q's layout without d)"),

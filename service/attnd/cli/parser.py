@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attnd import __version__
 from attnd.bench.options import BenchOptions
-from attnd.cli.flags import BENCH_FLAGS, CHECK_FLAGS, EXPLAIN_FLAGS, FLAGS, RUN_FLAGS, Flag
+from attnd.cli.flags import BENCH_FLAGS, CACHES_FLAGS, CHECK_FLAGS, EXPLAIN_FLAGS, FLAGS, RUN_FLAGS, Flag
 from attnd.cli.invocation import Invocation
 from attnd.cli.values import new_file, server_url
 from attnd.settings import Settings
@@ -14,7 +14,7 @@ _KEYS = {"api_key": "API key", "admin_key": "admin key"}
 
 
 def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
-    """Adds `explain`, `run` and `check`, which are in `attnd.cli.commands`."""
+    """Adds `explain`, `run`, `check` and `caches`, which are in `attnd.cli.commands`."""
     explain = add_command(
         "explain", EXPLAIN_FLAGS, "draw a mask", "Draws a mask and counts what it shows, with no server."
     )
@@ -40,6 +40,20 @@ def _add_tools(add_command: Callable[..., argparse.ArgumentParser]) -> None:
             "files", nargs="+", metavar="FILE", help="safetensors, JSON, .npz or torch.save; - is stdin"
         )
 
+    caches = add_command(
+        "caches",
+        CACHES_FLAGS,
+        "list a server's caches, or delete some",
+        "Lists the caches of every replica, largest first, with sums by tenant. It restarts no idle time. "
+        "Exits with 1 if a replica could not be asked, or a cache not deleted.",
+    )
+    caches.add_argument("url", type=server_url, metavar="URL", help="a server, or the proxy before several")
+    caches.add_argument(
+        "--delete",
+        action="store_true",
+        help="delete those that it lists; needs --tenant, --name, --id or --min-idle-seconds",
+    )
+
 
 def parse_settings(
     arguments: Sequence[str], environment: Mapping[str, str]
@@ -57,7 +71,7 @@ def parse_settings(
             command.add_argument(f"--{flag_name.replace('_', '-')}", type=flag.convert, help=flag.help)
         return command
 
-    serve = add_command(
+    add_command(
         "serve",
         FLAGS,
         "serve attention over HTTP",
@@ -80,7 +94,13 @@ def parse_settings(
     given = set(values)
     for key in _KEYS:  # a key's flag wins over both of its variables
         given |= {key, f"{key}_file"} if given & {key, f"{key}_file"} else set()
-    for name in FLAGS if serving else ["api_key"] if "url" in values else []:
+    variables = list(FLAGS) if serving else ["api_key"] if "url" in values else []
+    if command == "caches":  # it sends one key, so any key's flag wins over all of their variables
+        keys = [name for key in _KEYS for name in (key, f"{key}_file")]
+        if len(set(values) & set(keys)) > 1:
+            commands.choices[command].error("two keys came, but it sends one: give the admin's or a tenant's")
+        variables = [] if set(values) & set(keys) else keys
+    for name in variables:
         variable = f"ATTND_{name.upper()}"
         text = environment.get(variable)
         # Kubernetes sets ATTND_PORT=tcp://... for a Service named attnd.
@@ -93,7 +113,8 @@ def parse_settings(
     for key, called in _KEYS.items():
         if {key, f"{key}_file"} <= set(values):
             flag = f"--{key.replace('_', '-')}"
-            serve.error(f"the {called} is given twice: use {flag} or {flag}-file, as a flag or a variable")
+            advice = f"use {flag} or {flag}-file, as a flag or a variable"
+            commands.choices[command].error(f"the {called} is given twice: {advice}")
         if f"{key}_file" in values:
             values[key] = values.pop(f"{key}_file")
     if command not in ("serve", "bench"):

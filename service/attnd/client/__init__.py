@@ -1,6 +1,6 @@
 """The Python client. It accepts torch tensors, but never imports torch."""
 
-from attnd.client.clients import AsyncCache, AsyncClient, Cache, Client
+from attnd.client.clients import AsyncCache, AsyncClient, AsyncListedCache, Cache, Client, ListedCache
 from attnd.client.errors import (
     AttndError,
     BadAnswer,
@@ -8,7 +8,9 @@ from attnd.client.errors import (
     CacheNotFound,
     ConnectionFailed,
     EngineFault,
+    IncompleteListing,
     InvalidRequest,
+    NameTaken,
     NotFound,
     Overloaded,
     PositionMismatch,
@@ -25,6 +27,7 @@ from attnd.client.tensors import Resident
 __all__ = [
     "AsyncCache",
     "AsyncClient",
+    "AsyncListedCache",
     "AttndError",
     "BadAnswer",
     "Cache",
@@ -33,7 +36,10 @@ __all__ = [
     "Client",
     "ConnectionFailed",
     "EngineFault",
+    "IncompleteListing",
     "InvalidRequest",
+    "ListedCache",
+    "NameTaken",
     "NotFound",
     "Overloaded",
     "PositionMismatch",

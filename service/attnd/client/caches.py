@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from typing import IO, Any, Protocol, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from attnd.client import computing
 from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
@@ -24,6 +24,9 @@ C = TypeVar("C", bound="BaseCache")
 class _Owner(Protocol):
     _transport: Transport
 
+    @property
+    def _cache_type(self) -> type[Any]: ...
+
 
 class BaseCache(TrackedCache):
     def __init__(self, client: _Owner, description: dict[str, Any]) -> None:
@@ -35,6 +38,7 @@ class BaseCache(TrackedCache):
         self.v_head_dim: int = description["v_head_dim"]
         self.dtype: str = description["dtype"]
         self.ttl_seconds: float = description["ttl_seconds"]
+        self.name: str | None = description.get("name")  # an older server sends none
         self._is_deleted = False
 
     def __repr__(self) -> str:
@@ -49,6 +53,19 @@ class BaseCache(TrackedCache):
 
 def path_of(cache_id: str) -> str:
     return f"/v1/caches/{quote(cache_id, '')}"
+
+
+def with_query(path: str, query: dict[str, str]) -> str:
+    return f"{path}?{urlencode(query)}" if query else path
+
+
+def name_field(name: str | None) -> dict[str, str]:
+    """Empty for no name. A query string would turn anything into text, so the type is checked here."""
+    if name is None:
+        return {}
+    if not isinstance(name, str) or re.search("[\ud800-\udfff]", name):
+        raise InvalidRequest(f"name is {name!r:.60}, but must be text that UTF-8 can encode, or None")
+    return {"name": name}
 
 
 def attention(self: BaseCache, q: Tensor, k: Tensor = None, v: Tensor = None, **options: Any) -> IoCall[Any]:
@@ -82,16 +99,15 @@ def refresh(self: BaseCache) -> IoCall[list[int]]:
     return self.lengths
 
 
-def fork(self: C) -> IoCall[C]:
-    """A new cache with the same tokens. The two share memory until either writes."""
-    return undone_if_cancelled(_fork(self), delete)
+def fork(self: BaseCache, name: str | None) -> IoCall[Any]:
+    return undone_if_cancelled(_fork(self, name), delete)
 
 
-def _fork(self: C) -> IoCall[C]:
+def _fork(self: BaseCache, name: str | None) -> IoCall[Any]:
     lengths = self.lengths
-    description = yield from self._call("POST", "/fork")
+    description = yield from self._call("POST", "/fork", **name_field(name))
     # Our lengths, not the server's: if a step raised here but was appended, the fork must notice it too.
-    return type(self)(self.client, description | {"lengths": lengths})
+    return self.client._cache_type(self.client, description | {"lengths": lengths})
 
 
 def truncate(self: BaseCache, length: int, keep: Sequence[int] | Tensor | None = None) -> IoCall[None]:

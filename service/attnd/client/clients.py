@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 
-from attnd.client import caches, core
+from attnd.client import caches, core, listing
 from attnd.client.io_drivers import IoCall, run, run_async
 from attnd.client.options import AsyncAttend, Attend
 
@@ -44,11 +44,14 @@ class Cache(caches.BaseCache):
     client: "Client"
     attention = cast(Attend, _blocking(caches.attention))
     append = _blocking(caches.append)
-    fork = _blocking(caches.fork)
     truncate = _blocking(caches.truncate)
     export = _blocking(caches.export)
     refresh = _blocking(caches.refresh)
     delete = _blocking(caches.delete)
+
+    def fork(self, *, name: str | None = None) -> "Cache":
+        """A new cache with the same tokens. The two share memory until either writes."""
+        return cast(Cache, run(caches.fork(self, name)))
 
     def __enter__(self) -> Self:
         return self
@@ -63,17 +66,34 @@ class AsyncCache(caches.BaseCache):
     client: "AsyncClient"
     attention = cast(AsyncAttend, _awaited(caches.attention))
     append = _awaited(caches.append)
-    fork = _awaited(caches.fork)
     truncate = _awaited(caches.truncate)
     export = _awaited(caches.export)
     refresh = _awaited(caches.refresh)
     delete = _awaited(caches.delete)
+
+    async def fork(self, *, name: str | None = None) -> "AsyncCache":
+        """A new cache with the same tokens. The two share memory until either writes."""
+        return cast(AsyncCache, await _awaited(caches.fork)(self, name))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, _: object, raised: BaseException | None, __: object) -> None:
         await run_async(caches.delete_all([self], raised))
+
+
+class ListedCache(listing.BaseListedCache, Cache):
+    """A cache that `list_caches` found. Another process may own it, so only `delete` deletes it."""
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class AsyncListedCache(listing.BaseListedCache, AsyncCache):
+    """Like `ListedCache`, for an `AsyncClient`."""
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
 
 
 class Caches(list[Cache]):
@@ -106,6 +126,7 @@ class Client(core.BaseClient[Cache]):
     draw = _blocking(core.draw)
     info = _blocking(core.info)
     is_ready = _blocking(core.is_ready)
+    replicas = _blocking(core.replicas)
     upload = _blocking(core.upload)
     drop = _blocking(core.drop)
     create_cache = _blocking(core.create_cache)
@@ -117,6 +138,13 @@ class Client(core.BaseClient[Cache]):
     ) -> Caches:
         """All or none, and on one replica, so that one call can use them together."""
         return Caches(run(core.create_caches(self, count, replica, fields)))
+
+    def list_caches(self, *, name: str | None = None, replica: str | None = None) -> list[ListedCache]:
+        """The tenant's named caches, or with the admin key all caches. It restarts no idle time.
+
+        It asks every replica unless one is named. If only some of them fail, it raises `IncompleteListing`.
+        """
+        return run(core.list_caches(self, ListedCache, name, replica))
 
     def close(self) -> None:
         """Closes the idle connections. A later call opens a new one."""
@@ -141,6 +169,7 @@ class AsyncClient(core.BaseClient[AsyncCache]):
     draw = _awaited(core.draw)
     info = _awaited(core.info)
     is_ready = _awaited(core.is_ready)
+    replicas = _awaited(core.replicas)
     upload = _awaited(core.upload)
     drop = _awaited(core.drop)
     create_cache = _awaited(core.create_cache)
@@ -152,6 +181,12 @@ class AsyncClient(core.BaseClient[AsyncCache]):
     ) -> AsyncCaches:
         """All or none, and on one replica, so that one call can use them together."""
         return AsyncCaches(await _awaited(core.create_caches)(self, count, replica, fields))
+
+    async def list_caches(
+        self, *, name: str | None = None, replica: str | None = None
+    ) -> list[AsyncListedCache]:
+        """Like `Client.list_caches`."""
+        return await _awaited(core.list_caches)(self, AsyncListedCache, name, replica)
 
     async def close(self) -> None:
         """Closes the idle connections. A later call opens a new one."""

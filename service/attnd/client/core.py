@@ -10,10 +10,11 @@ from functools import partial
 from typing import IO, Any, Generic, NotRequired, TypedDict, TypeVar, Unpack
 from urllib.parse import quote, urlencode
 
-from attnd.client import caches, computing, sdpa
+from attnd.client import caches, computing, listing, sdpa
 from attnd.client.caches import JSON, C
 from attnd.client.errors import AttndError, InvalidRequest, RefNotFound, Unavailable
 from attnd.client.io_drivers import CANCELLATIONS, IoCall, clean_up, undone_if_cancelled
+from attnd.client.listing import L
 from attnd.client.options import Spec, as_text, dtype_name
 from attnd.client.streams import Path, Source
 from attnd.client.tensors import Resident, Tensor, deliver, device_of
@@ -161,10 +162,20 @@ def drop(self: BaseClient[Any], resident: Resident | str, *, replica: str | None
         yield from self._transport.call(request)
 
 
-def create_cache(self: BaseClient[C], *, replica: str | None = None, **fields: Unpack[NewCache]) -> IoCall[C]:
-    """An empty cache of `layers` (default 1), `kv_heads`, `head_dim` and `dtype`."""
+def replicas(self: BaseClient[Any]) -> IoCall[list[str]]:
+    """The names of the replicas behind the proxy, ready or not. A server gives its own alone."""
+    return listing.replicas(self._transport)
+
+
+def create_cache(
+    self: BaseClient[C], *, replica: str | None = None, name: str | None = None, **fields: Unpack[NewCache]
+) -> IoCall[C]:
+    """An empty cache of `layers` (default 1), `kv_heads`, `head_dim` and `dtype`.
+
+    `list_caches` finds it by its `name`. One that is in use on that replica raises `NameTaken`.
+    """
     named = {**fields, "dtype": dtype_name(fields["dtype"]) if fields.get("dtype") is not None else None}
-    body = as_text("a cache", named).encode()
+    body = as_text("a cache", named | caches.name_field(name)).encode()
     request = HttpRequest("POST", "/v1/caches", [body], replica, JSON)
     return undone_if_cancelled(_cache(self, request), caches.delete)
 
@@ -172,6 +183,8 @@ def create_cache(self: BaseClient[C], *, replica: str | None = None, **fields: U
 def create_caches(self: BaseClient[C], count: int, replica: str | None, fields: NewCache) -> IoCall[list[C]]:
     if type(count) is not int or count < 0:
         raise InvalidRequest(f"count is {count!r}, but must be an integer from 0 up")
+    if fields.get("name") is not None:
+        raise InvalidRequest("name came, but no two caches may share one: use create_cache for each")
     made: list[C] = []
     try:
         for _ in range(count):
@@ -193,16 +206,27 @@ def cache(self: BaseClient[C], cache_id: str) -> IoCall[C]:
     return _cache(self, HttpRequest("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
 
 
+def list_caches(
+    self: BaseClient[Any], kind: type[L], name: str | None, replica: str | None
+) -> IoCall[list[L]]:
+    return listing.list_caches(self._transport, partial(kind, self), name, replica)
+
+
 def import_cache(
-    self: BaseClient[C], source: Path | IO[bytes] | bytes, *, replica: str | None = None
+    self: BaseClient[C],
+    source: Path | IO[bytes] | bytes,
+    *,
+    replica: str | None = None,
+    name: str | None = None,
 ) -> IoCall[C]:
     """A new cache from an export, which is streamed from a path, a binary file or bytes."""
+    path = caches.with_query("/v1/caches/import", caches.name_field(name))
     with contextlib.ExitStack() as stack:
         if isinstance(source, str | os.PathLike):
             source = stack.enter_context(open(source, "rb"))
         elif isinstance(source, bytes | bytearray | memoryview):
             source = io.BytesIO(source)
-        request = HttpRequest("POST", "/v1/caches/import", Source(source), replica, computing.BINARY)
+        request = HttpRequest("POST", path, Source(source), replica, computing.BINARY)
         return (yield from undone_if_cancelled(_cache(self, request), caches.delete))
 
 

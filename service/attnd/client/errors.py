@@ -1,4 +1,6 @@
-"""The client's exceptions: one class for each error `code` of the API, and two for transport failures."""
+"""The client's exceptions: one class for each error `code` of the API, and a few for what has none."""
+
+from typing import Any
 
 from attnd.errors import Code
 
@@ -55,6 +57,14 @@ class PositionMismatch(AttndError):
     """409: a cache's length differs from the request's `positions`. `lengths` has the server's."""
 
 
+class NameTaken(AttndError):
+    """409: the cache `id` has that name already. This try made nothing."""
+
+    id: str
+    # True if the response to an earlier try of the same call was lost: that try may have made the cache.
+    may_be_ours = False
+
+
 class TooLarge(AttndError):
     """413: the request is over a limit of the server, so a retry cannot help."""
 
@@ -79,6 +89,13 @@ class CacheFull(AttndError):
     """507: the KV cache pool is full. The request changed nothing."""
 
 
+class IncompleteListing(AttndError):
+    """Some replicas could not be listed. `failures` has each one's error, and `caches` the others' caches."""
+
+    failures: dict[str, AttndError]
+    caches: list[Any]
+
+
 BY_CODE: dict[Code, type[AttndError]] = {
     "unreadable_body": UnreadableBody,
     "unauthorized": Unauthorized,
@@ -86,6 +103,7 @@ BY_CODE: dict[Code, type[AttndError]] = {
     "cache_not_found": CacheNotFound,
     "ref_not_found": RefNotFound,
     "position_mismatch": PositionMismatch,
+    "name_taken": NameTaken,
     "too_large": TooLarge,
     "wrong_replica": WrongReplica,
     "invalid_request": InvalidRequest,

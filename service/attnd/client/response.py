@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer
+from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer, NameTaken
 
 
 class HttpResponse:
@@ -16,6 +16,7 @@ class HttpResponse:
         self.chunks: list[bytes] = []  # body chunks, as the parser yields them
         self.body = memoryview(b"")  # set once complete; writable, as tensors will view it
         self.has_begun = self.has_headers = self.is_complete = self.keeps_alive = False
+        self.was_resent = False  # the request went out before, on a connection that then broke
 
     def header(self, name: bytes) -> str | None:
         return next(
@@ -38,6 +39,8 @@ class HttpResponse:
         if isinstance(code, str) and isinstance(message, str):
             error = BY_CODE.get(code, AttndError)(message)  # type: ignore[call-overload]
             error.code, error.ids, error.lengths = code, fields.get("ids"), fields.get("lengths")
+            if isinstance(error, NameTaken):
+                error.id = fields["id"]
         else:
             came = f"{self.status} with {self._excerpt()}"
             if location := self.header(b"location"):

@@ -14,7 +14,14 @@ from urllib.parse import quote, urlsplit
 
 from attnd import __version__
 from attnd.client.connection import Address, Connection, Part
-from attnd.client.errors import AttndError, ConnectionFailed, InvalidRequest, Overloaded, Unavailable
+from attnd.client.errors import (
+    AttndError,
+    ConnectionFailed,
+    InvalidRequest,
+    NameTaken,
+    Overloaded,
+    Unavailable,
+)
 from attnd.client.io_drivers import Blocking, IoCall, Sleep
 from attnd.client.response import HttpResponse
 from attnd.client.streams import Sink, Source
@@ -69,15 +76,19 @@ class Transport:
     def call(self, request: HttpRequest, retries: int | None = None) -> IoCall[HttpResponse]:
         """Sends a request, with retries and backoff. An error response is raised as its exception."""
         retries = self._retries if retries is None else retries
-        request_id, tries = os.urandom(8).hex(), 0
+        request_id, tries, may_have_run = os.urandom(8).hex(), 0, False
         while True:
             try:
                 response = yield from self._attempt(request, request_id)
                 if response.status < 300:
                     return response
+                may_have_run |= response.was_resent
                 raise response.error()
             except AttndError as error:
                 error.request_id = error.request_id or request_id
+                may_have_run |= isinstance(error, ConnectionFailed)
+                if isinstance(error, NameTaken):
+                    error.may_be_ours = may_have_run
                 if tries >= retries or not _is_retryable(error) or not _rewind(request):
                     raise
                 backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(tries, 16), MAX_BACKOFF_SECONDS)
@@ -99,7 +110,9 @@ class Transport:
         except BaseException:
             connection.close()
             raise
-        return (yield from self._exchange(connection, request, request_id))
+        response = yield from self._exchange(connection, request, request_id)
+        response.was_resent = kept is not None
+        return response
 
     def _take_idle(self) -> Connection | None:
         while True:

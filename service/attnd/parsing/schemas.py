@@ -391,6 +391,10 @@ class Info(BaseModel):
     limits: Limits
 
 
+class ReplicaList(BaseModel):
+    replicas: list[str] = Field(description="Each one's name, for X-Attnd-Replica.")
+
+
 class Health(Model):
     status: Literal["ok"] = "ok"
     live: bool | None = Field(default=None, description="From /v2/health/live.")

@@ -26,7 +26,7 @@ from tests.service.harness import (
 
 KEY = "k3y-from-a-file"
 OPEN = {"/health/live", "/health/ready", "/metrics", "/v2/health/live", "/v2/health/ready"}
-OPEN |= {"/v2/models/attention/ready", "/v2/models/attention/versions/1/ready"}
+OPEN |= {"/v2/models/attention/ready", "/v2/models/attention/versions/1/ready", "/v1/replicas"}
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from attnd import __version__
 from attnd.api import openapi
 from attnd.api.routes.dependencies import State
-from attnd.parsing.schemas import Health, Info, Limits
+from attnd.parsing.schemas import Health, Info, Limits, ReplicaList
 from attnd.wire import json_reader
 
 router = APIRouter(tags=["Health and metrics"])
@@ -36,6 +36,12 @@ async def info(state: State) -> Info:
             cache_bytes=status.cache_bytes,
         ),
     )
+
+
+@router.get("/v1/replicas", openapi_extra=openapi.NO_KEY)
+async def replicas(state: State) -> ReplicaList:
+    """The replicas at this address: this one. attnd's proxy answers it itself, with all of its own."""
+    return ReplicaList(replicas=[state.replica])
 
 
 @router.get("/health/live", **LIVENESS)
