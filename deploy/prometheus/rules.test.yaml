@@ -195,6 +195,49 @@ tests:
         expr: *firing
         exp_samples: [{labels: '{alertname="AttndKernelFallback", instance="attnd-0"}', value: 1}]
 
+  - name: A tenants file is refused; one that is taken, or a new server's counter at 0, is no trouble
+    interval: 30s
+    input_series:
+      - *scraped
+      - *ready
+      - {series: 'attnd_tenants_reloads_total{instance="attnd-0", result="refused"}', values: 0x4 1x50}
+      - {series: 'attnd_tenants_reloads_total{instance="attnd-1", result="refused"}', values: 3x4 0x50}
+      - {series: 'attnd_tenants_reloads_total{instance="attnd-1", result="ok"}', values: 0+1x54}
+    promql_expr_test:
+      - {eval_time: 2m, expr: *firing}
+      - eval_time: 3m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndTenantsFileRefused", instance="attnd-0"}', value: 1}]
+      - {eval_time: 18m, expr: *firing}
+
+  - name: Use by tenant, with zeros for one that has had no error
+    interval: 30s
+    input_series:
+      - {series: 'attnd_tenant_requests_total{tenant="search", status="200"}', values: 0+300x10}
+      - {series: 'attnd_tenant_requests_total{tenant="search", status="504"}', values: 0+30x10}
+      - {series: 'attnd_tenant_requests_total{tenant="search", status="429"}', values: 0+60x10}
+      - {series: 'attnd_tenant_requests_total{tenant="search", status="507"}', values: 0+90x10}
+      - {series: 'attnd_tenant_requests_total{tenant="chat", status="404"}', values: 0+120x10}
+      - {series: 'attnd_tenant_device_seconds_total{tenant="search"}', values: 0+15x10}
+      - {series: 'attnd_tenant_request_duration_seconds_bucket{tenant="chat", le="1.0"}', values: 0+30x10}
+      - {series: 'attnd_tenant_request_duration_seconds_bucket{tenant="chat", le="+Inf"}', values: 0+30x10}
+    promql_expr_test:
+      - eval_time: 3m
+        expr: sum by (tenant) (instance_tenant:attnd_tenant_requests:rate1m)
+        exp_samples: [{labels: '{tenant="search"}', value: 16}, {labels: '{tenant="chat"}', value: 4}]
+      - eval_time: 3m
+        expr: sum by (tenant) (instance_tenant:attnd_tenant_errors:rate1m)
+        exp_samples: [{labels: '{tenant="search"}', value: 1}, {labels: '{tenant="chat"}', value: 0}]
+      - eval_time: 3m
+        expr: sum by (tenant) (instance_tenant:attnd_tenant_refusals:rate1m)
+        exp_samples: [{labels: '{tenant="search"}', value: 5}, {labels: '{tenant="chat"}', value: 0}]
+      - eval_time: 3m
+        expr: sum by (tenant) (instance_tenant:attnd_tenant_device_seconds:rate1m)
+        exp_samples: [{labels: '{tenant="search"}', value: 0.5}]
+      - eval_time: 3m
+        expr: histogram_quantile(0.5, tenant_le:attnd_tenant_request_duration_seconds:rate1m)
+        exp_samples: [{labels: '{tenant="chat"}', value: 0.5}]
+
   - name: A proxy dies
     interval: 30s
     input_series:

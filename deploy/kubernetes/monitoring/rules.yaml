@@ -41,6 +41,22 @@ spec:
             )
         - record: instance:attnd_cache_fill:ratio
           expr: max by (namespace, instance) (attnd_cache_bytes / (attnd_cache_capacity_bytes > 0))
+        - record: instance_tenant_status:attnd_tenant_requests:rate1m
+          expr: sum by (namespace, instance, tenant, status) (rate(attnd_tenant_requests_total[1m]))
+        - record: instance_tenant:attnd_tenant_requests:rate1m
+          expr: sum by (namespace, instance, tenant) (instance_tenant_status:attnd_tenant_requests:rate1m)
+        - record: instance_tenant:attnd_tenant_errors:rate1m
+          expr: |
+            sum by (namespace, instance, tenant) (instance_tenant_status:attnd_tenant_requests:rate1m{status=~"500|503|504"})
+            or 0 * instance_tenant:attnd_tenant_requests:rate1m
+        - record: instance_tenant:attnd_tenant_refusals:rate1m
+          expr: |
+            sum by (namespace, instance, tenant) (instance_tenant_status:attnd_tenant_requests:rate1m{status=~"429|507"})
+            or 0 * instance_tenant:attnd_tenant_requests:rate1m
+        - record: tenant_le:attnd_tenant_request_duration_seconds:rate1m
+          expr: sum by (namespace, tenant, le) (rate(attnd_tenant_request_duration_seconds_bucket[1m]))
+        - record: instance_tenant:attnd_tenant_device_seconds:rate1m
+          expr: sum by (namespace, instance, tenant) (rate(attnd_tenant_device_seconds_total[1m]))
     - name: attnd-alerts
       rules:
         - alert: AttndNoReplicaReady
@@ -126,6 +142,12 @@ spec:
           annotations:
             summary: "{{ $labels.instance }} has fallen back from the Hopper kernel to a slower one."
             action: Read fallback in its /v1/info for the cause. Check that it runs the pinned Triton, then restart it.
+        - alert: AttndTenantsFileRefused
+          expr: increase(attnd_tenants_reloads_total{result="refused"}[15m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} refused a changed tenants file, so its old keys and quotas are in force."
+            action: Its log has the cause and the line. Mend the file and signal again, since no replica can start with it.
         - alert: AttndProxyDown
           expr: up{job="attnd-proxy"} == 0
           for: 2m
