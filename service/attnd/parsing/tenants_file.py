@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -48,7 +49,7 @@ def load_tenants(settings: Settings, known_names: Sequence[str] = ()) -> Tenants
         line = error.object.count(b"\n", 0, error.start) + 1
         problem = f"it is not UTF-8 (at line {line}): save it as that"
     except tomllib.TOMLDecodeError as error:
-        problem = f"it is not valid TOML: {error}"
+        problem = f"it is not valid TOML: {error}{_likely_cause(text, error)}"
     except _Mistake as mistake:
         problem = f"{mistake.args[0]} (at line {_line_of(text, *mistake.args[1:])})"
     else:
@@ -100,8 +101,22 @@ def _checked(name: str, content: object) -> _Table:
     except ValidationError as error:
         field, known = str(error.errors()[0]["loc"][0]), _Table.model_fields
         if field in known:
-            raise _Mistake(f"{name}.{field} must be {known[field].description}", name, field) from None
+            quotes = ", with no quotes" if field != "keys" and isinstance(content[field], str) else ""
+            message = f"{name}.{field} must be {known[field].description}{quotes}"
+            raise _Mistake(message, name, field) from None
         raise _Mistake(f"{name} has {shown(field)}, but may have {', '.join(known)}", name, field) from None
+
+
+def _likely_cause(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """What pasting leaves in the line at fault. The line itself is never shown, since it may hold a key."""
+    number = re.search(r"at line (\d+)", str(error))  # or it says "at end of document"
+    line = text.split("\n")[int(number[1]) - 1 if number else -1].partition("#")[0]
+    if line.lstrip().startswith(("```", "~~~")):
+        return ": that line is a Markdown code fence, so delete it"
+    if odd := next((character for character in line if not character.isascii()), None):
+        called = f"U+{ord(odd):04X} {unicodedata.name(odd, '')}".rstrip()
+        return f": that line holds {called}, so type it again with plain spaces and quotes"
+    return ""
 
 
 def _line_of(text: str, *path: str) -> int:

@@ -56,6 +56,13 @@ def test_a_tenant_keeps_its_id_through_reloads(load):
     [
         ("20e9", "20 GB", "not valid TOML", 4),
         ("20e9", '"20 GB"', "search.cache_bytes must be a number", 4),
+        ("10000", '"10000"', "search.max_caches must be an integer from 0 up, with no quotes", 5),
+        ("# Équipes", "```toml", "a Markdown code fence", 1),
+        ('["chat-secret"]\n', '["chat-secret"]\n```\n', "a Markdown code fence", 11),
+        ("= 20e9", "=\xa020e9", "holds U+00A0 NO-BREAK SPACE", 4),
+        ("[chat]", "\ufeff[chat]", "holds U+FEFF", 9),  # two files, joined
+        ('"chat-secret"', "\u201cchat-secret\u201d", "holds U+201C LEFT DOUBLE QUOTATION MARK", 10),
+        ('"chat-secret"', '"chat-secret\u201d', "holds U+201D", 10),
         ("20e9", "inf", "search.cache_bytes must be", 4),
         ("10000", "-1", "search.max_caches must be", 5),
         ("0.5", "50", "search.queue_share must be a number above 0 and at most 1", 6),
@@ -86,9 +93,10 @@ def test_a_mistake_is_named_with_its_line_and_no_key(load, old, new, said, line)
         (FILE.encode("utf-16"), "not UTF-8"),
         (FILE.encode("cp1252"), "not UTF-8"),
         ("", "lists no tenant"),
+        ("[search]\nkeys = [ # é", r"\(at end of document\)$"),
         ("".join(f'[t{n}]\nkeys = ["k{n}"]\n' for n in range(255)), "254 tenants"),
     ],
-    ids=["utf-16", "cp1252", "empty", "too many"],
+    ids=["utf-16", "cp1252", "empty", "cut short", "too many"],
 )
 def test_a_file_that_cannot_serve(load, content, said):
     with pytest.raises(StartupError, match=said):
