@@ -10,7 +10,7 @@ tools=.venv/tools
 PATH=$PATH:/usr/sbin:$PWD/$tools/bin
 
 # Each is program:package.
-debian="haproxy:haproxy prometheus:prometheus promtool:prometheus openssl:openssl"
+debian="haproxy:haproxy prometheus:prometheus promtool:prometheus openssl:openssl tini:tini"
 debian="$debian chromium:chromium node:nodejs npm:npm curl:curl jq:jq git:git unshare:util-linux"
 conda="kustomize:kustomize docker-compose:docker-compose actionlint:actionlint"
 case ${1:-} in

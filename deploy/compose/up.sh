@@ -6,13 +6,15 @@ set -euf
 usage() {
     cat <<END
 usage: up.sh [OPTION]...
-  --gpus 0,2           these GPUs, by index or UUID (all that nvidia-smi lists)
-  --cpu COUNT          that many CPU replicas instead
-  --key-file FILE      require this API key (none)
-  --tls-file FILE      serve HTTPS, with this PEM file of the certificate chain and its key (plain HTTP)
-  --listen ADDRESS     publish the API on this IPv4 address; beyond loopback it needs a key (127.0.0.1)
-  --drain-seconds N    the longest that a stopping replica waits for its caches to end (300)
-  --write-only         write the files, and start nothing
+  --gpus 0,2             these GPUs, by index or UUID (all that nvidia-smi lists)
+  --cpu COUNT            that many CPU replicas instead
+  --key-file FILE        require this API key (none)
+  --tenants-file FILE    each team's keys and quotas; after a change to it alone, no replica restarts (none)
+  --admin-key-file FILE  a key that may list and delete any tenant's caches (none)
+  --tls-file FILE        serve HTTPS, with this PEM file of the certificate chain and its key (plain HTTP)
+  --listen ADDRESS       publish the API on this IPv4 address; beyond loopback it needs a key (127.0.0.1)
+  --drain-seconds N      the longest that a stopping replica waits for its caches to end (300)
+  --write-only           write the files, and start nothing
 END
 }
 
@@ -31,7 +33,7 @@ require_file() { # OPTION FILE
     fi
 }
 
-gpus='' cpus='' key='' tls='' listen=127.0.0.1 drain=300 start=true
+gpus='' cpus='' key='' tenants='' admin='' tls='' listen=127.0.0.1 drain=300 start=true
 while [ $# -gt 0 ]; do
     case $1 in
         -h | --help) usage && exit ;;
@@ -39,6 +41,8 @@ while [ $# -gt 0 ]; do
         --gpus) require "$1" "${2:-}" '[A-Za-z0-9-]+(,[A-Za-z0-9-]+)*' "a list such as 0,2" && gpus=$2 ;;
         --cpu) require "$1" "${2:-}" '[1-9][0-9]?' "a number from 1 to 99" && cpus=$2 ;;
         --key-file) require_file "$1" "${2:-}" && key=$2 ;;
+        --tenants-file) require_file "$1" "${2:-}" && tenants=$2 ;;
+        --admin-key-file) require_file "$1" "${2:-}" && admin=$2 ;;
         --tls-file) require_file "$1" "${2:-}" && tls=$2 ;;
         --listen) require "$1" "${2:-}" '[0-9]{1,3}(\.[0-9]{1,3}){3}' "an address such as 0.0.0.0" && listen=$2 ;;
         --drain-seconds) require "$1" "${2:-}" '0|[1-9][0-9]{0,3}' "a number up to 9999" && drain=$2 ;;
@@ -51,7 +55,7 @@ done
 [ -z "$tls" ] || { grep -q 'BEGIN CERTIFICATE' "$tls" && grep -q 'PRIVATE KEY' "$tls"; } ||
     fail "--tls-file must hold both the certificate chain and its private key: join them with cat"
 if [ "${listen%%.*}" != 127 ]; then
-    [ -n "$key" ] || fail "--listen $listen would let anyone use the service: add --key-file"
+    [ -n "$key$tenants" ] || fail "--listen $listen would let anyone use the service: add --key-file or --tenants-file"
     [ -n "$tls" ] || echo "attnd: with no --tls-file, the key and the tensors cross the network in the clear" >&2
 fi
 
@@ -75,10 +79,12 @@ keep() { # FILE NAME
     if [ -z "$1" ]; then
         rm -f "$here/generated/$2"
     elif ! cmp -s "$1" "$here/generated/$2"; then
-        cat "$1" >"$here/generated/$2"
+        cat "$1" >"$here/generated/$2" # in place: a container would not see a file that replaced it
     fi
 }
 keep "$key" api-key
+keep "$tenants" tenants.toml
+keep "$admin" admin-key
 keep "$tls" tls.pem
 cd "$here"
 
@@ -102,11 +108,13 @@ write_replica() { # NAME DEVICE
       ATTND_DRAIN_NOTICE_SECONDS: "5"
       ATTND_DRAIN_CACHE_SECONDS: "$drain"
 END
-    [ -z "$key" ] || cat <<END
-      ATTND_API_KEY_FILE: /run/secrets/api-key
-    secrets: [api-key]
-    labels: {attnd.files: "$(digest generated/api-key)"}
-END
+    [ -z "$key" ] || echo "      ATTND_API_KEY_FILE: /run/secrets/api-key"
+    [ -z "$admin" ] || echo "      ATTND_ADMIN_KEY_FILE: /run/secrets/admin-key"
+    [ -z "$tenants" ] || echo "      ATTND_TENANTS: /run/secrets/tenants"
+    [ -z "$key$admin$tenants" ] || echo "    secrets: [${key:+api-key,}${admin:+admin-key,}${tenants:+tenants}]"
+    # These two are read at start only. The tenants file is left out, since a signal reads it again.
+    [ -z "$key$admin" ] ||
+        echo "    labels: {attnd.files: \"$(digest ${key:+generated/api-key} ${admin:+generated/admin-key})\"}"
     [ "$1" != attnd-0 ] || echo "    build: {context: ../.., target: $target}"
     [ $target = cpu ] || cat <<END
     deploy: {resources: {reservations: {devices: [{driver: nvidia, device_ids: ["$2"], capabilities: [gpu]}]}}}
@@ -132,8 +140,10 @@ END
       PROXY_SLOTS: "$slots"
 END
     [ -z "$tls" ] || printf '      PROXY_TLS_FILE: /run/secrets/tls\n    secrets: [tls]\n'
-    [ -z "$key$tls" ] || echo "secrets:"
+    [ -z "$key$admin$tenants$tls" ] || echo "secrets:"
     [ -z "$key" ] || echo "  api-key: {file: generated/api-key}"
+    [ -z "$admin" ] || echo "  admin-key: {file: generated/admin-key}"
+    [ -z "$tenants" ] || echo "  tenants: {file: generated/tenants.toml}"
     [ -z "$tls" ] || echo "  tls: {file: generated/tls.pem}"
 } >compose.override.yaml
 
@@ -147,8 +157,11 @@ docker compose build
 # The first replica compiles any kernels that the image lacks into the volume, where the others find them.
 for replica in $replicas; do
     docker compose up --wait "$replica"
+    # Process 1 is tini, which passes it on. A replica that has just started only reads the same file again.
+    [ -z "$tenants" ] || docker compose exec -T "$replica" sh -c 'kill -HUP 1'
     [ "$replica" != attnd-0 ] || docker compose up --detach proxy prometheus grafana
     sleep 3 # for the proxy to take it in, before the next one leaves
 done
 docker compose up --wait --remove-orphans
+[ -z "$tenants" ] || echo "attnd: a replica that refuses the tenants file keeps its old tenants, and logs the cause"
 echo "attnd: $count replicas serve http${tls:+s}://$(docker compose port proxy 8000)"

@@ -15,6 +15,7 @@ components:
   - monitoring # needs the Prometheus Operator
   - autoscaling # needs KEDA, and monitoring
   # - tls # needs the Secret attnd-tls
+  # - tenants # needs the Secrets attnd-tenants and attnd-admin-key
 
 labels:
   # kube-prometheus-stack reads only the monitors and rules that carry the name of its Helm release.

@@ -21,10 +21,9 @@ def image_variables(name):
 
 
 def settings_in(image, variables, key_file=None):
-    """With `key_file` in place of the file that is mounted."""
+    """With `key_file` in place of each key's file that is mounted."""
     variables = image_variables(image) | variables
     known = {f"ATTND_{name.upper()}" for name in FLAGS} | {PREBUILT}
     assert {name for name in variables if name.startswith("ATTND_")} <= known
-    if "ATTND_API_KEY_FILE" in variables:
-        variables["ATTND_API_KEY_FILE"] = str(key_file)
+    variables |= {name: str(key_file) for name in variables if name.endswith("_KEY_FILE")}
     return parse_settings(["serve"], variables)

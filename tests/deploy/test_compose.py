@@ -175,6 +175,42 @@ def test_up_with_a_key_and_tls_and_then_a_new_key(folder, up, tmp_path):
         output(START, "-c", TMPDIR=str(tmp_path), **proxy["environment"] | here)
 
 
+def test_up_gives_changed_tenants_to_the_same_containers(folder, up, tmp_path):
+    tenants, admin, copy = tmp_path / "the teams", tmp_path / "admin.key", folder / "generated/tenants.toml"
+    flags = "--cpu", "2", "--listen", "0.0.0.0", "--tenants-file", tenants, "--admin-key-file", admin
+    admin.write_text("the-admins-key\n")
+    projects, inodes = [], set()
+    for key in "the-first-key", "the-second-key":
+        tenants.write_text(f'[search]\nkeys = ["{key}"]\n')
+        (tmp_path / "calls").write_text("")
+        assert up(*flags).returncode == 0
+        assert copy.read_text() == tenants.read_text()
+        projects.append(config(folder))
+        inodes.add(copy.stat().st_ino)
+    assert projects[0] == projects[1] and len(inodes) == 1  # a bind mount follows the inode
+    assert [call for call in (tmp_path / "calls").read_text().splitlines() if "attnd-" in call] == [
+        call
+        for name in ("attnd-0", "attnd-1")
+        for call in (f"compose up --wait {name}", f"compose exec -T {name} sh -c kill -HUP 1")
+    ]
+    replica = projects[0]["attnd-1"]
+    mounted = {secret["source"]: secret["target"] for secret in replica["secrets"]}
+    settings = settings_in("cpu", replica["environment"], folder / "generated/admin-key")
+    assert mounted == {
+        "tenants": settings.tenants,
+        "admin-key": replica["environment"]["ATTND_ADMIN_KEY_FILE"],
+    }
+    assert (settings.admin_key, settings.api_key) == ("the-admins-key", None)
+
+    admin.write_text("another-key\n")
+    assert up(*flags).returncode == 0
+    assert config(folder)["attnd-1"] != replica  # that key is read at start only
+    assert up(*flags, "--key-file", admin).returncode == 0
+    assert len(config(folder)["attnd-1"]["secrets"]) == 3
+    assert up("--cpu", "2").returncode == 0
+    assert "secrets" not in config(folder)["attnd-1"] and not copy.exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
@@ -184,6 +220,9 @@ def test_up_with_a_key_and_tls_and_then_a_new_key(folder, up, tmp_path):
         ("--cpu 0", "--cpu is '0'"),
         ("--cpu 1 --gpus 0", "not both"),
         ("--key-file missing", "--key-file is 'missing'"),
+        ("--tenants-file missing", "--tenants-file is 'missing'"),
+        ("--admin-key-file missing", "--admin-key-file is 'missing'"),
+        ("--listen 0.0.0.0 --admin-key-file docker", "add --key-file or --tenants-file"),
         ("--tls-file docker", "both the certificate chain and its private key"),
         ("--listen 0.0.0.0", "add --key-file"),
         ("--drain-seconds 5m", "--drain-seconds is '5m'"),

@@ -25,12 +25,10 @@ def shipped():
 
 @pytest.fixture(scope="module")
 def altered(tmp_path_factory):
-    """With TLS, and in another namespace."""
+    """With TLS and tenants, and in another namespace."""
     folder = shutil.copytree(DEPLOY, tmp_path_factory.mktemp("altered") / "deploy") / "kubernetes"
     file = folder / "kustomization.yaml"
-    file.write_text(
-        file.read_text().replace("# - tls", "- tls").replace("namespace: attnd", "namespace: other")
-    )
+    file.write_text(file.read_text().replace("# - t", "- t").replace("namespace: attnd", "namespace: other"))
     return build(folder)
 
 
@@ -63,7 +61,7 @@ def secret_files(spec, container):
 
 def test_built_in_kinds_match_their_schemas(shipped, altered):
     assert {kind for kind, _ in shipped} >= OPERATORS_KINDS
-    for found in *shipped.values(), altered[PROXY]:
+    for found in *shipped.values(), altered[PROXY], altered[REPLICAS]:
         if found["kind"] not in OPERATORS_KINDS:
             assert kubernetes_validate.validate(found, "1.34", strict=True) == "1.34"
     with pytest.raises(kubernetes_validate.ValidationError, match="minReadySecond"):
@@ -95,6 +93,19 @@ def test_a_pod_has_one_gpu_the_key_and_time_to_retire(shipped, tmp_path):
     assert image["USER"] == "{runAsUser}:{fsGroup}".format(**spec["securityContext"])
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert probes == ["/health/live", "/health/live", "/health/ready"]
+
+
+def test_tenants_and_the_admin_key_come_from_secrets_that_follow_changes(altered, tmp_path):
+    spec, container, variables = pod(altered[REPLICAS])
+    (tmp_path / "key").write_text("the-key")
+    settings = settings_in("cuda", variables | {"ATTND_REPLICA": "attnd-0"}, tmp_path / "key")
+    assert settings.admin_key == "the-key"
+    assert secret_files(spec, container) == {
+        settings.tenants: ("attnd-tenants", "tenants.toml"),
+        variables["ATTND_ADMIN_KEY_FILE"]: ("attnd-admin-key", "key"),
+        variables["ATTND_API_KEY_FILE"]: ("attnd-api-key", "key"),
+    }
+    assert not any("subPath" in mount for mount in container["volumeMounts"])
 
 
 def test_selectors_and_port_names_find_their_pods(shipped):
