@@ -121,7 +121,8 @@ def test_delete_takes_just_what_is_listed(caches, admin, ids):
 
 def test_a_keys_flag_wins_over_any_variable(teams, caches, ids, tmp_path):
     (file := tmp_path / "key").write_text("search-key\n")
-    assert ids_in(caches("--format", "json", "--api-key-file", file)) == ids[:1]
+    a_tenants = caches("--format", "json", "--api-key-file", file)
+    assert ids_in(a_tenants) == ids[:1] and "only the admin key shows unnamed" in a_tenants.err
     file.write_text("admin-key\n")
     both = {"ATTND_API_KEY": "search-key", "ATTND_ADMIN_KEY_FILE": str(file)}  # as in a replica's container
     assert ids_in(attnd("caches", url_of(teams), "--format", "json", **both)) == ids

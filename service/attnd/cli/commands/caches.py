@@ -60,6 +60,8 @@ def main(
         encoding = sys.stdout.encoding or "utf-8"
         print(_as_text(report).encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
+    if report["replicas"] and not admin_key:  # or a full pool could look empty
+        print("attnd caches: only the admin key shows unnamed caches, and other tenants'", file=sys.stderr)
     problems = [f"{each} could not be listed: {cause}" for each, cause in report["unlisted"].items()]
     problems += [f"caches are left on {each}: {cause}" for each, cause in report.get("undeleted", {}).items()]
     for problem in problems:
