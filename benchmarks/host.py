@@ -97,7 +97,8 @@ def measure(dispatcher: Dispatcher, mix: list[Request], rng: random.Random) -> d
     _, times["plan"], times["batch"] = timed(partial(dispatcher.run, jobs))
     sample = rng.randrange(SEQUENCES)
     require_right(jobs[sample].outputs["out"], mix[sample].tensors, options(mix[sample]))
-    for name, fa3 in ("FA2", None), ("FA3 and FA2", flash_attention_3()):
+    installed = flash_attention_3()
+    for name, fa3 in [("FA2", None)] + [("FA3 and FA2", installed)] * bool(installed):
         outputs, _, times[name] = timed(partial(peer_calls, mix, fa3))
         require_right(outputs[sample], mix[sample].tensors, options(mix[sample]))
 
@@ -143,7 +144,7 @@ def verdict(met: bool) -> str:
 def report_mixes(dispatcher: Dispatcher, rng: random.Random) -> None:
     runs = [measure(dispatcher, draw_mix(rng), rng) for _ in range(MIXES)]
     ms = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    peer = min("FA2", "FA3 and FA2", key=ms.__getitem__)
+    peer = min(ms.keys() & {"FA2", "FA3 and FA2"}, key=ms.__getitem__)
     ratio, with_prepare = ms[peer] / ms["batch"], ms[peer] / (ms["batch"] + ms["prepare"])
 
     rows = [
