@@ -6,9 +6,9 @@ longer to reach a kernel in Python than the kernel takes to launch.
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -195,9 +195,12 @@ def _as_text(name: str, spec: Spec | None, ints: list[int]) -> str | None:
 
 
 def _as_json(name: str, value: object, ints: list[int]) -> str:
+    """Not every release of Dynamo can trace `A | B` on classes, so `isinstance` gets tuples."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
     if value is None or isinstance(value, bool):
         return "null" if value is None else "true" if value else "false"
-    if isinstance(value, (int, torch.SymInt, Integral)):
+    if isinstance(value, (int, torch.SymInt)):
         number: Any = value
         if not -_INT64 <= number < _INT64:
             return str(number)
@@ -208,7 +211,7 @@ def _as_json(name: str, value: object, ints: list[int]) -> str:
     if isinstance(value, Mapping):
         fields = [f"{_as_json(name, key, ints)}:{_as_json(name, item, ints)}" for key, item in value.items()]
         return "{" + ",".join(fields) + "}"
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return "[" + ",".join([_as_json(name, item, ints) for item in value]) + "]"
     raise InvalidRequest(f"invalid {name} value: {shown(value)} is not a word, an integer or a list of them")
 

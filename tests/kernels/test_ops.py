@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -160,6 +161,13 @@ def test_it_exports_with_dynamic_lengths(device, strict):
     file.seek(0)
     other = qkv(device, 40, 70).values()
     assert_same(torch.export.load(file).module()(*other), Layer()(*other))
+
+
+def test_a_tensor_subclass_takes_the_same_arguments():
+    """It goes through the operator, whose schema has no NumPy."""
+    request = qkv("cpu") | {"kv_lens": np.array([12, 8]), "scale": np.float32(0.5), "return_lse": np.True_}
+    request["mask"] = {"type": "prefix", "length": np.array([3, 7]), "align": "top_left"}
+    assert_same(call(request | {"q": torch.nn.Parameter(request["q"], requires_grad=False)}), call(request))
 
 
 def test_tracers_of_real_tensors_record_the_operator():

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import CompileConfig
 
 import attnd.hf
-from tests.service.transformers_kit import assert_close_where_defined, batch, generate, small, using
+from tests.service.transformers_kit import batch, generate, small, using
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,9 @@ def test_a_padded_batch_is_one_graph(kind, padding):
     model, inputs, counter = small(kind), batch(padding), CompileCounterWithBackend("eager")
     wanted = using(model, "eager")(**inputs).logits
     came = torch.compile(using(model, "in_process"), fullgraph=True, backend=counter)(**inputs).logits
-    assert_close_where_defined(came, wanted, inputs["attention_mask"])
+    rows = inputs["attention_mask"].bool()  # a padding row may see no key, and is then not defined
+    torch.testing.assert_close(came[rows], wanted[rows], atol=2e-4, rtol=2e-4)
+    assert came.isfinite().all()
     assert len(attention_calls(counter)) == 2
 
 
