@@ -51,6 +51,13 @@ def test_pages_are_read_a_few_heads_or_a_few_keys_at_a_time(monkeypatch, seed):
     assert_accurate(OverPages(CPU), draw.request(CPU, longest=40))
 
 
+def test_sink_tokens_do_not_copy_the_keys_between_them_and_the_window():
+    k = torch.zeros(1, 64).half().expand(1 << 22, 64)
+    with Operators() as operators:
+        attention(k[:1], k, k, mask="b:99,0,4")
+    assert operators.largest < 1 << 20
+
+
 def test_blocks_of_keys_keep_their_sums_under_a_huge_bias(monkeypatch):
     monkeypatch.setattr(backend, "BUDGET", 128 * 8)
     monkeypatch.setattr(backend, "COPY_BUDGET", 1)

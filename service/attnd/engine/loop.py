@@ -13,6 +13,7 @@ import torch
 
 from attnd.device import describe, open_device
 from attnd.engine import heartbeat
+from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.kv_cache.block_pool import BlockPool, reserve_memory
 from attnd.engine.scheduler import Scheduler
 from attnd.engine.task import Arrival
@@ -41,6 +42,7 @@ class EngineLoop:
         self._device = open_device(device)
         self._dispatcher = Dispatcher(self._device)
         self._spin_ns, self._spin_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
+        self._exchange_ns = int(1e9 * COST_MODELS[self._device.type].slice_seconds)
         publish_used = partial(self._shared.server.__setitem__, CACHE_BYTES)
         self._pool = BlockPool(
             *reserve_memory(self._device, cache_bytes), publish_used, self._shared.cache_bytes
@@ -85,25 +87,35 @@ class EngineLoop:
 
     def _receive(self) -> list[Arrival]:
         """All that the workers have sent, oldest first. It waits only if there is nothing to run."""
-        workers, handoff = self._workers, self._parent.handoff.fileno()
+        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_MILLISECONDS
+        arrivals: list[Arrival] = []
+        until = 0
+        # A socket holds about 200 KB. At that much for each pass, a large message would hold up the rest.
+        while self._exchange(timeout, arrivals) and now() < (until := until or now() + self._exchange_ns):
+            timeout = 1
+        return sorted(arrivals, key=attrgetter("sent_at")) if len(arrivals) > 1 else arrivals
+
+    def _exchange(self, milliseconds: int, arrivals: list[Arrival]) -> bool:
+        """Reads and writes each socket that is ready, once. Returns whether one is midway in a message."""
+        workers, is_midway = self._workers, False
         for worker in workers.values():
             if worker.unsent:
                 self._poll.modify(worker.socket, select.POLLIN | select.POLLOUT)
-        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_MILLISECONDS
-        arrivals: list[Arrival] = []
-        for fd, events in self._poll.poll(timeout):
-            if events & select.POLLOUT:
-                self._poll.modify(fd, select.POLLIN)
-                workers[fd].flush()
+        for fd, events in self._poll.poll(milliseconds):
             if fd in workers:
-                self._read(workers[fd], arrivals)
-            elif fd == handoff:
+                worker = workers[fd]
+                if events & select.POLLOUT:
+                    self._poll.modify(fd, select.POLLIN)
+                    worker.flush()
+                self._read(worker, arrivals)
+                is_midway |= worker.is_midway
+            elif fd == self._woken:
+                os.read(self._woken, 1 << 16)
+            else:
                 worker = WorkerConnection(*self._parent.receive_socket())
                 workers[worker.socket.fileno()] = worker
                 self._poll.register(worker.socket, select.POLLIN)
-            else:
-                os.read(self._woken, 1 << 16)
-        return sorted(arrivals, key=attrgetter("sent_at"))
+        return is_midway
 
     def _read(self, worker: WorkerConnection, arrivals: list[Arrival]) -> None:
         for batch in worker.receive():

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from attnd.errors import ServiceError
-from attnd.ipc.allocator import SharedAllocator
+from attnd.ipc.allocator import RecyclingAllocator
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.request_flags import fence
 from attnd.ipc.shared_state import DRAINING, REFUSED_AT, SUPERVISOR, SharedState, now
@@ -25,7 +25,7 @@ class AdmissionController:
 
     def __init__(self, arena: Arena, max_requests: int, max_bytes: int, slot: int = SUPERVISOR) -> None:
         self.arena, self.shared, self.slot = arena, SharedState(arena), slot
-        self.allocator = SharedAllocator(arena, slot)
+        self.allocator = RecyclingAllocator(arena, slot)
         self.max_requests, self.max_bytes = max_requests, max_bytes
         if slot == SUPERVISOR:
             self.shared.open_slot(slot)
@@ -99,7 +99,17 @@ def _fits(own: int, total: int, requests: int, limit: int) -> bool:
 class Lease:
     """One admitted request, and its blocks of the arena. They are freed when its last holder releases it."""
 
-    __slots__ = ("_admission", "_blocks", "_bounded", "_holders", "assured_bytes", "bytes", "tenant")
+    __slots__ = (
+        "_admission",
+        "_blocks",
+        "_bounded",
+        "_holders",
+        "_rows",
+        "_slot",
+        "assured_bytes",
+        "bytes",
+        "tenant",
+    )
 
     def __init__(
         self, admission: AdmissionController, bounded: bool = True, tenant: Tenant = DEFAULT_TENANT
@@ -108,7 +118,13 @@ class Lease:
         self._blocks: list[Block] = []
         self.bytes = self.assured_bytes = 0
         self._holders = 1
-        self._count_request(1)
+        # The rows of the shared state that count its requests and its bytes: the server's, and its tenant's.
+        shared, self._slot = admission.shared, admission.slot
+        self._rows = [(shared.requests, shared.bytes)]
+        if tenant.queue_share:
+            self._rows.append((shared.tenant_requests[tenant.id], shared.tenant_bytes[tenant.id]))
+        for requests, _ in self._rows:
+            requests[self._slot] += 1
 
     def charge(self, size: int, may_refuse: bool = True) -> None:
         """Counts bytes that the request holds, or raises a 429. A lone request always fits."""
@@ -159,21 +175,15 @@ class Lease:
         if self._holders == 0:
             for block in self._blocks:
                 self._admission.allocator.free(block)
-            self._count(-self.bytes)
-            self._count_request(-1)
-
-    def _count_request(self, change: int) -> None:
-        shared, slot = self._admission.shared, self._admission.slot
-        shared.requests[slot] += change
-        if self.tenant.queue_share:
-            shared.tenant_requests[self.tenant.id][slot] += change
+            for requests, sizes in self._rows:
+                sizes[self._slot] -= self.bytes
+                requests[self._slot] -= 1
+            self.bytes = 0
 
     def _count(self, size: int) -> None:
-        shared, slot = self._admission.shared, self._admission.slot
         self.bytes += size
-        shared.bytes[slot] += size
-        if self.tenant.queue_share:
-            shared.tenant_bytes[self.tenant.id][slot] += size
+        for _, sizes in self._rows:
+            sizes[self._slot] += size
 
     def _refusal(self, size: int) -> ServiceError | None:
         admission, shared, tenant = self._admission, self._admission.shared, self.tenant

@@ -7,7 +7,9 @@ import bisect
 import contextlib
 import fcntl
 import mmap
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from attnd.ipc.shared_state import STATE_BYTES, SUPERVISOR
 
 CHUNK_BYTES = 256 << 10
 CLAIM_BYTES = 2 << 20  # the least that a process claims at once
+RECENT_BLOCK_BYTES, RECENT_BYTES = 64 << 10, 4 << 20  # the largest block that is kept for reuse; all of them
 SPARE_BYTES = 8 << 20  # the most that a process keeps claimed but unused
 
 _USED, _IDLE = 2, 1  # a free chunk whose pages are resident: freed since the last sweep, or before it
@@ -173,3 +176,30 @@ class SharedAllocator(Allocator):
             self._free[index : index + 1] = [run for run in ((start, first), (last, stop)) if run[0] < run[1]]
             self._heap.release(first, last)
             self._spare -= last - first
+
+
+class RecyclingAllocator(SharedAllocator):
+    """Keeps freed small blocks by their size, since every decode step asks for the same two."""
+
+    def __init__(self, arena: Arena, slot: int) -> None:
+        super().__init__(arena, slot)
+        self._recent: defaultdict[int, list[Block]] = defaultdict(list)
+        self._room = RECENT_BYTES
+
+    def allocate(self, size: int) -> Block | None:
+        if blocks := self._recent.get(size):
+            self._room += size + mmap.PAGESIZE
+            return blocks.pop()
+        return super().allocate(size)
+
+    def free(self, block: Block) -> None:
+        if block.size > RECENT_BLOCK_BYTES or block.offset >= WARM_BYTES:
+            super().free(block)
+            return
+        self._recent[block.size].append(block)
+        self._room -= block.size + mmap.PAGESIZE
+        if self._room < 0:
+            for kept in chain.from_iterable(self._recent.values()):
+                super().free(kept)
+            self._recent.clear()
+            self._room = RECENT_BYTES

@@ -22,6 +22,10 @@ class FrameReader:
     def __init__(self) -> None:
         self._received = bytearray()
 
+    @property
+    def has_partial_message(self) -> bool:
+        return bool(self._received)
+
     def feed(self, data: bytes | memoryview) -> list[Any]:
         """Returns the messages that these bytes complete: perhaps none."""
         messages: list[Any] = []
@@ -92,6 +96,11 @@ class WorkerConnection:
         if not self.is_gone:
             self.unsent += frame(message)
             self.flush()
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether a message has only partly crossed the socket, either way."""
+        return not self.is_gone and (bool(self.unsent) or self._reader.has_partial_message)
 
     def flush(self) -> None:
         try:

@@ -101,8 +101,7 @@ class Metrics:
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
-        for stage, duration in zip(self._stages, seconds, strict=True):
-            stage.observe(duration)
+        shared_series.observe_each(self._stages, seconds)
 
     def count_path(self, path: Literal["decode_fast_path", "replay", "general"], requests: int = 1) -> None:
         if self._shared.server[READY]:

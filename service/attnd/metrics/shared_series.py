@@ -7,6 +7,7 @@ folder that outlives a crash.
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +18,20 @@ _RECORD = struct.Struct(f"{_KEY_BYTES}s{_VALUES}d")
 Key = tuple[str, ...]  # a metric's name, then its labels' values
 
 
-class Histogram:
-    """Its first value is the sum. Then come the counts, not cumulative; the last has no bound."""
-
-    __slots__ = ("_bounds", "_values")
-
-    def __init__(self, values: "memoryview[float]", bounds: Sequence[float]) -> None:
-        assert len(bounds) + 2 <= len(values)
-        self._values, self._bounds = values, bounds
+class Histogram(NamedTuple):
+    values: "memoryview[float]"  # the sum; then the counts, not cumulative, of which the last has no bound
+    bounds: Sequence[float]
 
     def observe(self, value: float) -> None:
-        values = self._values
+        values, bounds = self
         values[0] += value
-        values[1 + bisect_left(self._bounds, value)] += 1
+        values[1 + bisect_left(bounds, value)] += 1
+
+
+def observe_each(histograms: Iterable[Histogram], samples: Iterable[float]) -> None:
+    for (values, bounds), sample in zip(histograms, samples, strict=False):
+        values[0] += sample
+        values[1 + bisect_left(bounds, sample)] += 1
 
 
 def find(memory: memoryview, key: Key) -> "memoryview[float]":

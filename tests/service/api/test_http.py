@@ -22,6 +22,7 @@ from tests.service.harness import (
     assert_error,
     pack,
     random_qkv,
+    read_answer,
     request,
     wait_until,
 )
@@ -208,15 +209,16 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
         server.http.get(path)
     samples = server.samples()
     histograms = ("request_duration_seconds", "stage_duration_seconds", "batch_requests")
+    histograms += ("tenant_request_duration_seconds",)
     counters = ("requests", "flops", "kernel_compiles", "engine_restarts", "worker_restarts")
-    counters += ("engine_requests", "template_lookups")
+    counters += ("engine_requests", "template_lookups", "tenant_requests", "tenant_device_seconds")
     assert {sample.name for sample in samples} == {
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),
         *("attnd_queue_requests", "attnd_queue_bytes", "attnd_build_info"),
         *("attnd_cache_bytes", "attnd_cache_capacity_bytes", "attnd_caches"),
         *("attnd_queue_capacity_requests", "attnd_queue_capacity_bytes"),
-        *("attnd_ready", "attnd_backend_fallback"),
+        *("attnd_ready", "attnd_backend_fallback", "attnd_tenant_cache_bytes", "attnd_tenant_caches"),
     }
     assert not any("12345" in sample.labels.get("route", "") for sample in samples)
     for route in "unmatched", "/v1/caches/{id}", "/v1/caches/{id}/export":
@@ -261,3 +263,12 @@ def test_only_the_engine_loads_torch(server):
     assert not any(
         map(loads_torch, [psutil.Process(server.process.pid), *server.children("attnd.offload.main")])
     )
+
+
+def test_a_body_that_waits_for_100_continue(server):
+    body = pack(random_qkv(4))
+    with server.connect() as connection:
+        connection.sendall(request(b"", len(body), expect="100-continue"))
+        assert connection.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(body)
+        assert read_answer(connection).content == server.post(body).content

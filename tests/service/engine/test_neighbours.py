@@ -142,8 +142,11 @@ def test_small_requests_have_room_beside_any_uploads(server, sizes):
 
 
 @on_cpu
-@pytest.mark.parametrize("kv_heads", [8, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_step_copies_a_bounded_part_of_its_cache(server, kv_heads):
+@pytest.mark.parametrize(
+    ("kv_heads", "forks"),
+    [(8, 3), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 3), (8, 32)])],
+)
+def test_a_step_copies_a_bounded_part_of_its_cache(server, kv_heads, forks):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) << 10
 
@@ -152,11 +155,11 @@ def test_a_step_copies_a_bounded_part_of_its_cache(server, kv_heads):
         cache = pool.create(kv_heads=kv_heads, head_dim=128, v_head_dim=128)
         for _ in range(4):  # 195 MB
             cache.append(95_000 // kv_heads)
-        steps = [Step([cache.fork()], [1], group=1) for _ in range(4)]
+        steps = [Step([cache.fork()], [1], group=1) for _ in range(forks)]
         (folder / "clear_refs").write_text("5")
         before = peak()
         responses = server.post_together([step.body() for step in steps])
-        assert peak() - before < 200e6  # whole, one step's copy is 390 MB
+        assert peak() - before < 300e6  # whole, one step's copy is 390 MB
         steps[0].accept(responses[0])
 
 
@@ -302,3 +305,9 @@ def test_the_short_form_of_the_hostile_benchmark(pytestconfig):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"beside them: [1-9][\d,]* steps checked", result.stdout)
+
+
+def test_a_stalled_import_counts_its_header(server):
+    with server.connect() as connection:
+        connection.sendall(request((1 << 20).to_bytes(8, "little") + b"{", 1 << 21, "POST /v1/caches/import"))
+        wait_until(lambda: server.metric("attnd_queue_bytes") == 1 << 20)

@@ -124,7 +124,7 @@ class _Attention:
             yield
             return
         most = problem.kv_heads
-        if self.paged or (self.sliced and self.k.dtype != self.operand_dtype):
+        if self.paged or (self.sliced and (self.k.dtype != self.operand_dtype or len(whole.spans) > 1)):
             most = COPY_BUDGET // (sum(span.stop - span.start for span in whole.spans) * self.key_width)
         if most:
             for first in range(0, problem.kv_heads, most):
@@ -136,8 +136,8 @@ class _Attention:
         """Those key heads, with their query heads. K and V are copied once, for all the blocks."""
         problem, sq = self.problem, int(group.ranges.sq[0])
         heads = slice(kv_heads.start * self.share, kv_heads.stop * self.share)
-        q = by_sequence(self.q, sq, problem.packed)[group.q_at, heads].to(self.operand_dtype)
-        seen = whole.spans if self.paged or len(whole.spans) == 1 else [slice(0, whole.spans[-1].stop)]
+        q = by_sequence(self.q, sq, problem.packed)[group.q_at, heads]
+        seen = whole.spans
         k, v = self._read(group, kv_heads, seen, self.operand_dtype)
         skipped = seen[-1].stop - k.shape[2]  # keys that are left out before the last span
         if k.numel() + v.numel() > BUDGET:
@@ -149,7 +149,7 @@ class _Attention:
                 for s in block.spans
             ]
             its_k, its_v = (joined([part[:, some_kv, span] for span in spans], 2) for part in (k, v))
-            return q[:, some, block.rows], its_k, its_v
+            return q[:, some, block.rows].to(self.operand_dtype), its_k, its_v
 
         keys = sum(span.stop - span.start for span in whole.spans)
         is_small = not self.sliced or group.size * q.shape[1] * sq * keys <= BUDGET
@@ -202,9 +202,9 @@ class _Attention:
     ) -> list[torch.Tensor]:
         """Those spans of K and of V, end to end. Of a cache, only their pages are read."""
         if not self.paged:
-            sk, (span,) = int(group.ranges.sk[0]), spans
+            sk = int(group.ranges.sk[0])
             parts = (by_sequence(part, sk, self.problem.packed) for part in (self.k, self.v))
-            return [part[group.k_at, kv_heads, span].to(dtype) for part in parts]
+            return [joined([part[group.k_at, kv_heads, s].to(dtype) for s in spans], 2) for part in parts]
         pages, table, gathered = self.paged.pages, self.paged.tables[group.first], []
         for name in PARTS:
             runs = [run[kv_heads] for span in spans for run in pages.runs(name, table, span)]

@@ -6,7 +6,7 @@ import fcntl
 import sys
 import termios
 from collections.abc import Callable, Sized
-from typing import cast
+from typing import Any, cast
 
 import httptools
 from fastapi import Response
@@ -46,8 +46,11 @@ class CorkedTransport:
     """
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.close = transport, transport.close
+        self._transport = transport
         self._is_corked, self._head = False, b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
     def cork(self) -> None:
         """Holds the next write back until the one after, which must follow at once."""

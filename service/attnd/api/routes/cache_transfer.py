@@ -25,9 +25,11 @@ from attnd.api.routes.dependencies import (
     read_query,
 )
 from attnd.errors import ServiceError, too_large
+from attnd.ipc.admission import Lease
 from attnd.ipc.arena import Block, TensorRef
 from attnd.ipc.commands import Create, Description, FinishImport, Fork, ReadTokens, TokenSpan, WriteTokens
 from attnd.parsing import options
+from attnd.parsing.body import PARSE_FACTOR
 from attnd.parsing.schemas import CacheAnswer, NameOptions
 from attnd.wire import cache_file, safetensors
 from attnd.wire.cache_file import CHECKSUM, Header
@@ -37,6 +39,7 @@ from attnd_kernels.spec.ranges import LENGTH_LIMIT
 STALL_SECONDS = 60.0  # a transfer that moves no piece for this long loses its pages
 
 _MAX_PIECE_BYTES, _MIN_PIECE_BYTES = 4 << 20, 64 << 10
+_MAX_FREE_HEADER_BYTES = 32 << 10  # about 160 layers; a full queue may refuse a larger header
 _MAX_SPANS = 128  # in one piece
 _NO_LIMIT = 1 << 64
 
@@ -71,7 +74,7 @@ async def import_cache(request: Request, engine: Engine) -> CacheAnswer:
     # The file's header says where it ends, and is checked against the pool before any tensor is read.
     receive, size = open_body(dict(request.scope["headers"]), request.receive, _NO_LIMIT)
     upload = _BodyReader(Request(request.scope, receive).stream())
-    header = await upload.header(size)
+    header = await upload.header(size, engine.lease)
     fields = header.cache._asdict()
     lengths = fields.pop("lengths")
     asked = options.validate(fields | {"layers": len(lengths)}, options.CREATE)
@@ -103,9 +106,12 @@ class _BodyReader:
         self._rest = memoryview(b"")
         self._read = self._size = 0  # bytes so far; and in all, once the header has been read
 
-    async def header(self, declared: int | None) -> Header:
+    async def header(self, declared: int | None, lease: Lease) -> Header:
         size = cache_file.header_size(await self.read(PREFIX_BYTES))
-        header = await asyncio.to_thread(cache_file.read_header, await self.read(size))
+        with lease.charged(size, may_refuse := size > _MAX_FREE_HEADER_BYTES):
+            text = await self.read(size)
+            with lease.charged(PARSE_FACTOR * size, may_refuse):
+                header = await asyncio.to_thread(cache_file.read_header, text)
         self._size = self._read + header.data_bytes
         if declared is not None and declared < self._size:
             raise cache_file.cut_short(declared, self._size)

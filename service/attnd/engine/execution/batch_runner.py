@@ -110,14 +110,11 @@ class BatchRunner:
             copied.wait()
         return LaunchTimes(launched.seconds_since(start), copied.seconds_since(launched))
 
-    def timed_on_host(self, launch: Callable[[], object]) -> float:
-        """As `timed`, with fewer calls to the driver. On an idle stream the host's clock will do."""
-        began = time.perf_counter()
-        launch()
+    def wait_for_device(self) -> None:
+        """For work that is timed by the host's clock, which takes fewer calls to the driver than `timed`."""
         if self._events:
             self._events[0].record(self._stream)
             self._events[0].wait()
-        return time.perf_counter() - began
 
     def exit_if_poisoned(self) -> None:
         """After a CUDA fault every later call fails too, and only a new process recovers."""

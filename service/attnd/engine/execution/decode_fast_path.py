@@ -10,7 +10,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter, itemgetter
 from time import monotonic
 
@@ -141,13 +140,13 @@ class DecodeFastPath:
         seconds = _STEP_SECONDS + pairs * pair_seconds + keys * key_seconds
         if seconds > self._costs.slice_seconds or pairs * pair_work > max_work:
             return None
-        if not (reserved := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
+        if not (found := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
             return None
 
-        batch = round_.batches[job.batch_key]
+        (reserved, table), batch = found, round_.batches[job.batch_key]
         if not job.records:
             batch.jobs.append(job)
-        job.records.append((outline, PLACES.pack(q, k, v, out, lse) + reserved.table.tobytes()))
+        job.records.append((outline, PLACES.pack(q, k, v, out, lse) + table.tobytes()))
         batch.arrivals.append(arrival)
         batch.reserved.append(reserved)
         batch.flops += pairs * pair_flops
@@ -199,8 +198,9 @@ class DecodeFastPath:
         )
 
     def _try_launch(self, batch: StepBatch) -> bool:
+        began = monotonic()
         try:
-            seconds = self._runner.timed_on_host(partial(self._dispatcher.run, batch.jobs))
+            self._dispatcher.run(batch.jobs)
         except Exception as error:
             self._runner.exit_if_poisoned()
             log.warning("running %d steps again, one by one, after %r", len(batch.arrivals), error)
@@ -209,13 +209,21 @@ class DecodeFastPath:
         finally:
             for job in batch.jobs:
                 job.records.clear()
+        # While the kernel runs. It can now fail only by a CUDA fault, which ends the engine and every cache.
+        finished, dropped = self._commit(batch)
         self._metrics.count_batch("decode", len(batch.arrivals), batch.flops)
         self._metrics.count_path("decode_fast_path", len(batch.arrivals))
-        self._commit_and_reply(batch, seconds)
+        self._runner.wait_for_device()
+        seconds = monotonic() - began
+        for worker, transfer_seconds in finished.items():
+            worker.send(tuple(BatchFinished(transfer_seconds, seconds)))
+        for _, request, worker, _ in dropped:
+            worker.send(RequestFailed(request.flags, cancelled()))
         return True
 
-    def _commit_and_reply(self, batch: StepBatch, seconds: float) -> None:
-        all_flags, committed = [arrival.request.flags for arrival in batch.arrivals], []
+    def _commit(self, batch: StepBatch) -> tuple[dict[WorkerConnection, dict[int, float]], list[Arrival]]:
+        """Returns each worker's `BatchFinished.transfer_seconds`, and the steps that have been cancelled."""
+        all_flags, committed, dropped = [arrival.request.flags for arrival in batch.arrivals], [], []
         allowed = request_flags.try_commit_each(self._memory, all_flags)
         finished: defaultdict[WorkerConnection, dict[int, float]] = defaultdict(dict)
         for arrival, flags, reserved, may_commit in zip(
@@ -223,10 +231,9 @@ class DecodeFastPath:
         ):
             if may_commit:
                 committed.append(reserved)
-                finished[arrival.worker][flags] = 0.0  # seconds of transfer
+                finished[arrival.worker][flags] = 0.0
             else:
                 self._caches.abort([reserved])
-                arrival.worker.send(RequestFailed(flags, cancelled()))
-        for worker, transfer_seconds in finished.items():
-            worker.send(tuple(BatchFinished(transfer_seconds, seconds)))
-        self._caches.commit(committed, is_append=True)  # meanwhile the responses are on their way
+                dropped.append(arrival)
+        self._caches.commit(committed, is_append=True)
+        return finished, dropped

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -27,6 +28,7 @@ from attnd.engine.task import (
     Launch,
     LaunchTimes,
     TaskCoroutine,
+    WaitUntil,
     cancelled,
     commit_or_raise,
 )
@@ -48,7 +50,10 @@ from attnd_kernels.spec.problem import Problem
 log = logging.getLogger(__name__)
 
 COMPILE_SECONDS = 600
+CPU_JOBS = 4  # of one tenant, that are under way at once: each keeps a copy of some keys between its slices
 PIECE_APPENDS, PIECE_TOKENS = 256, 32768  # the most that is appended between two pauses
+
+_NO_LIMIT = contextlib.nullcontext()
 
 Tensors = dict[str, torch.Tensor]
 Residents = dict[str, ResidentTensor]
@@ -87,6 +92,7 @@ class Executor:
             for name, threads in (("host", 1), ("host-long", 1), ("compile", min(usable_cores(), 4)))
         )
         self._compiles: dict[Hashable, Future[None]] = {}
+        self._cpu_jobs: defaultdict[int, list[float]] = defaultdict(list)  # by tenant: their estimates
 
     def attend(self, request: BoundRequest, problem: Problem) -> TaskCoroutine[Computed]:
         """Attention over the keys that came with the request."""
@@ -187,42 +193,31 @@ class Executor:
         """Runs a short job in a batch and a long one in slices, and copies out its outputs."""
         flags, outputs, binding = request.message.flags, request.outputs, inputs.binding
         device = self._dispatcher.device_for(problem)
-        costs = COST_MODELS[device.type]
+        costs, is_cpu = COST_MODELS[device.type], device.type == "cpu"
         estimate = costs.job_seconds(problem, key_bytes)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
         size += sum(ref.size for ref in binding.tensors.outputs.values()) if binding else 0
-        is_long = estimate > costs.slice_seconds or (device.type == "cpu" and size > 2 * costs.piece_bytes)
+        is_long = estimate > costs.slice_seconds or (is_cpu and size > 2 * costs.piece_bytes)
         is_long = is_long or new_tokens > self._piece_tokens(problem)
         is_unbatched = is_long or device != self._device
-        is_stored = not is_unbatched and device.type == "cuda" and self.transfers.can_start_storing(outputs)
+        is_stored = not (is_unbatched or is_cpu) and self.transfers.can_start_storing(outputs)
 
         times: LaunchTimes | None = None
-        while times is None:
-            yield Enqueue(estimate)
-            if is_unbatched and (inputs.resident or to_pages):
-                yield from self._pool.wait_for_compaction(estimate)
-            self._raise_if_cancelled(flags)
-            tensors = self.tensors(inputs, device)
-            paged, appends = to_pages(tensors) if to_pages else (None, [])
-            job = self._dispatcher.prepare(problem, tensors, None, paged)
-            if not self._dispatcher.is_compiled(job):
-                yield self._compile(
-                    job
-                )  # then the job is made again: its back end may have been switched off
-            elif is_unbatched:
-                slices = max(math.ceil(estimate / costs.slice_seconds), 1) if is_long else 0
-                with self._pool.pinned(paged.tables if paged else (), inputs.resident.values(), estimate):
-                    times = yield from self._run_unbatched(
-                        flags, job, appends, slices, device != self._device
-                    )
-            else:
-                copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
+        with (yield from self._start_on_cpu(request.tenant, estimate)) if is_long and is_cpu else _NO_LIMIT:
+            while times is None:
+                job, appends = yield from self._prepare(
+                    flags, problem, inputs, to_pages, estimate, is_unbatched
+                )
+                if is_unbatched:
+                    slices = max(math.ceil(estimate / costs.slice_seconds), 1) if is_long else 0
+                    tables = job.paged.tables if job.paged else ()
+                    with self._pool.pinned(tables, inputs.resident.values(), estimate):
+                        times = yield from self._run_unbatched(flags, job, appends, slices)
+                    break
                 seconds = estimate + min(size, costs.piece_bytes) / costs.copy_bytes
                 if binding and not to_pages:
-                    if binding.write_in_place(job):
-                        commit_or_raise(self._memory, flags)
-                    if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
-                        request.prepared.replay = Replay(job, seconds, binding.memories)
+                    self._write_in_place(request, binding, job, seconds)
+                copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
                 times = yield Launch(job, appends, seconds, copy_out)
         seconds, copy_seconds = times
         began = perf_counter() - copy_seconds
@@ -233,6 +228,50 @@ class Executor:
             yield from binding.store(job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
 
+    def _prepare(
+        self,
+        flags: int,
+        problem: Problem,
+        inputs: Inputs,
+        to_pages: ToPages | None,
+        seconds: float,
+        is_unbatched: bool,
+    ) -> TaskCoroutine[tuple[Job, list[Append]]]:
+        """Waits for a turn, and makes the job. It holds addresses in the pool, so launch or pin it now."""
+        while True:
+            yield Enqueue(seconds)
+            if is_unbatched and (inputs.resident or to_pages):
+                yield from self._pool.wait_for_compaction(seconds)
+            self._raise_if_cancelled(flags)
+            tensors = self.tensors(inputs, self._dispatcher.device_for(problem))
+            paged, appends = to_pages(tensors) if to_pages else (None, [])
+            job = self._dispatcher.prepare(problem, tensors, None, paged)
+            if self._dispatcher.is_compiled(job):
+                return job, appends
+            yield self._compile(job)  # then it is made again, since its back end may have been switched off
+
+    def _write_in_place(
+        self, request: BoundRequest, binding: RegionBinding, job: Job, seconds: float
+    ) -> None:
+        """Points the outputs at the client's memory if it can, and keeps a job that can then be replayed."""
+        if binding.write_in_place(job):
+            commit_or_raise(self._memory, request.message.flags)
+        if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
+            request.prepared.replay = Replay(job, seconds, binding.memories)
+
+    def _start_on_cpu(self, tenant: int, seconds: float) -> TaskCoroutine[contextlib.ExitStack]:
+        """Waits until few of the tenant's long jobs are under way, unless this one is much shorter."""
+        under_way = self._cpu_jobs[tenant]
+
+        def may_start() -> bool:
+            return len(under_way) < CPU_JOBS or 2 * seconds <= min(under_way)
+
+        if not may_start():
+            yield WaitUntil(may_start)
+        under_way.append(seconds)
+        (ending := contextlib.ExitStack()).callback(under_way.remove, seconds)
+        return ending
+
     def _can_replay(self, replay: Replay, binding: RegionBinding) -> bool:
         """Not if a region has been registered anew, or its back end has since been switched off."""
         job = replay.job
@@ -240,12 +279,13 @@ class Executor:
         return replay.memories == binding.memories and job.backend == backend
 
     def _run_unbatched(
-        self, flags: int, job: Job, appends: Sequence[Append], slices: int, on_host: bool
+        self, flags: int, job: Job, appends: Sequence[Append], slices: int
     ) -> TaskCoroutine[LaunchTimes]:
         """Appends in pieces, then launches the job by itself: in `slices`, or whole if that is 0."""
         for piece in _pieces(appends, self._piece_tokens(job.problem)):
             self._dispatcher.append(piece)
             yield PAUSE
+        on_host = self._dispatcher.device_for(job.problem) != self._device
         launches = self._dispatcher.run_in_slices(job, max(slices, 1)) if slices or not on_host else None
         seconds, more = 0.0, True
 

@@ -169,7 +169,7 @@ class BlockPool:
             found = np.concatenate(its_tables)
             np.subtract.at(self._references, found, np.int32(1))
             if len(freed := found[self._references[found] == 0]):
-                starts.append(np.unique(freed).astype(np.int64))
+                starts.append((np.unique(freed) if len(its_tables) > 1 else freed).astype(np.int64))
                 stops.append(starts[-1] + units)
                 self.charge(tenant, -len(starts[-1]) * units * UNIT)
         if starts:

@@ -6,7 +6,7 @@ a kernel writes past the layer's length, and `commit` moves the length; or `abor
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,7 @@ class ReservedUpdate(NamedTuple):
 
     @property
     def table(self) -> PageTable:
-        (cache, layer, _, stop), blocks, _ = self
-        return (blocks or cache.layers[layer].blocks).table if stop else cache.table(layer)
+        return self.blocks.table if self.blocks else self.update.cache.table(self.update.layer)
 
 
 class KVCacheManager:
@@ -136,8 +135,8 @@ class KVCacheManager:
                 cuts.append(ReservedUpdate(LayerUpdate(cache, index, 0, length), blocks))
             self.commit(cuts)
 
-    def try_reserve(self, update: LayerUpdate) -> ReservedUpdate | None:
-        """As `reserve`, but it never waits: None means that the pool is full, or that it would take long."""
+    def try_reserve(self, update: LayerUpdate) -> tuple[ReservedUpdate, PageTable] | None:
+        """As `reserve`, with its table. It never waits: None means a full pool, or a long wait."""
         cache, layer, start, stop = update
         if start % PAGE_TOKENS:
             blocks = cache.layers[layer].blocks
@@ -147,12 +146,14 @@ class KVCacheManager:
                 and blocks.holders == 1
                 and not self._pool.is_shared(table.item(-1))
             ):
-                return ReservedUpdate(update, None)  # most steps fit in a last page that no fork shares
+                return ReservedUpdate(
+                    update, None
+                ), table  # most steps fit in a last page that no fork shares
         with contextlib.closing(self.reserve([update], "the append")) as reserving:
             try:
                 next(reserving)
             except StopIteration as done:
-                return cast(ReservedUpdate, done.value[0])
+                return done.value[0], done.value[0].table
             except ServiceError:
                 pass
         return None
