@@ -183,7 +183,8 @@ class RequestMiddleware:
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         if key and scheme.lower() == b"bearer":
             tenant = tenants.find(key.strip())
-        if tenant is None and tenants.needs_key:
+        # An open server with --admin-key refuses a wrong key too, or a mistyped one would list nothing.
+        if tenant is None and (tenants.needs_key or (key and tenants.by_digest)):
             found = "does not hold this server's key" if scheme else "is missing"
             raise ServiceError("unauthorized", f"the Authorization header {found}: send 'Bearer <key>'")
         if tenant and tenant.id == ADMIN and method not in route.admin_methods:

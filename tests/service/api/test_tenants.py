@@ -14,7 +14,16 @@ import torch
 
 from tests.service.caches import Pool, Shape, Step, assert_intact, encode
 from tests.service.faults import GOOD, assert_good, faulty_server, gated, long_job
-from tests.service.harness import COMMAND, assert_error, environment, pack, request, tensors_of, wait_until
+from tests.service.harness import (
+    COMMAND,
+    Server,
+    assert_error,
+    environment,
+    pack,
+    request,
+    tensors_of,
+    wait_until,
+)
 
 FILE = """
 [search]
@@ -347,3 +356,14 @@ def test_a_bad_file_is_refused_at_start(tmp_path):
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and 'small has "caches"' in result.stderr.replace("\\", "")
     assert "(at line 10)" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_an_open_server_with_an_admin_key():
+    with Server("--admin-key", "admin-key", "--device", "cpu") as server:
+        made = create(server).json()["id"]
+        listing = server.http.get("/v1/caches", headers={"authorization": "Bearer admin-key"})
+        assert [(cache["id"], cache["tenant"]) for cache in listing.json()["caches"]] == [(made, "default")]
+        assert listed(server) == []
+        mistyped = server.http.get("/v1/caches", headers={"authorization": "Bearer admin-kye"})
+        assert_error(mistyped, 401, "unauthorized")
