@@ -22,7 +22,7 @@ LEAST_SHARE, LEAST_RATE = 0.4, 0.95
 # By device: what each request is, its rows, and the tokens that they attend to.
 WORK = {
     "cuda": [("decode steps", 1, 131072), ("short prefills", 32, 65536), ("long prefills", 256, 131072)],
-    "cpu": [("decode steps", 1, 8192), ("long prefills", 64, 2048)],
+    "cpu": [("decode steps", 1, 8192), ("short prefills", 16, 256), ("long prefills", 64, 2048)],
 }
 
 

@@ -1,4 +1,9 @@
-"""attnd: attention as a service."""
+"""attnd: attention as a service.
+
+Each of a server's processes has a folder: `supervisor`, `api` (the HTTP workers), `engine` and `offload`.
+They share `ipc`, `parsing`, `wire` and `metrics`. A decode step goes from `api.pipeline` through
+`ipc.engine_client` to `engine.loop`, `engine.scheduler` and `engine.execution.decode_fast_path`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Gives a request up when its client leaves or its `timeout_ms` passes, before it has reached the engine.
+"""Abandons a request whose client leaves or whose `timeout_ms` passes: in its upload, or while `offloaded`.
 
 The option may stand in a body that has yet to be parsed. So while a request waits for that, its text is
 searched for the option. The parse has the last word on whether the value is valid.

@@ -35,7 +35,7 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 
 
 class Route(NamedTuple):
-    template: str  # its label in the metrics and the log
+    pattern: str  # its label in the metrics and the log
     methods: list[str]
     needs_key: bool
     short_circuit: ASGIApp | None
@@ -58,7 +58,7 @@ class RouteTable:
                 methods.add("HEAD")
             found.setdefault(route.path, entry).methods.extend(sorted(methods))
             if openapi.ADMIN_TOO.keys() <= (route.openapi_extra or {}).keys():
-                found[route.path].admin_methods.update(route.methods or ())
+                found[route.path].admin_methods.update(methods)
         self.exact = {path: route for path, route in found.items() if "{" not in path}
         self._patterns = [(route.path_regex, found[route.path]) for route in routes if "{" in route.path]
 
@@ -155,9 +155,9 @@ class RequestMiddleware:
         finally:
             status, seconds = CLIENT_LEFT if connection.lost or not status else status, perf_counter() - began
             if not connection.refused:
-                self._metrics.count_request(route.template, status, seconds, tenant)
+                self._metrics.count_request(route.pattern, status, seconds, tenant)
                 if self._access_log.wants_all or (status >= 400 and route.needs_key):
-                    self._access_log.write(route.template, status, code, seconds, tenant)
+                    self._access_log.write(route.pattern, status, code, seconds, tenant)
 
     def refuse_unparsed(self, error: ServiceError, scope: Scope | None = None) -> Response:
         """The response to bytes that never became a whole request. There is a `scope` if its headers came."""
@@ -167,9 +167,9 @@ class RequestMiddleware:
             route = self.routes.find(scope["path"])
             connection_of(scope).refused = True
         response.raw_headers += [(b"x-request-id", request_id), (b"x-attnd-replica", self._replica)]
-        self._metrics.count_request(route.template, response.status_code, 0)
+        self._metrics.count_request(route.pattern, response.status_code, 0)
         token = logs.request_id.set(request_id)
-        self._access_log.write(route.template, response.status_code, error.code, 0)
+        self._access_log.write(route.pattern, response.status_code, error.code, 0)
         logs.request_id.reset(token)
         return response
 

@@ -29,9 +29,9 @@ from attnd.ipc.engine_client import Timing
 from attnd.ipc.messages import InvokeTemplate
 from attnd.metrics import STAGES
 from attnd.offload.client import OffloadSession
-from attnd.parsing import jobs
+from attnd.parsing import requests
 from attnd.parsing.body import PARSE_FACTOR, NeedsOffload, json_of, room_for_json, room_needed
-from attnd.parsing.jobs import Parsed, ParsedRequest, Parser
+from attnd.parsing.requests import Parsed, ParsedRequest, Parser
 from attnd.parsing.response import INLINE_JSON_BYTES, ResponseBuffer, write_text
 
 SERVER_TIMING = ", ".join(f"{stage};dur=%.3f" for stage in STAGES).encode()  # milliseconds
@@ -46,6 +46,10 @@ class Received(NamedTuple):
     query: bytes
     headers: Headers
     deadline: Deadline  # as far as the query string shows it
+
+    @property
+    def connection(self) -> Connection:
+        return self.deadline.connection
 
 
 class TensorEndpoint(ABC, Generic[Buffer]):
@@ -98,7 +102,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         finally:
             lease.release()
 
-    async def _parse_once(
+    async def _look_up_or_parse(
         self,
         received: Received,
         key: HeaderKey | None,
@@ -212,13 +216,13 @@ async def parse_body(
             room = lease.take(
                 room_for_json(json_bytes) + body.size if json_bytes else room_needed(arena, body)
             )
-            return await offload.call(jobs.parse_offloaded, body, query, room, parser), room
+            return await offload.call(requests.parse_offloaded, body, query, room, parser), room
 
     try:
         with contextlib.suppress(NeedsOffload):
-            return jobs.parse_inline(arena, body, query, lease.take, parser)
+            return requests.parse_inline(arena, body, query, lease.take, parser)
         text = Block(body.offset, json_bytes) if json_bytes else json_of(arena, body)
-        if parser is not jobs.upload and b"timeout_ms" not in query:
+        if parser is not requests.upload and b"timeout_ms" not in query:
             deadline = deadline._replace(timeout_ms=await timeout_in_json(arena, text))
         parsed, room = await offloaded(state, lease, deadline, body.size, partial(parse, text))
     except ServiceError as error:

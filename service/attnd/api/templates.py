@@ -14,7 +14,7 @@ import orjson
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.messages import MAX_TEMPLATE_BYTES
 from attnd.parsing.body import INLINE_MASK_BYTES, MASK, as_bool
-from attnd.parsing.jobs import ParsedRequest, RequestTemplate
+from attnd.parsing.requests import ParsedRequest, RequestTemplate
 from attnd.parsing.schemas import MAX_ID_LENGTH
 from attnd.wire.safetensors import PREFIX_BYTES
 

@@ -23,7 +23,7 @@ api.codecs            offload.client Codec=OffloadSession Codecs=OffloadClient
 api.computing         api.pipeline ComputingEndpoint=TensorEndpoint Request=Received
 api.connection        api.http.connection
 api.contents          parsing.body Contents=ParsedBody Slow=NeedsOffload Source=BodySource
-api.decode            parsing.jobs parsing.body Slow=NeedsOffload Decoded=ParsedRequest
+api.decode            parsing.requests parsing.body Slow=NeedsOffload Decoded=ParsedRequest
                       decode_quickly=parse_inline decode_slowly=parse_offloaded attention_of=attention_request
 api.encode            parsing.response Answer=TensorResponse Layout=ResponseLayout Outputs=ResponseBuffer
                       write_json=write_text

@@ -50,7 +50,9 @@ class CommandHandler:
                 yield Enqueue(command.limit * ITEM_SECONDS)
                 return self._caches.directory.listing(tenant, command)
             case commands.UploadTensors(refs):
-                yield from self._pool.keep(tenant, (yield from self._transfers.load(refs, self._device)))
+                yield from self._pool.make_resident(
+                    tenant, (yield from self._transfers.load(refs, self._device))
+                )
                 self._transfers.await_loads()
             case commands.FindTensors(ids):
                 residents.unpin(residents.pin(tenant, ids))
@@ -132,10 +134,8 @@ class CommandHandler:
             for first_layer, first in pieces:
                 if has_written:
                     yield PAUSE
-                some, piece = (
-                    reserved[first_layer : first_layer + layers],
-                    tokens[first : first + most // layers],
-                )
+                some = reserved[first_layer : first_layer + layers]
+                piece = tokens[first : first + most // layers]
                 source = _concatenated([cache.table(each.update.layer) for each in some], piece)
                 positions = some[0].update.start + first + np.arange(len(piece))
                 target = _concatenated([each.table for each in some], positions)

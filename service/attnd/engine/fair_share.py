@@ -34,16 +34,17 @@ class PerCacheQueues:
         return not task.blockers
 
     def leave(self, task: Task) -> Iterator[Task]:
-        """Yields the tasks that may start now."""
+        """Yields the tasks that may start now. A cancelled task may leave from the middle of a queue."""
         for cache_id in task.request.caches:
             queue = self._queues[cache_id]
-            queue.popleft()
+            was_first = queue[0] is task
+            queue.remove(task)
             if not queue:
                 del self._queues[cache_id]
-                continue
-            queue[0].blockers -= 1
-            if not queue[0].blockers:
-                yield queue[0]
+            elif was_first:
+                queue[0].blockers -= 1
+                if not queue[0].blockers:
+                    yield queue[0]
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +54,7 @@ class TenantQueue:
     tenant: int
     arrivals: list[Arrival] = field(default_factory=list)
     by_cache: PerCacheQueues = field(default_factory=PerCacheQueues)
-    # New tasks, and those whose future is done. Each runs only up to its next wait.
+    # Ready for the host: new tasks, and those whose future is done. Each runs only up to its next wait.
     ready: deque[tuple[Task, Future[Any] | None]] = field(default_factory=deque)
     short: WorkQueue[Task] = field(default_factory=WorkQueue)  # tasks that wait for a round
     long: WorkQueue[Task] = field(default_factory=WorkQueue)  # and those that wait for a slice
@@ -73,7 +74,7 @@ class FairShare:
         self._least_seconds = 0.0
         self._last_tenant, self._contended_until = 0, 0.0
 
-    def wake(self, tenant: int) -> TenantQueue:
+    def activate(self, tenant: int) -> TenantQueue:
         """The tenant's queue, to which the caller adds work."""
         if (queue := self.busy.get(tenant)) is None:
             queue = self.busy[tenant] = self.queues[tenant]

@@ -48,6 +48,7 @@ class EngineLoop:
             *reserve_memory(self._device, cache_bytes), publish_used, self._shared.cache_bytes
         )
         self._workers: dict[int, WorkerConnection] = {}  # by file descriptor
+        self._gone: list[WorkerConnection] = []  # disconnected during this pass
         self._draining: list[WorkerConnection] = []  # disconnected, with requests that have yet to end
         self._woken, self._wake = os.pipe()  # for side threads to wake the loop
         os.set_blocking(self._wake, False)
@@ -79,6 +80,9 @@ class EngineLoop:
             heartbeat.beat(self._shared)
             if arrivals := self._receive():
                 self._scheduler.submit(arrivals)
+            while self._gone:  # after `submit`, which may have had their last requests
+                self._draining.append(self._gone.pop())
+                self._scheduler.cancel_all(self._draining[-1])
             self._scheduler.step()
             if arrivals:
                 self._spin_until = now() + self._spin_ns
@@ -129,8 +133,7 @@ class EngineLoop:
         if worker.is_gone:
             self._poll.unregister(worker.socket)
             self._workers.pop(worker.socket.fileno()).socket.close()
-            self._draining.append(worker)
-            self._scheduler.cancel_all(worker)
+            self._gone.append(worker)
 
     def _report_drained(self) -> None:
         for worker in [worker for worker in self._draining if not self._scheduler.serves(worker)]:

@@ -1,4 +1,8 @@
-"""The scheduler. Each step runs the plain decode steps, a round of short requests, and a long one's slice.
+"""The scheduler. Each `step` has three parts.
+
+1. On a GPU, the fast path runs the plain decode steps: q, k and v alone, with a few rows, on one cache.
+2. A round: short requests are launched together, in batches.
+3. A slice: one long request gets one launch, and then waits again.
 
 Every part is bounded by the clock, so the loop soon comes back to its sockets and its heartbeat, whatever
 clients have asked for.
@@ -41,6 +45,7 @@ from attnd.errors import ServiceError
 from attnd.ipc import request_flags
 from attnd.ipc.arena import Arena
 from attnd.ipc.channel import WorkerConnection
+from attnd.ipc.commands import Delete
 from attnd.ipc.messages import BatchFinished, CommandDone, OutputsResized, RequestFailed, RunCommand
 from attnd.ipc.request_flags import CANCELLED, COMMITTING
 from attnd.ipc.shared_state import SharedState
@@ -107,11 +112,11 @@ class Scheduler:
     def submit(self, arrivals: list[Arrival]) -> None:
         for tenant, run in itertools.groupby(arrivals, attrgetter("tenant")):
             if tenant != ADMIN:
-                self._tenants.wake(tenant).arrivals += run
+                self._tenants.activate(tenant).arrivals += run
                 continue
             for arrival in run:  # the admin deletes a cache as its owner
                 owner = self._caches.owner_of(*ids) if (ids := arrival.request.caches) else ADMIN
-                self._tenants.wake(owner).arrivals.append(arrival._replace(tenant=owner))
+                self._tenants.activate(owner).arrivals.append(arrival._replace(tenant=owner))
 
     def resized(self, reply: OutputsResized) -> None:
         resize = self._tasks[reply.flags].resize
@@ -137,7 +142,7 @@ class Scheduler:
     def step(self) -> None:
         while self._resumed:
             task, future = self._resumed.popleft()
-            self._tenants.wake(task.tenant).ready.append((task, future))
+            self._tenants.activate(task.tenant).ready.append((task, future))
         self._take_arrivals()
         self._caches.expire(self._costs.slice_seconds / 2)  # after the arrivals, which count as a use
         if self._tasks:
@@ -160,7 +165,7 @@ class Scheduler:
     def _start_tasks(self, arrivals: list[Arrival]) -> None:
         for _, request, worker, tenant in arrivals:
             task = self._tasks[request.flags] = Task(request, worker, tenant, next(self._numbers))
-            if (queue := self._tenants.wake(tenant)).by_cache.join(task):
+            if (queue := self._tenants.activate(tenant)).by_cache.join(task):
                 queue.ready.append((task, None))
 
     def _drop_cancelled(self) -> None:
@@ -168,19 +173,22 @@ class Scheduler:
         if perf_counter() - self._swept_at < SWEEP_SECONDS:
             return
         until = perf_counter() + self._costs.slice_seconds
-        for queue in list(self._tenants.busy.values()):
+        for task in list(filter(self._is_abandoned, self._tasks.values())):
+            queue = self._tenants.queues[task.tenant]
+            if task.blockers:
+                self._fail(task, cancelled())
             for waiting in queue.short, queue.long:
-                for task in list(filter(self._is_abandoned, waiting)):
+                if task in waiting:
                     self._advance(waiting.remove(task), cancelled())
-                    if perf_counter() > until:
-                        return
+            if perf_counter() > until:
+                return
         self._swept_at = perf_counter()
 
     def _is_abandoned(self, task: Task) -> bool:
-        flags = task.request.flags
-        return bool(
-            self._memory[flags + CANCELLED] and not self._memory[flags + COMMITTING] and task.coroutine
-        )
+        request = task.request
+        if not self._memory[request.flags + CANCELLED] or self._memory[request.flags + COMMITTING]:
+            return False
+        return not (isinstance(request, RunCommand) and isinstance(request.command, Delete))  # see `handle`
 
     def _unblock(self) -> None:
         until = perf_counter() + self._costs.slice_seconds
@@ -217,6 +225,10 @@ class Scheduler:
             ):
                 self._advance(queue.short.pop(), for_seconds=costs.slice_seconds / 2)
                 self._reply()
+            if (
+                not runner.packs_jobs and turn < costs.round_seconds
+            ):  # nothing is gained by waiting for others
+                self._launch(turn)
             if runner.is_full() or thread_time() > round_ends:
                 break
         self._launch()
@@ -228,11 +240,11 @@ class Scheduler:
                 self._launch()
                 return
 
-    def _launch(self) -> None:
+    def _launch(self, max_seconds: float | None = None) -> None:
         self._reply()
         if self._runner.is_idle():
             return
-        for tasks, outcome in self._runner.run():
+        for tasks, outcome in self._runner.run(max_seconds or 2 * self._costs.round_seconds):
             if isinstance(outcome, LaunchTimes):  # each pays for the part that was estimated to be its own
                 rate = sum(outcome) / sum([task.estimated_seconds for task in tasks])
                 for task in tasks:
@@ -281,7 +293,7 @@ class Scheduler:
         """A task that outlasts its estimate counts as being as long as it has taken."""
         task.estimated_seconds = max(task.estimated_seconds, estimated_seconds)
         size = max(task.estimated_seconds, task.spent_seconds)
-        queue = self._tenants.wake(task.tenant)
+        queue = self._tenants.activate(task.tenant)
         (queue.long if size > self._costs.slice_seconds else queue.short).push(task, size, task.number)
 
     def _resume(self, task: Task, future: Future[Any]) -> None:
@@ -321,7 +333,7 @@ class Scheduler:
         for cache_id in task.request.caches:
             if cache := self._caches.get(task.tenant, cache_id):
                 cache.touch()
-        queue = self._tenants.wake(task.tenant)
+        queue = self._tenants.activate(task.tenant)
         queue.ready += [(unblocked, None) for unblocked in queue.by_cache.leave(task)]
 
     def _reply(self) -> None:

@@ -89,5 +89,5 @@ def cancelled() -> ServiceError:
 
 def commit_or_raise(memory: mmap, flags: int) -> None:
     """Call it before a cache or a client's memory changes: neither may once the client has had an error."""
-    if not request_flags.try_commit(memory, flags):
+    if not (memory[flags + request_flags.COMMITTING] or request_flags.try_commit(memory, flags)):
         raise cancelled()

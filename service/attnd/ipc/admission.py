@@ -8,12 +8,12 @@ from attnd.ipc.allocator import RecyclingAllocator
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.request_flags import fence
 from attnd.ipc.shared_state import DRAINING, REFUSED_AT, SUPERVISOR, SharedState, now
-from attnd.tenants import DEFAULT_TENANT, Tenant
+from attnd.tenants import ADMIN, DEFAULT_TENANT, Tenant
 
 PRESSURE_NANOSECONDS = 2 * 10**9  # how long the server counts as under pressure after a 429
 # An eighth of the queue's bytes is kept for small requests. With the default limits that holds a full queue
 # of them, so no number of large uploads can shut out a decode step.
-SMALL_BYTES, RESERVED_PART = 128 << 10, 8
+SMALL_BYTES, RESERVE_DIVISOR = 128 << 10, 8
 
 
 class AdmissionController:
@@ -40,25 +40,25 @@ class AdmissionController:
 
     def admit(self, bounded: bool = True, tenant: Tenant = DEFAULT_TENANT) -> "Lease":
         """Raises a 429 or a 503. A lease that is not `bounded` is never refused for its bytes."""
-        lease = Lease(self, bounded, tenant)
+        lease = Lease(self, bounded and tenant.id != ADMIN, tenant)
         fence()
         try:
             if self.shared.server[DRAINING]:
                 raise draining()
             # If the reserve can hold every admitted request, this one's small charges need no further check.
             requests = self.requests
-            is_assured = requests * SMALL_BYTES * RESERVED_PART <= self.max_bytes
+            fits_reserve = requests * SMALL_BYTES * RESERVE_DIVISOR <= self.max_bytes
             if share := tenant.queue_share:
                 its_requests = self.shared.total(self.shared.tenant_requests[tenant.id])
                 if its_requests > (limit := max(int(share * self.max_requests), 1)):
                     raise _past_share(tenant, f"{limit} requests")
-                is_assured &= its_requests * SMALL_BYTES * RESERVED_PART <= share * self.max_bytes
-            if requests > self.max_requests:
+                fits_reserve &= its_requests * SMALL_BYTES * RESERVE_DIVISOR <= share * self.max_bytes
+            if requests > self.max_requests and tenant.id != ADMIN:  # who is needed most when it is full
                 raise self.refusal(f"the queue holds its limit of {self.max_requests} requests")
         except ServiceError:
             lease.release()
             raise
-        lease.assured_bytes = SMALL_BYTES if is_assured else 0
+        lease.unchecked_bytes = SMALL_BYTES if fits_reserve else 0
         return lease
 
     def is_alone(self) -> bool:
@@ -88,7 +88,7 @@ def _past_share(tenant: Tenant, limit: str) -> ServiceError:
 
 def _fits(own: int, total: int, requests: int, limit: int) -> bool:
     """Whether a request may hold `own` bytes, when that many `requests` would then hold `total`."""
-    reserved = limit // RESERVED_PART
+    reserved = limit // RESERVE_DIVISOR
     if total <= limit - reserved:
         return True
     if own <= SMALL_BYTES and (total <= limit or requests * SMALL_BYTES <= reserved):
@@ -106,9 +106,9 @@ class Lease:
         "_holders",
         "_rows",
         "_slot",
-        "assured_bytes",
         "bytes",
         "tenant",
+        "unchecked_bytes",
     )
 
     def __init__(
@@ -116,7 +116,7 @@ class Lease:
     ) -> None:
         self._admission, self._bounded, self.tenant = admission, bounded, tenant
         self._blocks: list[Block] = []
-        self.bytes = self.assured_bytes = 0
+        self.bytes = self.unchecked_bytes = 0
         self._holders = 1
         # The rows of the shared state that count its requests and its bytes: the server's, and its tenant's.
         shared, self._slot = admission.shared, admission.slot
@@ -130,7 +130,7 @@ class Lease:
         """Counts bytes that the request holds, or raises a 429. A lone request always fits."""
         self._count(size)
         if (
-            self.bytes > self.assured_bytes
+            self.bytes > self.unchecked_bytes
             and may_refuse
             and self._bounded
             and (refusal := self._refusal(size))
@@ -204,5 +204,5 @@ class Lease:
         limit = self._admission.max_bytes
         return self._admission.refusal(
             f"the request needs {size} more bytes, but the queue holds {held} of its {limit}, "
-            f"and keeps {limit // RESERVED_PART} for small requests"
+            f"and keeps {limit // RESERVE_DIVISOR} for small requests"
         )

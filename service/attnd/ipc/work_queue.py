@@ -1,7 +1,7 @@
 """The order in which waiting work runs, in the engine and in the offload processes."""
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -22,8 +22,8 @@ class WorkQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._places)
 
-    def __iter__(self) -> Iterator[T]:
-        return iter(self._places)
+    def __contains__(self, item: T) -> bool:
+        return item in self._places
 
     def push(self, item: T, size: float, number: int) -> None:
         """`number` is unique, and lower for older work."""

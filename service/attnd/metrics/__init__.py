@@ -13,6 +13,7 @@ from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, READY, S
 from attnd.metrics import shared_series
 from attnd.tenants import ADMIN
 
+# The stage "decode" is the parsing of a body, and no decode step.
 STAGES = ("receive", "decode", "queue", "transfer", "kernel", "encode")
 
 _SECONDS = (50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)

@@ -21,7 +21,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # for glibc's `mallopt`
 def main() -> None:
     parent = ParentLink()
     os.nice(5)  # when cores are short, health checks and small requests go first
-    importlib.import_module("attnd.parsing.jobs")  # now, not during the first call
+    importlib.import_module("attnd.parsing.requests")  # now, not during the first call
     glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if glibc:
         glibc.mallopt(_M_MMAP_MAX, 0)

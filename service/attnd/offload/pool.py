@@ -14,9 +14,7 @@ from attnd.offload.client import Acquire, Call, Cancel, OffloadSession, Release,
 from attnd.settings import usable_cores
 
 CALL_SECONDS = 300  # many times what the largest body takes
-GRACE_SECONDS = (
-    0.5  # for a cancelled call to end, before its process is killed; a new one takes about as long
-)
+GRACE_SECONDS = 0.5  # for a cancelled call, before its process is killed. A new one takes about as long.
 
 
 class OffloadProcess:

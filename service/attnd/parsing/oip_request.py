@@ -6,9 +6,9 @@ from typing import Any
 from attnd.errors import invalid, shown
 from attnd.ipc.arena import Block, TensorRef
 from attnd.ipc.messages import RegionRef, RegionTensors
-from attnd.parsing import jobs, options
+from attnd.parsing import options, requests
 from attnd.parsing.body import INLINE_MASK_BYTES, INLINE_TEXT_BYTES, BodySource, NeedsOffload, ParsedBody
-from attnd.parsing.jobs import Envelope, ParsedRequest
+from attnd.parsing.requests import Envelope, ParsedRequest
 from attnd.parsing.schemas import Options
 from attnd.wire import oip
 from attnd.wire.oip import Span
@@ -26,8 +26,8 @@ _UNSERVED = {
 
 def parse(model: str, header_bytes: int, source: BodySource) -> ParsedRequest:
     body = _InferBody(source, model, header_bytes)
-    problem = jobs.check_attention(body, source.is_inline)
-    outputs, places = jobs.without_caches(problem).outputs, dict(body.request.outputs)
+    problem = requests.check_attention(body, source.is_inline)
+    outputs, places = requests.without_caches(problem).outputs, dict(body.request.outputs)
     for name in outputs:
         if name != "out" or not body.request.outputs:
             places.setdefault(name, body.request.is_binary)
@@ -36,7 +36,7 @@ def parse(model: str, header_bytes: int, source: BodySource) -> ParsedRequest:
     _require_apart(spans)
     in_regions = {name: RegionRef(*span, *outputs[name]) for name, span in spans.items()}
     regions = RegionTensors(body.in_regions, in_regions) if body.in_regions or in_regions else None
-    return jobs.attention_request(body, problem, regions, Envelope(model, body.request.id, places))
+    return requests.attention_request(body, problem, regions, Envelope(model, body.request.id, places))
 
 
 class _InferBody(ParsedBody[Options]):

@@ -6,7 +6,7 @@ from functools import partial
 from attnd.errors import invalid, too_large
 from attnd.ipc.admission import Lease
 from attnd.ipc.arena import Arena, Block, TensorRef
-from attnd.parsing.jobs import ParsedRequest
+from attnd.parsing.requests import ParsedRequest
 from attnd.parsing.response import response_too_large
 from attnd.wire import json_reader, oip
 from attnd.wire.oip import Output, Span

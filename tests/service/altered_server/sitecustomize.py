@@ -23,12 +23,12 @@ if "attnd.engine.main" in sys.orig_argv:
 
     Dispatcher.prepare = faulty_prepare
 elif {"attnd.api.main", "attnd.offload.main"} & set(sys.orig_argv):
-    from attnd.parsing import jobs
+    from attnd.parsing import requests
 
-    check_options = jobs._check_cache_options
+    check_options = requests._check_cache_options
 
     def faulty_check(checked):
         fail_at(202, checked.scale, checked.caches)
         check_options(checked)
 
-    jobs._check_cache_options = faulty_check
+    requests._check_cache_options = faulty_check

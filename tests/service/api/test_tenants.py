@@ -291,6 +291,19 @@ def test_the_admin_finds_a_hog_and_deletes_its_cache(team):
     assert_intact(modest)
 
 
+def test_the_admin_gets_through_a_full_queue(team):
+    admin, chat = team("admin"), team("chat")
+    cache = Pool(chat).create()
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(chat.connect()).sendall(request(b"", 100, authorization="Bearer chat-key"))
+        chat.wait_queued(16)
+        assert_error(chat.post(GOOD), 429, "overloaded")
+        assert [each["id"] for each in listed(admin)] == [cache.id]
+        assert admin.http.delete(cache.path).status_code == 204
+        assert admin.http.head("/v1/info").status_code == 200
+
+
 def test_max_ttl_seconds(team, server):
     chat = team("chat")
     assert_error(

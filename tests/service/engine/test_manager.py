@@ -80,7 +80,7 @@ def test_a_compaction_goes_round_the_pages_of_a_long_job_or_waits_for_it():
     pool_manager, _ = make(200)
     kept = fragmented(pool_manager.pool)
     pinned = [blocks.table for blocks in kept[:50]]
-    with pool_manager.pinned(pinned, [], 10):
+    with pool_manager.immovable(pinned, [], 10):
         (taken,), _ = finish(pool_manager.take(0, [(40, 1)], 0, "the test"))
         pool_manager.pool.add_table(taken, 40)
         assert np.array_equal(pinned, [blocks.table for blocks in kept[:50]])

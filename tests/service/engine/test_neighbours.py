@@ -6,8 +6,10 @@ import random
 import re
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
+from urllib.parse import quote
 
 import psutil
 import pytest
@@ -311,3 +313,38 @@ def test_a_stalled_import_counts_its_header(server):
     with server.connect() as connection:
         connection.sendall(request((1 << 20).to_bytes(8, "little") + b"{", 1 << 21, "POST /v1/caches/import"))
         wait_until(lambda: server.metric("attnd_queue_bytes") == 1 << 20)
+
+
+def test_calls_that_wait_on_a_busy_cache_are_dropped_with_their_clients(shared, server):
+    with Pool(server) as pool:
+        cache = pool.create(5, kv_heads=1, dtype="float32")
+        line = f"POST /v1/attention?caches={quote(json.dumps([cache.id]))}"
+        with server.connect() as busy:
+            busy.sendall(request(long_job(), line=line))
+            wait_until((shared[1] / "entered").exists)
+            for _ in range(3):
+                assert_error(Step([cache], [1]).send(timeout_ms=50), 504, "timed_out")
+            server.wait_queued(1)
+            with server.connect() as leaving, server.arriving(1):
+                leaving.sendall(request(b'{"length": 1}', line=f"POST {cache.path}/truncate"))
+            server.wait_queued(1)
+        assert_intact(cache)
+
+
+def test_a_worker_that_dies_with_its_last_requests_unread_leaves_no_cache_busy(server):
+    with Pool(server) as pool:
+        cache, (victim, _) = pool.create(5), server.workers()
+        unknown = [f"{cache.id}{'x' * 500}{n}" for n in range(2000)]  # a message that takes several reads
+        large = pack({"q": torch.zeros(2000, 1, 1, 8)}, caches=json.dumps(unknown))
+        with server.connect_to(victim) as first, server.connect_to(victim) as second, server.paused():
+            with server.arriving(1):  # only the engine knows the shape of probs, and must ask the worker
+                first.sendall(request(Step([cache], [1], return_probs=True).body()))
+            with server.arriving(1):
+                second.sendall(request(large))
+                time.sleep(1)  # for its parse
+            victim.kill()
+            wait_until(lambda: is_gone(victim))
+        wait_until(lambda: len(set(server.workers()) - {victim}) == 2)
+        server.wait_idle()
+        assert_intact(cache)
+        wait_all_serve(server)

@@ -19,7 +19,7 @@ from attnd.api.routes import explain
 from attnd.api.templates import TemplateCache
 from attnd.errors import STATUS, ServiceError
 from attnd.ipc.arena import Arena, Block
-from attnd.parsing import jobs, options
+from attnd.parsing import options, requests
 from attnd.parsing.body import parse_fields, room_needed
 from attnd.wire import cache_file, json_reader, json_text, json_writer, tensor_ids
 from tests.service.harness import EXAMPLE, pack, random_qkv
@@ -93,12 +93,12 @@ def clean_refusal():
         assert len(error.message.encode()) < 600
 
 
-def check_decoding(body, parser=jobs.attention, query=b""):
+def check_decoding(body, parser=requests.attention, query=b""):
     block = Block(0, len(body))
     ARENA.view(block)[:] = body
     room = Block(1 << 20, room_needed(ARENA, block))
     with clean_refusal():
-        job = jobs.parse_offloaded(ARENA, block, query, room, parser)
+        job = requests.parse_offloaded(ARENA, block, query, room, parser)
         home = room if room.size else block
         for slot in job.inputs.values():
             assert home.offset <= slot.offset <= slot.offset + slot.size <= home.offset + home.size
@@ -107,7 +107,7 @@ def check_decoding(body, parser=jobs.attention, query=b""):
 @seeded
 @given(st.sampled_from(SEEDS), EDITS)
 def test_damaged_bytes(body, edits):
-    for parser in jobs.attention, jobs.upload:
+    for parser in requests.attention, requests.upload:
         check_decoding(damaged(body, edits), parser)
 
 
@@ -120,7 +120,7 @@ def test_any_value_in_any_place(name, value, field):
 @briefly
 @given(st.sampled_from(["out", "lse", "mask_values", "dtype", "refs", "layers", "kv_heads", "keep"]), VALUES)
 def test_any_value_on_the_other_routes(name, value):
-    for parser in jobs.merge, jobs.upload:
+    for parser in requests.merge, requests.upload:
         check_decoding(json.dumps({"out": [[1]], "lse": [0], name: value}).encode(), parser)
     for schema in options.CREATE, options.TRUNCATE:
         with clean_refusal():
@@ -170,7 +170,7 @@ PAIRS = st.lists(
 
 
 def parse_step(block, query):
-    return jobs.parse_offloaded(ARENA, block, query, Block(0, 0), jobs.attention)
+    return requests.parse_offloaded(ARENA, block, query, Block(0, 0), requests.attention)
 
 
 def comparable(request):
@@ -269,7 +269,7 @@ def test_a_forged_id_with_a_sound_check(dtype, axes, sizes, name):
     forged = (raw + zlib.crc32(raw).to_bytes(4, "little")).hex()
     check_decoding(json.dumps(EXAMPLE | {name: None, "refs": {name: forged}}).encode())
     check_decoding(json.dumps(EXAMPLE | {"refs": {name: forged}}).encode())
-    check_decoding(json.dumps({"refs": {"out": forged, "lse": forged}}).encode(), jobs.merge)
+    check_decoding(json.dumps({"refs": {"out": forged, "lse": forged}}).encode(), requests.merge)
 
 
 @settings(seeded, max_examples=300)

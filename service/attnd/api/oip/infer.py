@@ -17,8 +17,8 @@ from attnd.api.state import AppState
 from attnd.errors import invalid, shown, too_large, unreadable
 from attnd.ipc.messages import RegionTensors
 from attnd.parsing import oip_request
-from attnd.parsing.jobs import ParsedRequest
 from attnd.parsing.oip_response import InferResponse
+from attnd.parsing.requests import ParsedRequest
 from attnd.wire import json_reader
 from attnd.wire.oip import HEADER_LENGTH, MODEL
 
@@ -47,7 +47,7 @@ class InferEndpoint(TensorEndpoint[InferResponse]):
         target = b"%b?%b" % (self._model.encode(), received.query)
         key = self._state.templates.key_of_whole(body, target) if header_bytes == body.size else None
         parser = partial(oip_request.parse, self._model, header_bytes)
-        return await self._parse_once(received, key, parser, header_bytes)
+        return await self._look_up_or_parse(received, key, parser, header_bytes)
 
     def reserve_response(self, received: Received, request: ParsedRequest) -> InferResponse:
         if request.template.regions:
@@ -57,10 +57,8 @@ class InferEndpoint(TensorEndpoint[InferResponse]):
     async def send(
         self, send: Send, received: Received, response: InferResponse, server_timing: bytes
     ) -> None:
-        parts, coding = (
-            [*map(self._state.arena.view, response.parts())],
-            compression.response_coding(received.headers),
-        )
+        parts = [*map(self._state.arena.view, response.parts())]
+        coding = compression.response_coding(received.headers)
         headers = [(b"server-timing", server_timing)]
         if len(parts) > 1:
             headers += [(b"content-type", _BINARY.encode()), (_HEADER_LENGTH, b"%d" % len(parts[0]))]

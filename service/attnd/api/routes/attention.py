@@ -8,8 +8,8 @@ from attnd.api.http import negotiation
 from attnd.api.http.body import body_message, send_body
 from attnd.api.pipeline import Received, TensorEndpoint, parse_body
 from attnd.api.routes.dependencies import AsgiResponse, State, engine_router
-from attnd.parsing import jobs, schemas
-from attnd.parsing.jobs import ParsedRequest
+from attnd.parsing import requests, schemas
+from attnd.parsing.requests import ParsedRequest
 from attnd.parsing.response import TensorResponse
 from attnd.wire import safetensors
 from attnd.wire.json_reader import MEDIA_TYPE as JSON
@@ -42,15 +42,13 @@ class V1Endpoint(TensorEndpoint[TensorResponse]):
             (b"content-length", b"%d" % content.size),
             (b"server-timing", server_timing),
         ]
-        body, start = (
-            self._state.arena.view(content),
-            {"type": "http.response.start", "status": 200, "headers": headers},
-        )
+        body = self._state.arena.view(content)
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
         if content.size > CORKED_BYTES:
             await send(start)
             await send_body(send, body)
         else:
-            received.deadline.connection.cork()
+            received.connection.cork()
             await send(start)
             await send(body_message(bytes(body), more=False))
 
@@ -58,12 +56,12 @@ class V1Endpoint(TensorEndpoint[TensorResponse]):
 class AttentionEndpoint(V1Endpoint):
     async def parse(self, received: Received) -> ParsedRequest:
         key = self._state.templates.key_of_step(received.body, received.query)
-        return await self._parse_once(received, key, jobs.attention)
+        return await self._look_up_or_parse(received, key, requests.attention)
 
 
 class MergeEndpoint(V1Endpoint):
     async def parse(self, received: Received) -> ParsedRequest:
-        return await parse_body(self._state, received, jobs.merge)
+        return await parse_body(self._state, received, requests.merge)
 
 
 @router.post(

@@ -64,16 +64,17 @@ async def create_cache(request: Request, engine: Engine) -> CacheAnswer:
     | {"parameters": openapi.query_options(ListOptions, ListOptions.model_fields)},
 )
 async def list_caches(request: Request, engine: Engine) -> CacheList:
-    """This replica's named caches of your tenant; with the admin key, all caches. It is no use of them."""
+    """Your tenant's named caches here; with the admin key, all caches. It restarts no idle time."""
     asked = await read_fields(request, engine, options.LIST)
     if asked.after is not None:
         cache_ids.require_local(engine.state.replica, [asked.after])
         if not asked.after.startswith(f"{engine.state.replica}."):
             raise invalid(f"after is {shown(asked.after)}, but must be the next of an earlier page")
     page: Listing = await engine.ask(ListCaches(asked.name, asked.after or "", asked.limit or DEFAULT_LIMIT))
-    names = engine.state.tenants.names
+    names = dict(enumerate(engine.state.tenants.names))  # a reload may have yet to reach this worker
     caches = [
-        ListedCache.model_validate(_fields(cache) | {"tenant": names[cache.tenant]}) for cache in page.caches
+        ListedCache.model_validate(_fields(cache) | {"tenant": names.get(cache.tenant, "")})
+        for cache in page.caches
     ]
     return CacheList(caches=caches, next=caches[-1].id if page.has_more else None)
 

@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import APIRouter, Depends, Request, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from attnd.api import cache_ids, openapi
 from attnd.api.deadlines import Deadline, offloaded
 from attnd.api.http.compression import open_body
-from attnd.api.http.connection import connection_of
+from attnd.api.http.connection import Connection, connection_of
 from attnd.api.state import AppState
 from attnd.errors import ServiceError, too_large
 from attnd.ipc.admission import Lease
@@ -45,9 +46,17 @@ class EngineSession(NamedTuple):
 
     state: AppState
     lease: Lease
+    connection: Connection
 
     async def ask(self, command: Command) -> Any:
-        return await self.state.engine.ask(self.lease, command).result
+        """If the client leaves before the command has started, it is dropped; but a delete never is."""
+        submission = self.state.engine.ask(self.lease, command)
+        if not isinstance(command, Delete):
+            self.connection.on_lost = lambda: submission.cancel(ClientDisconnect())
+        try:
+            return await submission.result
+        finally:
+            self.connection.on_lost = None
 
     async def discard(self, cache_id: str) -> None:
         """Deletes a cache whose id no client knows. If that fails, it is gone already or will expire."""
@@ -64,7 +73,7 @@ async def _admit(request: Request) -> AsyncIterator[EngineSession]:
     state = await _state(request)
     lease = state.admit(request.scope)
     try:
-        yield EngineSession(state, lease)
+        yield EngineSession(state, lease, connection_of(request.scope))
     finally:
         lease.release()
 
@@ -100,7 +109,7 @@ async def read_fields(request: Request, engine: EngineSession, schema: RouteSche
         with engine.lease.charged(PARSE_FACTOR * len(body)):
             return await offload.call(parse_fields_offloaded, bytes(body), overrides, schema)
 
-    deadline = Deadline(connection_of(request.scope), 0)
+    deadline = Deadline(engine.connection, 0)
     return await offloaded(engine.state, engine.lease, deadline, len(body), parse)
 
 

@@ -36,7 +36,8 @@ class BatchRunner:
     def __init__(self, dispatcher: Dispatcher, arena: Arena, round_seconds: float) -> None:
         self._dispatcher, self._memory, self._round_seconds = dispatcher, arena.memory, round_seconds
         self._events: list[driver.Event] = []
-        if dispatcher.device.type == "cuda":
+        self.packs_jobs = dispatcher.device.type == "cuda"  # into one launch
+        if self.packs_jobs:
             self._events = [driver.Event(timed=True) for _ in range(3)]
             self._stream = torch.cuda.current_stream(dispatcher.device).cuda_stream
         self._batches: dict[Hashable, Batch] = {}
@@ -61,7 +62,7 @@ class BatchRunner:
         if launch.copy_out:
             batch.copy_out.append(launch.copy_out)
 
-    def run(self) -> Iterator[tuple[list[Task], LaunchTimes | Exception | None]]:
+    def run(self, max_seconds: float) -> Iterator[tuple[list[Task], LaunchTimes | Exception | None]]:
         """Launches the appends, then each batch. Yields its tasks, with what they resume with."""
         batches, appends = self._batches, self._appends
         self._batches, self._appends, self._requests, self.seconds = {}, [], 0, 0.0
@@ -69,23 +70,23 @@ class BatchRunner:
         for tasks, jobs, copy_out in batches.values():
             for task in tasks:
                 self._memory[task.request.flags + LAUNCHED] = 1
-            if failure or self._events:
+            if failure or self.packs_jobs:
                 yield (
                     tasks,
                     failure or self._attempt(self.timed, partial(self._dispatcher.run, jobs), copy_out),
                 )
                 continue
             left = deque(jobs)
-            outcome = self._attempt(self.timed, partial(self._run_in_turn, left))
+            outcome = self._attempt(self.timed, partial(self._run_in_turn, left, max_seconds))
             ran = len(jobs) - len(left)
             yield tasks[:ran], outcome
             for task in tasks[ran:]:
                 self._memory[task.request.flags + LAUNCHED] = 0
                 yield [task], None
 
-    def _run_in_turn(self, jobs: deque[Job]) -> None:
+    def _run_in_turn(self, jobs: deque[Job], max_seconds: float) -> None:
         """A CPU runs a batch's jobs one by one anyway, so it can stop when the estimates prove wrong."""
-        until = time.thread_time() + 2 * self._round_seconds
+        until = time.thread_time() + max_seconds
         while jobs and time.thread_time() < until:
             self._dispatcher.run([jobs.popleft()])
 

@@ -9,7 +9,7 @@ from attnd.engine.execution.executor import Executor, Tensors, token_bytes
 from attnd.engine.execution.templates import BoundRequest
 from attnd.engine.kv_cache.cache import KVCache
 from attnd.engine.kv_cache.manager import KVCacheManager, LayerUpdate, ReservedUpdate
-from attnd.engine.task import PAUSE, Computed, Enqueue, Task, TaskCoroutine, commit_or_raise
+from attnd.engine.task import PAUSE, Computed, Enqueue, Task, TaskCoroutine, cancelled, commit_or_raise
 from attnd.errors import ServiceError, invalid, shown, too_much_work
 from attnd.ipc.arena import Arena
 from attnd.ipc.messages import ResizeOutputs
@@ -84,7 +84,7 @@ class CachedAttention:
 
             try:
                 computed = yield from executor.run(request, problem, key_bytes, inputs, to_pages, sum(counts))
-                yield from executor.keep(inputs, request)
+                yield from executor.make_resident(inputs, request)
                 commit_or_raise(self._memory, message.flags)
             except BaseException:
                 self._caches.abort(reserved)
@@ -115,6 +115,8 @@ def _fit_outputs(task: Task, request: BoundRequest, problem: Problem) -> TaskCor
     outputs = request.outputs | regions.outputs if regions else request.outputs
     if all(outputs[name].shape == info.shape for name, info in problem.outputs.items()):
         return request
+    if task.worker.is_gone:  # and would never reply
+        raise cancelled()
     if task.resize is None:  # else this is a retry, and the worker has replied already
         task.resize = Future()
         task.worker.send(ResizeOutputs(request.message.flags, problem.outputs))

@@ -4,6 +4,9 @@ The engine is one thread, so its time for each step bounds a GPU's steps a secon
 record to a prepared job: the kernel reads q, k and v from the arena, appends, and writes the output in place.
 `_try_add` alone decides what is eligible. Any other request, and any step that fails here, goes on unchanged
 to the scheduler, which gives the same bits and words the errors.
+
+A record is what `attnd_kernels.backends.decode.kernel` reads for one sequence: a header for its length (the
+`outline`), its tensors' offsets (`PLACES`), and its block table. `pairs` are its visible query-key pairs.
 """
 
 import logging
@@ -53,7 +56,7 @@ class StepBatch:
 
 
 @dataclass(slots=True)
-class Round:
+class PendingSteps:
     """The steps that arrived together."""
 
     batches: defaultdict[Hashable, StepBatch] = field(default_factory=lambda: defaultdict(StepBatch))
@@ -80,7 +83,7 @@ class DecodeFastPath:
 
         Once a tenant has had its turn, the rest of its arrivals stay for the next round.
         """
-        round_, left, estimates = Round(), [], {}
+        pending, left, estimates = PendingSteps(), [], {}
         room = self._costs.round_seconds
         turn = self._costs.slice_seconds / 2 if tenants.is_contended() else room
         for queue in queues:
@@ -90,24 +93,24 @@ class DecodeFastPath:
                 if seconds >= most:
                     break
                 taken += 1
-                if its_seconds := self._try_add(round_, arrival, queue.by_cache.busy_ids, passed):
+                if its_seconds := self._try_add(pending, arrival, queue.by_cache.busy_ids, passed):
                     seconds += its_seconds
                 else:
                     left.append(arrival)
                     passed.update(arrival.request.caches)
             del queue.arrivals[:taken]
             estimates[queue.tenant], room = seconds, room - seconds
-        for batch in round_.batches.values():
+        for batch in pending.batches.values():
             if not self._try_launch(batch):
                 left = sorted(left + batch.arrivals, key=attrgetter("sent_at"))
-        if round_.batches:
-            rate = (monotonic() - round_.began) / sum(estimates.values())
+        if pending.batches:
+            rate = (monotonic() - pending.began) / sum(estimates.values())
             for tenant, seconds in estimates.items():
                 tenants.charge(tenant, rate * seconds)
         return left
 
     def _try_add(
-        self, round_: Round, arrival: Arrival, busy: Container[str], passed: set[str]
+        self, pending: PendingSteps, arrival: Arrival, busy: Container[str], passed: set[str]
     ) -> float | None:
         """If the request is eligible, reserves its append and adds it to a job. Returns its estimate."""
         request = arrival.request
@@ -119,16 +122,16 @@ class DecodeFastPath:
         cache = self._caches.get(arrival.tenant, cache_id)
         if not cache or layer >= cache.layer_count or self._memory[flags + CANCELLED]:
             return None
-        if cache_id in busy or cache_id in passed or (cache_id, layer) in round_.layers:
+        if cache_id in busy or cache_id in passed or (cache_id, layer) in pending.layers:
             return None
 
         # The kernel takes its template, and can use its tensors where they lie.
         prepared, pages = self._templates.get(template), cache.pages
-        if not (group := prepared.decode_groups.get(pages.shape) or self._group(round_, prepared, pages)):
+        if not (group := prepared.decode_groups.get(pages.shape) or self._group(pending, prepared, pages)):
             return None
         kind, pick_offsets, max_offset, pair_seconds, key_seconds, pair_work, pair_flops = group
         q, k, v, out, lse = pick_offsets([*offsets, 0])
-        if (q | k | v | out) % GRAIN or max(offsets) > max_offset:
+        if (q | k | v | out) % GRAIN or max(offsets) > max_offset:  # misaligned, or out of the GPU's reach
             return None
 
         # It is no retry, it is short, and its pages can be had without waiting.
@@ -143,22 +146,22 @@ class DecodeFastPath:
         if not (found := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
             return None
 
-        (reserved, table), batch = found, round_.batches[job.batch_key]
+        (reserved, table), batch = found, pending.batches[job.batch_key]
         if not job.records:
             batch.jobs.append(job)
         job.records.append((outline, PLACES.pack(q, k, v, out, lse) + table.tobytes()))
         batch.arrivals.append(arrival)
         batch.reserved.append(reserved)
         batch.flops += pairs * pair_flops
-        round_.layers.add((cache_id, layer))
-        cache.used = round_.began
+        pending.layers.add((cache_id, layer))
+        cache.used = pending.began
         self._memory[flags + LAUNCHED] = 1
         return seconds
 
-    def _group(self, round_: Round, prepared: PreparedRequest, pages: Pages) -> DecodeGroup | None:
+    def _group(self, pending: PendingSteps, prepared: PreparedRequest, pages: Pages) -> DecodeGroup | None:
         groups = prepared.decode_groups
         if pages.shape not in groups:
-            if monotonic() - round_.began > self._costs.round_seconds:  # many new templates came at once
+            if monotonic() - pending.began > self._costs.round_seconds:  # many new templates came at once
                 return None
             try:
                 group = self._prepare_group(prepared.template, pages)

@@ -53,8 +53,6 @@ COMPILE_SECONDS = 600
 CPU_JOBS = 4  # of one tenant, that are under way at once: each keeps a copy of some keys between its slices
 PIECE_APPENDS, PIECE_TOKENS = 256, 32768  # the most that is appended between two pauses
 
-_NO_LIMIT = contextlib.nullcontext()
-
 Tensors = dict[str, torch.Tensor]
 Residents = dict[str, ResidentTensor]
 # Turns a request's k and v into appends, and gives its page tables. A compaction makes the result stale.
@@ -110,7 +108,7 @@ class Executor:
             # With few rows, the time goes to reading the keys and not to the flops.
             key_bytes = problem.total_keys * token_bytes(problem) if problem.rows <= 128 else 0
             computed = yield from self.run(request, problem, key_bytes, inputs)
-            yield from self.keep(inputs, request)
+            yield from self.make_resident(inputs, request)
             return computed
 
     def merge(self, request: BoundRequest) -> TaskCoroutine[Computed]:
@@ -136,7 +134,7 @@ class Executor:
                 seconds += self._runner.timed(partial(merge_rows, slice(first, first + step))).kernel_seconds
             began = perf_counter()
             yield from self.transfers.store(request.outputs, merged)
-            yield from self.keep(inputs, request)
+            yield from self.make_resident(inputs, request)
             return Computed(inputs.seconds + perf_counter() - began, seconds, "", 0)
 
     @contextlib.contextmanager
@@ -158,13 +156,13 @@ class Executor:
             sent |= yield from binding.load(device)
         return Inputs(sent, resident, perf_counter() - began, binding)
 
-    def keep(self, inputs: Inputs, request: BoundRequest) -> TaskCoroutine[None]:
+    def make_resident(self, inputs: Inputs, request: BoundRequest) -> TaskCoroutine[None]:
         """Makes resident each tensor that was sent beside its ref, if it fits."""
         for name, tensor_id in request.template.refs.items():
             if name in inputs.sent:
                 self.transfers.await_loads()
                 with contextlib.suppress(ServiceError):
-                    yield from self._pool.keep(request.tenant, {tensor_id: inputs.sent[name]})
+                    yield from self._pool.make_resident(request.tenant, {tensor_id: inputs.sent[name]})
 
     def matches_last_append(
         self, inputs: Inputs, to_appends: Callable[[Tensors], list[Append]]
@@ -172,7 +170,7 @@ class Executor:
         """Whether the pages already hold the very bits of those appends."""
         yield from self._pool.wait_for_compaction(0)
         appends = to_appends(self.tensors(inputs, self._device))
-        with self._pool.pinned([append.table for append in appends], inputs.resident.values(), 0):
+        with self._pool.immovable([append.table for append in appends], inputs.resident.values(), 0):
             tokens = self.costs.piece_bytes // appends[0].tokens.pages.token_bytes if appends else 0
             for index, piece in enumerate(_pieces(appends, max(tokens, 1))):
                 if index:
@@ -200,10 +198,13 @@ class Executor:
         is_long = estimate > costs.slice_seconds or (is_cpu and size > 2 * costs.piece_bytes)
         is_long = is_long or new_tokens > self._piece_tokens(problem)
         is_unbatched = is_long or device != self._device
-        is_stored = not (is_unbatched or is_cpu) and self.transfers.can_start_storing(outputs)
+        has_batched_copy = not (is_unbatched or is_cpu) and self.transfers.can_start_storing(outputs)
 
         times: LaunchTimes | None = None
-        with (yield from self._start_on_cpu(request.tenant, estimate)) if is_long and is_cpu else _NO_LIMIT:
+        slot: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if is_long and is_cpu:
+            slot = yield from self._acquire_cpu_slot(request.tenant, estimate)
+        with slot:
             while times is None:
                 job, appends = yield from self._prepare(
                     flags, problem, inputs, to_pages, estimate, is_unbatched
@@ -211,17 +212,19 @@ class Executor:
                 if is_unbatched:
                     slices = max(math.ceil(estimate / costs.slice_seconds), 1) if is_long else 0
                     tables = job.paged.tables if job.paged else ()
-                    with self._pool.pinned(tables, inputs.resident.values(), estimate):
+                    with self._pool.immovable(tables, inputs.resident.values(), estimate):
                         times = yield from self._run_unbatched(flags, job, appends, slices)
                     break
                 seconds = estimate + min(size, costs.piece_bytes) / costs.copy_bytes
                 if binding and not to_pages:
                     self._write_in_place(request, binding, job, seconds)
-                copy_out = partial(self.transfers.start_storing, outputs, job.outputs) if is_stored else None
+                copy_out = (
+                    partial(self.transfers.start_storing, outputs, job.outputs) if has_batched_copy else None
+                )
                 times = yield Launch(job, appends, seconds, copy_out)
         seconds, copy_seconds = times
         began = perf_counter() - copy_seconds
-        if not is_stored:
+        if not has_batched_copy:
             yield from self.transfers.store(outputs, job.outputs)
         if binding:
             commit_or_raise(self._memory, flags)
@@ -259,7 +262,7 @@ class Executor:
         if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
             request.prepared.replay = Replay(job, seconds, binding.memories)
 
-    def _start_on_cpu(self, tenant: int, seconds: float) -> TaskCoroutine[contextlib.ExitStack]:
+    def _acquire_cpu_slot(self, tenant: int, seconds: float) -> TaskCoroutine[contextlib.ExitStack]:
         """Waits until few of the tenant's long jobs are under way, unless this one is much shorter."""
         under_way = self._cpu_jobs[tenant]
 

@@ -23,10 +23,11 @@ from attnd_kernels.pages import UNIT, Pages, PageTable
 from attnd_kernels.spec.ranges import Ints
 
 MOVE_BYTES = 32 << 20  # of scratch memory, through which a compaction moves blocks
+_SCAN_UNITS = 1 << 14
 
 
 class FreeList:
-    """The pool's free runs, in units."""
+    """The pool's free runs, in units of 4 KiB."""
 
     def __init__(self, units: int) -> None:
         # The runs are sorted, never empty and never adjacent.
@@ -61,7 +62,7 @@ class FreeList:
         apart = starts[1:] > stops[:-1]
         self.starts, self.stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
 
-    def window(self, units: int, pinned: Ints) -> tuple[int, int] | None:
+    def cheapest_merge(self, units: int, pinned: Ints) -> tuple[int, int] | None:
         """The first and last of neighbouring free runs that add up to `units`, with the least between them.
 
         None if every choice would have a block between them that starts at one of `pinned`.
@@ -90,7 +91,9 @@ class FreeList:
 class Relocation:
     """What one compaction moved. A table catches up when it is next read, since there may be millions."""
 
-    edges: Ints | None = None  # of the runs that moved; None until there has been another compaction
+    edges: Ints | None = (
+        None  # of the runs that moved; None in the newest record, until a compaction fills it
+    )
     distances: PageTable | None = None  # for each gap between the edges, and for either side
     next: "Relocation | None" = None
 
@@ -193,17 +196,16 @@ class BlockPool:
         launch may hold an address.
         """
         free = self._free_list
-        if not (window := free.window(units, np.concatenate([*pinned, free.starts[:0]]))):
+        if not (merge := free.cheapest_merge(units, np.concatenate([*pinned, free.starts[:0]]))):
             return False
-        first, last = window
+        first, last = merge
         if first == last:
             return True
         starts, stops = free.stops[first:last].copy(), free.starts[first + 1 : last + 1].copy()  # used runs
         count = min(int((stops - starts).cumsum().searchsorted(max_units)) + 1, len(starts))
         starts, stops = starts[:count], stops[:count]
         if (cut := starts[-1] + max_units - (stops - starts)[:-1].sum()) < stops[-1]:
-            is_block_start = self._references[cut : stops[-1]] > 0
-            stops[-1] = cut + is_block_start.argmax() if is_block_start.any() else stops[-1]
+            stops[-1] = self._next_block(cut, stops[-1])
         distances = (free.stops - free.starts)[first : first + count].cumsum()
         target = int(free.starts[first])
         sources = target + np.arange((stops - starts).sum()) + distances.repeat(stops - starts)
@@ -218,14 +220,19 @@ class BlockPool:
         done.distances = np.concatenate([[0], distances, [0]]).astype(np.int32)
         return True
 
+    def _next_block(self, start: int, stop: int) -> int:
+        """Where the first block from `start` on begins, or `stop`. A block always moves whole."""
+        for first in range(start, stop, _SCAN_UNITS):
+            if len(found := np.flatnonzero(self._references[first : min(first + _SCAN_UNITS, stop)])):
+                return first + int(found[0])
+        return stop
+
     def _move_down(self, sources: Ints, target: int) -> None:
         """Packs those units, which ascend, from `target` on."""
         rows, step = self.memory.view(torch.int64).view(-1, UNIT // 8), MOVE_BYTES // UNIT
         # Allocated first, since a move cannot be given up half way.
-        spare, index = (
-            rows.new_empty(min(step, len(sources)), UNIT // 8),
-            torch.from_numpy(sources).to(rows.device),
-        )
+        spare = rows.new_empty(min(step, len(sources)), UNIT // 8)
+        index = torch.from_numpy(sources).to(rows.device)
         for piece in index.split(step):
             rows[target : target + len(piece)] = torch.index_select(rows, 0, piece, out=spare[: len(piece)])
             target += len(piece)

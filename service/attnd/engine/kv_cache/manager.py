@@ -146,9 +146,8 @@ class KVCacheManager:
                 and blocks.holders == 1
                 and not self._pool.is_shared(table.item(-1))
             ):
-                return ReservedUpdate(
-                    update, None
-                ), table  # most steps fit in a last page that no fork shares
+                # Most steps fit in a last page that no fork shares.
+                return ReservedUpdate(update, None), table
         with contextlib.closing(self.reserve([update], "the append")) as reserving:
             try:
                 next(reserving)

@@ -1,6 +1,7 @@
 """Finds room in the block pool, by evicting resident tensors and by compacting it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +16,10 @@ from attnd.ipc.commands import MAX_TENSORS
 from attnd_kernels.pages import UNIT, PageTable
 
 PIECE_TABLES = 256  # that catch up with a compaction between two pauses
+REFRESH_PIECES = 8  # of compaction, after which all tables catch up
 
 
-class LongReader(NamedTuple):
+class PinningJob(NamedTuple):
     """A job that keeps addresses in the pool while other requests run."""
 
     tables: Sequence[PageTable]
@@ -35,8 +37,9 @@ class PoolManager:
     ) -> None:
         self.pool, self.residents, self.piece_bytes = pool, ResidentTensors(pool), piece_bytes
         self._is_idle, self._quotas = is_idle, quotas
-        self._readers: dict[object, LongReader] = {}
-        self._ended_readers = self._stuck_compactions = 0
+        self._readers: dict[object, PinningJob] = {}
+        self._pieces = itertools.count(1)
+        self._ended_readers = self._blocked_compactions = 0
 
     def make_room(self, tenant: int, size: int, what: str, tensors: int = 0) -> None:
         """Evicts until `size` more bytes and `tensors` more resident tensors fit, or raises `cache_full`."""
@@ -52,40 +55,41 @@ class PoolManager:
         self, tenant: int, wanted: Sequence[tuple[int, int]], charge: int, what: str, tensors: int = 0
     ) -> TaskCoroutine[list[PageTable]]:
         """As `BlockPool.take`, but it evicts and compacts as needed, and keeps `charge` more bytes free."""
-        units, is_stuck = sum(size * count for size, count in wanted), False
+        units, is_blocked = sum(size * count for size, count in wanted), False
         self.make_room(tenant, units * UNIT + charge, what, tensors)
         try:
             while (taken := self.pool.take(wanted, tenant)) is None:
-                yield from self._refresh_tables()
+                if not next(self._pieces) % REFRESH_PIECES:
+                    yield from self._refresh_tables()
                 yield WaitUntil(self._is_idle)
                 self.make_room(tenant, units * UNIT + charge, what, tensors)
                 pinned = [table for reader in self._readers.values() for table in reader.tables]
                 if not self.pool.compact(units, max(self.piece_bytes // UNIT, 1), pinned):
-                    self._stuck_compactions += not is_stuck
-                    is_stuck = True
+                    self._blocked_compactions += not is_blocked
+                    is_blocked = True
                     yield WaitUntil(partial(self._has_a_reader_ended, self._ended_readers))
                     self.make_room(tenant, units * UNIT + charge, what, tensors)
         finally:
-            self._stuck_compactions -= is_stuck
+            self._blocked_compactions -= is_blocked
         return taken
 
     def wait_for_compaction(self, seconds: float) -> TaskCoroutine[None]:
-        """Call it before `pinned`, or a stream of long jobs could keep a compaction waiting for good.
+        """Call it before `immovable`, or a stream of long jobs could keep a compaction waiting for good.
 
         A job goes ahead if it should end well before those that the compaction waits for.
         """
         longest = max([reader.seconds for reader in self._readers.values()], default=0)
-        if self._stuck_compactions and seconds >= longest / 2:
-            yield WaitUntil(lambda: not self._stuck_compactions)
+        if self._blocked_compactions and seconds >= longest / 2:
+            yield WaitUntil(lambda: not self._blocked_compactions)
 
     @contextlib.contextmanager
-    def pinned(
+    def immovable(
         self, tables: Sequence[PageTable], residents: Iterable[ResidentTensor], seconds: float
     ) -> Iterator[None]:
         """No compaction moves those blocks inside, which is to take about `seconds`."""
         key = object()
         if tables := [*tables, *(resident.blocks.table for resident in residents)]:
-            self._readers[key] = LongReader(tables, seconds)
+            self._readers[key] = PinningJob(tables, seconds)
         try:
             yield
         finally:
@@ -95,13 +99,13 @@ class PoolManager:
         return self._ended_readers > ended_before
 
     def _refresh_tables(self) -> TaskCoroutine[None]:
-        """Lets every table catch up with the last compaction, so that no history of them builds up."""
+        """Lets every table catch up with the compactions, so that no history of them builds up."""
         for index, blocks in enumerate(list(self.pool.tables)):
             if not index % PIECE_TABLES:
                 yield PAUSE
             _ = blocks.table
 
-    def keep(self, tenant: int, tensors: Mapping[str, torch.Tensor]) -> TaskCoroutine[None]:
+    def make_resident(self, tenant: int, tensors: Mapping[str, torch.Tensor]) -> TaskCoroutine[None]:
         """Makes all of the tensors resident under their ids, or none."""
         residents, pool = self.residents, self.pool
         new = {each: tensor for each, tensor in tensors.items() if (tenant, each) not in residents}

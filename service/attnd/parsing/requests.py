@@ -184,11 +184,8 @@ def _template(
     in_arena = {name: info for name, info in outputs.items() if not (regions and name in regions.outputs)}
     work = problem.work if isinstance(problem, Problem) else 0  # counted first, so that it is pickled too
     pickled = pickle.dumps(Template(problem, infos, in_arena, body.refs, regions))
-    form, dtype, timeout_ms = (
-        body.forms.get(lead, "nested"),
-        body.tensors[lead].dtype,
-        body.checked.timeout_ms,
-    )
+    form, dtype = body.forms.get(lead, "nested"), body.tensors[lead].dtype
+    timeout_ms = body.checked.timeout_ms
     template = RequestTemplate(
         pickled, inputs, response, form, dtype, work, scratch_bytes, timeout_ms, body.refs, regions, envelope
     )
