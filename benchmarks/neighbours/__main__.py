@@ -48,10 +48,10 @@ def main() -> None:
         if not all(server.ready for server in servers):
             sys.exit(1)
         print(describe(device).replace(", scaled down, so that the targets say nothing", ""), flush=True)
+        if "overhead" in cases:  # first, while the two servers have the same history
+            shares.overhead(servers[0], servers[1], KEYS, device, asked.load_seconds)
         if "share" in cases:
             shares.share(servers[0], KEYS, device, asked.load_seconds)
-        if "overhead" in cases:
-            shares.overhead(servers[0], servers[1], KEYS[::-1], device, asked.load_seconds)
         if "hostile" in cases:
             keys = [KEYS[1]] * 2 if asked.one_tenant else KEYS
             budget = queue_bytes + (cache_bytes if device == "cpu" else 0)

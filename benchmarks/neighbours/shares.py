@@ -18,6 +18,7 @@ from benchmarks.serving.rig import LLAMA, checked
 from benchmarks.serving.servers import Server
 
 CONNECTIONS = 64, 4
+TURNS = 5
 LEAST_SHARE, LEAST_RATE = 0.4, 0.95
 # By device: what each request is, its rows, and the tokens that they attend to.
 WORK = {
@@ -61,10 +62,15 @@ def share(server: Server, keys: Sequence[str], device: str, seconds: float) -> N
 
 
 def overhead(server: Server, plain: Server, keys: Sequence[str], device: str, seconds: float) -> None:
-    """Steps a second with no keys, with one tenant, and with the callers split between two. In turns."""
+    """Steps a second with no keys, with each tenant, and with the callers split between them. In turns."""
     callers, tokens = (256, 1024) if device == "cuda" else (8, 256)
     tenants = [replace(server.target, api_key=key) for key in keys]
-    cases = {"no tenants": [plain.target], "one tenant": tenants[:1], "two tenants": tenants}
+    cases = {
+        "no tenants": [plain.target],
+        "one tenant": tenants[:1],
+        "one with quotas": tenants[1:],
+        "both": tenants,
+    }
     rates: dict[str, list[float]] = {name: [] for name in cases}
     with contextlib.ExitStack() as stack:
         filled = {
@@ -72,7 +78,7 @@ def overhead(server: Server, plain: Server, keys: Sequence[str], device: str, se
             for target in (plain.target, *tenants)
         }
         scripts = {target: caches.steps(LLAMA, its) for target, its in filled.items()}
-        for name in [*cases] * 3:
+        for name in [*cases] * TURNS:
             count = len(targets := cases[name])
             with contextlib.ExitStack() as loads:
                 running = []
@@ -81,7 +87,7 @@ def overhead(server: Server, plain: Server, keys: Sequence[str], device: str, se
                         body = orjson.dumps({"length": tokens})
                         target.call(BenchRequest((body,), path=f"/v1/caches/{cache.id}/truncate"))
                 for target in targets:
-                    load = Load(target, scripts[target][::count], seconds / 3, 0.5)
+                    load = Load(target, scripts[target][::count], seconds / TURNS, 0.3)
                     load = replace(load, processes=max(load.process_count // count, 1))
                     running.append(loads.enter_context(Running(load)))
                 rates[name].append(sum(checked(each.result(), name).rate for each in running))

@@ -59,6 +59,7 @@ from attnd_kernels.spec.problem import Problem
 
 log = logging.getLogger(__name__)
 
+LEAST_HOST_SECONDS = 0.012  # to start a lone tenant's requests, and again to prepare them: some 50 each
 SWEEP_SECONDS = 0.05  # between two searches for waiting requests that have been cancelled
 
 
@@ -205,30 +206,24 @@ class Scheduler:
 
     def _run_round(self) -> None:
         """Starts the ready tasks, which enqueue themselves. Then launches short ones together."""
-        costs, runner = self._costs, self._runner
+        costs, runner, is_contended = self._costs, self._runner, self._tenants.is_contended()
         # A tenant with few connections has little waiting at a time, and gets its share only in short turns.
-        turn = costs.slice_seconds if self._tenants.is_contended() else costs.round_seconds
-        # The thread's own clock, so that batches do not shrink just when the host is busiest.
+        device_turn = costs.slice_seconds if is_contended else costs.round_seconds
+        host_turn = device_turn if is_contended else max(device_turn, LEAST_HOST_SECONDS)
+        # By the thread's own clock, so that batches do not shrink just when the host is busiest.
         round_ends = thread_time() + costs.round_seconds
         for queue in self._tenants.due():
-            turn_ends = thread_time() + turn
-            while queue.ready and thread_time() < turn_ends:
+            until = thread_time() + host_turn
+            while queue.ready and thread_time() < until:
                 task, future = queue.ready.popleft()
                 self._advance(task, (future.exception() or future.result()) if future else None)
                 self._reply()
-            turn_ends, full_at = thread_time() + turn, runner.seconds + turn
-            while (
-                queue.short
-                and runner.seconds < full_at
-                and thread_time() < turn_ends
-                and not runner.is_full()
-            ):
+            until, full_at = thread_time() + host_turn, runner.seconds + device_turn
+            while queue.short and runner.seconds < full_at and thread_time() < until and not runner.is_full():
                 self._advance(queue.short.pop(), for_seconds=costs.slice_seconds / 2)
                 self._reply()
-            if (
-                not runner.packs_jobs and turn < costs.round_seconds
-            ):  # nothing is gained by waiting for others
-                self._launch(turn)
+            if is_contended and not runner.packs_jobs:  # nothing is gained by waiting for other tenants' jobs
+                self._launch(device_turn)
             if runner.is_full() or thread_time() > round_ends:
                 break
         self._launch()

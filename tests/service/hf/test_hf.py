@@ -247,7 +247,7 @@ def test_a_model_that_mixes_padding_into_other_rows_gives_what_sdpa_does(remote)
 
 def test_continuous_batching_refuses_attnd_by_name(remote):
     """Transformers lists the implementations that it takes. If that ends, support it and mend the docs."""
-    with pytest.raises(ValueError, match="attnd is not supported for continuous batching"):
+    with pytest.raises(ValueError, match=r"attnd\W* is not supported"):
         using(small("llama"), "attnd").generate_batch([[5, 6, 7]], max_new_tokens=2)
 
 
