@@ -134,7 +134,8 @@ def test_cache_routes_read_their_fields_as_attention_does(server):
     cache = server.http.post("/v1/caches?head_dim=8&ttl_seconds=60.5", content=body).json()
     path = f"/v1/caches/{cache.pop('id')}"
     sizes = {"layers": 1, "kv_heads": 2, "head_dim": 8, "v_head_dim": 8}
-    assert cache == sizes | {"dtype": "float16", "ttl_seconds": 60.5, "lengths": [0]}
+    state = {"lengths": [0], "name": None, "bytes": 0, "idle_seconds": 0}
+    assert cache == sizes | state | {"dtype": "float16", "ttl_seconds": 60.5}
     assert server.http.post(f"{path}/truncate?length={10**30}").json()["lengths"] == [0]
     for method, target, sent, status, fragment in [
         ("POST", "/v1/caches", b"", 400, "empty"),
