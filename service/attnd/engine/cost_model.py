@@ -20,6 +20,7 @@ class CostModel(NamedTuple):
     tile_seconds: float  # and then each of its heads
     slice_seconds: float  # longer work is cut into launches of this length
     round_seconds: float  # the most short work that runs between two slices
+    turn_seconds: float  # a tenant's part of a round while others are busy; on a GPU, enough to fill a batch
 
     def seconds(self, work: int, key_bytes: int, dtype: str) -> float:
         factor = self.float32_factor if dtype == "float32" else 1
@@ -39,6 +40,6 @@ class CostModel(NamedTuple):
 
 
 COST_MODELS = {
-    "cuda": CostModel(6e14, 4e12, 1e10, 12, 2e-7, 5e-8, 0.001, 0.004),
-    "cpu": CostModel(1e11, 5e9, 2e9, 1, 4e-4, 2e-6, 0.02, 0.04),
+    "cuda": CostModel(6e14, 4e12, 1e10, 12, 2e-7, 5e-8, 0.001, 0.004, 0.001),
+    "cpu": CostModel(1e11, 5e9, 2e9, 1, 4e-4, 2e-6, 0.02, 0.04, 0.002),
 }

@@ -208,7 +208,7 @@ class Scheduler:
         """Starts the ready tasks, which enqueue themselves. Then launches short ones together."""
         costs, runner, is_contended = self._costs, self._runner, self._tenants.is_contended()
         # A tenant with few connections has little waiting at a time, and gets its share only in short turns.
-        device_turn = costs.slice_seconds if is_contended else costs.round_seconds
+        device_turn = costs.turn_seconds if is_contended else costs.round_seconds
         host_turn = device_turn if is_contended else max(device_turn, LEAST_HOST_SECONDS)
         # By the thread's own clock, so that batches do not shrink just when the host is busiest.
         round_ends = thread_time() + costs.round_seconds
