@@ -77,7 +77,7 @@ class Fork(NamedTuple):
 class FinishImport(NamedTuple):
     id: str
     ttl_seconds: float
-    name: str | None
+    name: str | None = None
 
 
 class Truncate(NamedTuple):
