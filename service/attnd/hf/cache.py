@@ -1,5 +1,6 @@
 """Implementations of Transformers' `Cache` that keep the keys and values on the server."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,7 +12,7 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
-from attnd.hf import attention
+from attnd.hf import attention, steps
 from attnd.hf.cache_layer import CacheLayer
 from attnd.hf.sequences import SequenceCaches
 
@@ -32,7 +33,7 @@ class _Closing:
         self.close()
 
 
-class ServerCache(Cache, _Closing):
+class ServerCache(Cache, _Closing, steps.Transactional):
     """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one."""
 
     layers: list[CacheLayer]  # type: ignore[assignment]
@@ -51,6 +52,7 @@ class ServerCache(Cache, _Closing):
         return cache
 
     def _begin(self, sequences: SequenceCaches) -> None:
+        steps.install()
         self._sequences = sequences
         super().__init__(layers=[CacheLayer(sequences, index) for index in range(sequences.layers)])
 
@@ -98,6 +100,22 @@ class ServerCache(Cache, _Closing):
     def __reduce__(self) -> tuple[Any, ...]:
         raise InvalidRequest("a ServerCache cannot be pickled: use copy.deepcopy, or export its caches")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _checkpoint(self) -> steps.Rollback:
+        self._require_whole()
+        lengths, layers = self._sequences.lengths(), [copy.copy(layer) for layer in self.layers]
+
+        def roll_back() -> None:
+            self.layers[:] = layers
+            self._sequences.roll_back(lengths)
+
+        return roll_back
+
+    def _require_whole(self) -> None:
+        self._sequences.settle()
+        for layer in self.layers:
+            layer.require_no_pending()
+
     def _select(self, source: "ServerCache", indices: list[int]) -> None:
         self._sequences.select(source._sequences, indices)
         for layer, origin in zip(self.layers, source.layers, strict=True):
@@ -105,13 +123,12 @@ class ServerCache(Cache, _Closing):
                 layer.stored, layer.empty, layer.is_initialized = origin.stored[indices], origin.empty, True
 
     def _stored_mask(self) -> Any:
-        """Raises if a forward pass failed midway. Returns the longest layer's `stored` mask."""
-        for layer in self.layers:
-            layer.require_no_pending()
+        """Raises if the cache holds a part of a step. Returns the longest layer's `stored` mask."""
+        self._require_whole()
         return max((layer.stored for layer in self.layers), key=lambda stored: stored.shape[::-1])
 
 
-class EncoderDecoderServerCache(EncoderDecoderCache, _Closing):
+class EncoderDecoderServerCache(EncoderDecoderCache, _Closing, steps.Transactional):
     """Like `ServerCache`. The cross-attention keys and values are sent once, and stay there too."""
 
     def __init__(
@@ -131,6 +148,18 @@ class EncoderDecoderServerCache(EncoderDecoderCache, _Closing):
 
     def check_dynamic_cache(self, method: str) -> None:
         """Allows crop and batch selection, which the base class limits to a DynamicCache."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _checkpoint(self) -> steps.Rollback:
+        halves: Any = self.self_attention_cache, self.cross_attention_cache
+        rollbacks, is_updated = [half._checkpoint() for half in halves], dict(self.is_updated)
+
+        def roll_back() -> None:
+            self.is_updated = is_updated
+            for each in rollbacks:
+                each()
+
+        return roll_back
 
 
 def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None) -> SequenceCaches:

@@ -1,5 +1,6 @@
 """The server-side caches behind one Transformers cache: one for each sequence of the batch."""
 
+import contextlib
 import logging
 import os
 import weakref
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnd.client import AttndError, Cache, Client
+from attnd.client import AttndError, Cache, Client, InvalidRequest
 from attnd.client.clients import Caches
 
 log = logging.getLogger("attnd.hf")
@@ -30,6 +31,7 @@ class SequenceCaches:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
         self.windows = windows  # by layer, where Transformers' own cache would drop the older tokens
         self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
+        self._owed: dict[Cache, list[int]] = {}  # lengths that a rollback has yet to restore on the server
         weakref.finalize(self, _collect, self.by_shape, os.getpid())
 
     def of(self, shape: KVShape, batch: int) -> list[Cache]:
@@ -68,7 +70,30 @@ class SequenceCaches:
                 if max(cache.lengths) > length:
                     cache.truncate(length)
 
+    def lengths(self) -> dict[Cache, list[int]]:
+        return {cache: cache.lengths for cache in _each(self.by_shape)}
+
+    def roll_back(self, lengths: dict[Cache, list[int]]) -> None:
+        """Goes back to an earlier result of `lengths`. What the server cannot do now is left to `settle`."""
+        self._owed = dict(lengths)
+        for shape in [shape for shape, caches in self.by_shape.items() if caches[0] not in lengths]:
+            _delete(self.by_shape.pop(shape))
+        with contextlib.suppress(AttndError):
+            self.settle()
+
+    def settle(self) -> None:
+        """Finishes a rollback, or raises. It cuts every cache: an append that raised may have happened."""
+        for cache, lengths in list(self._owed.items()):
+            cache.truncate(max(lengths))
+            if cache.lengths != lengths:
+                raise InvalidRequest(
+                    "a forward pass failed, and a cache whose layers differ in length cannot be rolled back: "
+                    "call reset()"
+                )
+            del self._owed[cache]
+
     def clear(self) -> None:
+        self._owed.clear()
         caches = list(_each(self.by_shape))
         self.by_shape.clear()
         _delete(caches)

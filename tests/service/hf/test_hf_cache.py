@@ -121,7 +121,7 @@ def test_it_is_freed_with_its_last_reference(remote):
             remote.cache(cache_id)
 
 
-def test_a_pass_that_failed_is_not_built_upon(remote):
+def test_a_cache_that_the_server_lost_is_not_built_upon(remote):
     model, inputs = small("llama"), batch("none")
     with new_cache(model) as cache:
         given = {"input_ids": inputs["input_ids"], **cache_argument(cache)}
@@ -129,7 +129,7 @@ def test_a_pass_that_failed_is_not_built_upon(remote):
         remote.cache(cache.caches[1].id).delete()
         with pytest.raises(attnd.CacheNotFound):
             model(**given)
-        with pytest.raises(attnd.InvalidRequest, match=r"failed in layer 0.*reset\(\)"):
+        with pytest.raises(attnd.CacheNotFound):
             model(**given)
         cache.reset()
         assert model(**given).logits.equal(first)
