@@ -1,7 +1,8 @@
 """Implementations of Transformers' `Cache` that keep the keys and values on the server."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -12,11 +13,9 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
-from attnd.hf import attention, steps
-from attnd.hf.cache_layer import CacheLayer
+from attnd.hf import attention, dynamic, steps
+from attnd.hf.cache_layer import KV_KINDS, CacheLayer
 from attnd.hf.sequences import SequenceCaches
-
-_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # hold nothing but K and V
 
 
 class _Closing:
@@ -46,6 +45,31 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         self._begin(_sequences(config, client, ttl_seconds))
 
     @classmethod
+    def from_dynamic(
+        cls,
+        cache: DynamicCache,
+        config: PreTrainedConfig,
+        client: Client | None = None,
+        *,
+        attention_mask: torch.Tensor | None = None,
+        ttl_seconds: float | None = None,
+    ) -> Self:
+        """Uploads `cache`, and leaves it unchanged. The padding in `attention_mask` is not sent."""
+        if not isinstance(cache, DynamicCache):
+            raise InvalidRequest(f"cache is a {type(cache).__name__}, but must be a DynamicCache")
+        with cls(config, client, ttl_seconds=ttl_seconds)._closed_on_error() as made:
+            made._shortest = dynamic.upload(cache, made.layers, attention_mask)
+        return made
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[Self]:
+        try:
+            yield self
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
     def _wrap(cls, sequences: SequenceCaches) -> Self:
         cache = cls.__new__(cls)
         cache._begin(sequences)
@@ -54,6 +78,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def _begin(self, sequences: SequenceCaches) -> None:
         steps.install()
         self._sequences = sequences
+        self._shortest = 0  # for `crop`: a sliding window had dropped tokens before they were uploaded
         super().__init__(layers=[CacheLayer(sequences, index) for index in range(sequences.layers)])
 
     def __repr__(self) -> str:
@@ -67,6 +92,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def reset(self) -> None:
         for layer in self.layers:
             layer.reset()
+        self._shortest = 0
         self._sequences.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -75,6 +101,11 @@ class ServerCache(Cache, _Closing, steps.Transactional):
             return
         longest = self._stored_mask()
         length = count if count > 0 else max(longest.shape[1] + count, 0)
+        if length < self._shortest:
+            raise InvalidRequest(
+                f"tokens_to_remove leaves {length} tokens, but must leave at least {self._shortest}: the "
+                "DynamicCache that this cache was made from had dropped the tokens before its window"
+            )
         self._sequences.truncate(longest[:, :length].sum(1).tolist())
         for layer in self.layers:
             layer.stored = layer.stored[:, :length]
@@ -118,9 +149,11 @@ class ServerCache(Cache, _Closing, steps.Transactional):
 
     def _select(self, source: "ServerCache", indices: list[int]) -> None:
         self._sequences.select(source._sequences, indices)
+        self._shortest = source._shortest
         for layer, origin in zip(self.layers, source.layers, strict=True):
             if origin.is_initialized:
                 layer.stored, layer.empty, layer.is_initialized = origin.stored[indices], origin.empty, True
+                layer.shape = origin.shape
 
     def _stored_mask(self) -> Any:
         """Raises if the cache holds a part of a step. Returns the longest layer's `stored` mask."""
@@ -175,7 +208,7 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
     if not isinstance(client := client or attention.clients[name], Client):
         raise InvalidRequest("a ServerCache needs an attnd.Client: pass one to it, or to attnd.hf.register")
     layers = DynamicCache(config=config).layers
-    if other := {type(layer).__name__ for layer in layers}.difference(_KINDS):
+    if other := {type(layer).__name__ for layer in layers}.difference(KV_KINDS):
         raise InvalidRequest(
             f"the model's cache has a {min(other)}, but the server holds only keys and values: "
             "use a DynamicCache"

@@ -18,6 +18,9 @@ from attnd.hf.rules import MaskRule
 from attnd.hf.sequences import KVShape, SequenceCaches
 from attnd.wire.tensors import Array
 
+KV_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # hold nothing but K and V
+UPLOAD_BYTES = 2 << 20  # in one request, so that a long prompt stays under the server's --max-body-bytes
+
 
 class RemoteTensor(torch.Tensor):
     """A placeholder with the shape of a layer's keys or values. The data is on the server."""
@@ -65,6 +68,25 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.stored: Array = np.zeros((0, 0), bool)  # [b, tokens]: False for padding, which is never sent
         self.empty: tuple[torch.Tensor, ...] = ()  # k and v with zero tokens, for their shape and dtype
         self.new: tuple[torch.Tensor, ...] = ()  # the k and v of `update`, until `attend` has sent them
+        self.shape: KVShape | None = None  # of the server's caches that hold this layer
+
+    def adopt(self, shape: KVShape, stored: Array) -> None:
+        """Takes on tokens that are on the server already."""
+        heads, dims = shape.kv_heads, (shape.head_dim, shape.v_head_dim)
+        self.empty = tuple(torch.empty(0, heads, 0, dim, dtype=shape.dtype) for dim in dims)
+        self.shape, self.stored, self.is_initialized = shape, stored, True
+
+    def upload(self, k: torch.Tensor, v: torch.Tensor, stored: Array) -> None:
+        """Fills an empty layer. If `k` and `v` are only the last tokens, zeros stand for the earlier ones."""
+        shape = KVShape(k.shape[1], k.shape[3], v.shape[3], v.dtype)  # under autocast, k may be wider
+        for row, cache in enumerate(self._sequences.of(shape, len(stored))):
+            padding, real = (0, 0, stored.shape[1] - k.shape[2], 0), torch.from_numpy(stored[row])
+            parts = [torch.nn.functional.pad(part[row].detach(), padding)[:, real] for part in (k, v)]
+            token_bytes = shape.kv_heads * (shape.head_dim + shape.v_head_dim) * v.element_size()
+            count = max(UPLOAD_BYTES // token_bytes, 1)
+            for keys, values in zip(*(part.to(v.dtype).split(count, 1) for part in parts), strict=True):
+                cache.append(keys, values, layer=self._index, layout="hsd")
+        self.adopt(shape, stored)
 
     @property
     def keys(self) -> RemoteTensor | None:  # type: ignore[override]
@@ -126,12 +148,18 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         if fitted.mask_values is not None and fitted.keys is not None:
             _require_hidden(fitted.mask_values, ~stored)
 
-        k, v = self.empty
-        caches = self._sequences.of(KVShape(k.shape[1], k.shape[3], v.shape[3], q.dtype), batch)
+        k, v = self.new or self.empty
+        shape = KVShape(k.shape[1], k.shape[3], v.shape[3], q.dtype)
+        if old and shape != self.shape:
+            raise InvalidRequest(
+                f"the model computes layer {self._index} as {shape}, but the cache holds {self.shape}: "
+                "use the model and the dtype that filled it"
+            )
+        caches = self._sequences.of(shape, batch)
         options = options | {"caches": caches, "layer": self._index}
         new = tuple(part.to(q.dtype) for part in self.new)
         result = packing.call(self._sequences.client.attention, q, new, fitted, options)
-        self.stored, self.new = stored, ()
+        self.stored, self.new, self.shape = stored, (), shape
         return result
 
 
