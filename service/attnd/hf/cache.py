@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
-from attnd.hf import attention, dynamic, steps
+from attnd.hf import attention, dynamic, prompts, steps
 from attnd.hf.cache_layer import KV_KINDS, CacheLayer
 from attnd.hf.sequences import SequenceCaches
 
@@ -60,6 +60,25 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         with cls(config, client, ttl_seconds=ttl_seconds)._closed_on_error() as made:
             made._shortest = dynamic.upload(cache, made.layers, attention_mask)
         return made
+
+    @classmethod
+    def from_name(
+        cls, name: str, config: PreTrainedConfig, client: Client | None = None, *, replica: str | None = None
+    ) -> Self:
+        """Forks the prompt that this or another process has published under `name`."""
+        with cls(config, client)._closed_on_error() as made:
+            prompts.fork(name, replica, made._sequences, made.layers)
+        return made
+
+    def publish(self, name: str) -> ClientCache:
+        """Forks the one sequence under `name`. That fork outlives this cache, until it is deleted or expires."""
+        self._require_whole()
+        if self._shortest:
+            raise InvalidRequest(
+                "the cache was made from a DynamicCache that had dropped tokens, but a named prompt must "
+                "have all: run the prompt with a ServerCache"
+            )
+        return prompts.publish(name, self._sequences, self.layers)
 
     @contextmanager
     def _closed_on_error(self) -> Iterator[Self]:
@@ -124,7 +143,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds))
+        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds, own.attending))
         fork._select(self, list(range(len(self._stored_mask()))))
         return fork
 
@@ -216,4 +235,5 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
     # T5's config counts the encoder's layers as `num_hidden_layers`.
     count = getattr(config, "num_decoder_layers", None) or len(layers)
     windows = {n: layer.sliding_window for n, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
-    return SequenceCaches(client, count, windows, ttl_seconds)
+    attending = [n for n, layer in enumerate(layers) if isinstance(layer, DynamicLayer)]
+    return SequenceCaches(client, count, windows, ttl_seconds, attending)

@@ -26,9 +26,15 @@ class SequenceCaches:
     """Owns the server's caches, and deletes any that are left when it is garbage collected."""
 
     def __init__(
-        self, client: Client, layers: int, windows: dict[int, int], ttl_seconds: float | None
+        self,
+        client: Client,
+        layers: int,
+        windows: dict[int, int],
+        ttl_seconds: float | None,
+        attending: list[int],
     ) -> None:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
+        self.attending = attending  # the layers that have keys and values of their own
         self.windows = windows  # by layer, where Transformers' own cache would drop the older tokens
         self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
         self._owed: dict[Cache, list[int]] = {}  # lengths that a rollback has yet to restore on the server
@@ -47,6 +53,12 @@ class SequenceCaches:
                 ttl_seconds=self.ttl_seconds,
             )
         return self.by_shape[shape]
+
+    def adopt(self, cache: Cache) -> KVShape:
+        """Takes over `cache`, as the next sequence of its shape."""
+        shape = KVShape(cache.kv_heads, cache.head_dim, cache.v_head_dim, getattr(torch, cache.dtype))
+        self.by_shape.setdefault(shape, []).append(cache)
+        return shape
 
     def select(self, source: "SequenceCaches", indices: Sequence[int]) -> None:
         """Selects the sequences of `source` (which may be `self`) by index. On an error, nothing changes."""

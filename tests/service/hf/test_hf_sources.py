@@ -64,3 +64,44 @@ def test_a_dynamic_cache_that_does_not_fit(remote):
         assert_goes_on(model, cache, inputs, 7)
     with ServerCache.from_dynamic(DynamicCache(), model.config) as cache:
         assert_goes_on(model, cache, inputs, 0)
+
+
+def test_a_named_prompt_outlives_its_maker(remote):
+    model, inputs = using(small("gemma2"), "attnd"), batch("none", (11,))
+    with attnd.Client(remote.url) as other, ServerCache(model.config, other) as cache:
+        step(model, cache, inputs, 0, 7)
+        prompt = cache.publish("gemma/seven")
+        with pytest.raises(attnd.NameTaken):
+            cache.publish("gemma/seven")
+        step(model, cache, inputs, 7, 9)
+    with prompt:
+        for copies in 1, 2:
+            with ServerCache.from_name("gemma/seven", model.config) as cache:
+                cache.batch_repeat_interleave(copies)
+                assert_goes_on(model, cache, {name: it.repeat(copies, 1) for name, it in inputs.items()}, 7)
+        assert prompt.refresh() == [7, 7]
+    with pytest.raises(attnd.CacheNotFound, match="gemma/seven"):
+        ServerCache.from_name("gemma/seven", model.config)
+
+
+def test_what_is_no_prompt(remote):
+    model = using(small("mistral"), "attnd")
+    with ServerCache(model.config) as cache:
+        with pytest.raises(attnd.InvalidRequest, match="has 0 sequences"):
+            cache.publish("refused")
+        step(model, cache, batch("left"), 0, 7)
+        with pytest.raises(attnd.InvalidRequest, match="has 3 sequences"):
+            cache.publish("refused")
+        cache.batch_select_indices([1])
+        with pytest.raises(attnd.InvalidRequest, match="has padding"):
+            cache.publish("refused")
+    cache = ServerCache.from_dynamic(filled_here(model, batch("none", (7,)), 7), model.config)
+    with cache, pytest.raises(attnd.InvalidRequest, match="had dropped tokens"):
+        cache.publish("refused")
+    with pytest.raises(attnd.InvalidRequest, match="name is None"):
+        ServerCache.from_name(None, model.config)
+    for layers, words in (3, "has 3 layers, but config has 2"), (2, r"no whole prompt.*\[1, 0\]"):
+        with remote.create_cache(layers=layers, kv_heads=2, head_dim=8, dtype="float32", name="odd") as odd:
+            odd.append(torch.ones(2, 1, 8), torch.ones(2, 1, 8), layout="hsd")
+            with pytest.raises(attnd.InvalidRequest, match=words):
+                ServerCache.from_name("odd", model.config)
