@@ -1,6 +1,7 @@
 """Implementations of Transformers' `Cache` that keep the keys and values on the server."""
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +14,9 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
-from attnd.hf import attention, dynamic, prompts, steps
+from attnd.hf import attention, dynamic, prompts, saving, steps
 from attnd.hf.cache_layer import KV_KINDS, CacheLayer
+from attnd.hf.folder import Folder
 from attnd.hf.sequences import SequenceCaches
 
 
@@ -42,7 +44,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     ) -> None:
         if getattr(config, "is_encoder_decoder", False):
             raise InvalidRequest("the model has an encoder and a decoder: use EncoderDecoderServerCache")
-        self._begin(_sequences(config, client, ttl_seconds))
+        self._begin(_sequences(config, client, ttl_seconds), config)
 
     @classmethod
     def from_dynamic(
@@ -80,6 +82,20 @@ class ServerCache(Cache, _Closing, steps.Transactional):
             )
         return prompts.publish(name, self._sequences, self.layers)
 
+    @classmethod
+    def load(
+        cls, folder: str | os.PathLike[str], config: PreTrainedConfig, client: Client | None = None
+    ) -> Self:
+        """Uploads a folder that `save` wrote, to any server."""
+        with cls(config, client)._closed_on_error() as made:
+            made._shortest = saving.load(Folder(folder), config.model_type, made._sequences, made.layers)
+        return made
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the cache to `folder`. An earlier save there stays whole until this one is."""
+        self._require_whole()
+        saving.save(Folder(folder), self._config.model_type, self._shortest, self._sequences, self.layers)
+
     @contextmanager
     def _closed_on_error(self) -> Iterator[Self]:
         try:
@@ -89,14 +105,14 @@ class ServerCache(Cache, _Closing, steps.Transactional):
             raise
 
     @classmethod
-    def _wrap(cls, sequences: SequenceCaches) -> Self:
+    def _wrap(cls, sequences: SequenceCaches, config: PreTrainedConfig) -> Self:
         cache = cls.__new__(cls)
-        cache._begin(sequences)
+        cache._begin(sequences, config)
         return cache
 
-    def _begin(self, sequences: SequenceCaches) -> None:
+    def _begin(self, sequences: SequenceCaches, config: PreTrainedConfig) -> None:
         steps.install()
-        self._sequences = sequences
+        self._sequences, self._config = sequences, config
         self._shortest = 0  # for `crop`: a sliding window had dropped tokens before they were uploaded
         super().__init__(layers=[CacheLayer(sequences, index) for index in range(sequences.layers)])
 
@@ -143,12 +159,14 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds, own.attending))
+        fork = self._wrap(
+            SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds, own.attending), self._config
+        )
         fork._select(self, list(range(len(self._stored_mask()))))
         return fork
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise InvalidRequest("a ServerCache cannot be pickled: use copy.deepcopy, or export its caches")
+        raise InvalidRequest("a ServerCache cannot be pickled: use copy.deepcopy, or its save()")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpoint(self) -> steps.Rollback:
@@ -186,7 +204,7 @@ class EncoderDecoderServerCache(EncoderDecoderCache, _Closing, steps.Transaction
     def __init__(
         self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
     ) -> None:
-        new_sequences = partial(_sequences, config, client, ttl_seconds)
+        new_sequences, whole = partial(_sequences, config, client, ttl_seconds), config
 
         class Half(ServerCache):
             """T5Gemma rebuilds the cross-attention half from its class, so the class holds the client."""
@@ -194,7 +212,7 @@ class EncoderDecoderServerCache(EncoderDecoderCache, _Closing, steps.Transaction
             def __init__(self, config: object = None, offloading: bool = False) -> None:
                 if offloading:
                     raise InvalidRequest("offloading is True, but the cache is on the server: drop it")
-                self._begin(new_sequences())
+                self._begin(new_sequences(), whole)
 
         super().__init__(Half(), Half())
 

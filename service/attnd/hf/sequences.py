@@ -88,7 +88,7 @@ class SequenceCaches:
     def roll_back(self, lengths: dict[Cache, list[int]]) -> None:
         """Goes back to an earlier result of `lengths`. What the server cannot do now is left to `settle`."""
         self._owed = dict(lengths)
-        for shape in [shape for shape, caches in self.by_shape.items() if caches[0] not in lengths]:
+        for shape in [shape for shape, caches in self.by_shape.items() if not lengths.keys() >= set(caches)]:
             _delete(self.by_shape.pop(shape))
         with contextlib.suppress(AttndError):
             self.settle()
