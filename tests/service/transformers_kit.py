@@ -29,6 +29,16 @@ _SETTINGS = {
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 5},
     "gpt_oss": {"sliding_window": WINDOW, **_EXPERTS},
     "llama4_text": {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32, **_EXPERTS},
+    "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "qwen3_next": {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "mlp_only_layers": [0, 1, 2, 3],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
     "modernbert": {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
     "t5": {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 1},
 }

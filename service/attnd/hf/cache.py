@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from attnd.client import Cache as ClientCache
 from attnd.client import Client, InvalidRequest
-from attnd.hf import attention, dynamic, prompts, saving, steps
-from attnd.hf.cache_layer import KV_KINDS, CacheLayer
+from attnd.hf import attention, dynamic, local_state, prompts, saving, steps
+from attnd.hf.cache_layer import KV_KINDS, CacheLayer, on_server
 from attnd.hf.folder import Folder
 from attnd.hf.sequences import SequenceCaches
 
@@ -37,7 +37,7 @@ class _Closing:
 class ServerCache(Cache, _Closing, steps.Transactional):
     """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one."""
 
-    layers: list[CacheLayer]  # type: ignore[assignment]
+    layers: list[Any]  # a `CacheLayer` for each that has keys and values, and else Transformers' own
 
     def __init__(
         self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
@@ -73,7 +73,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         return made
 
     def publish(self, name: str) -> ClientCache:
-        """Forks the one sequence under `name`. That fork outlives this cache, until it is deleted or expires."""
+        """Forks the one sequence under `name`. That fork stays until it is deleted or expires."""
         self._require_whole()
         if self._shortest:
             raise InvalidRequest(
@@ -84,11 +84,18 @@ class ServerCache(Cache, _Closing, steps.Transactional):
 
     @classmethod
     def load(
-        cls, folder: str | os.PathLike[str], config: PreTrainedConfig, client: Client | None = None
+        cls,
+        folder: str | os.PathLike[str],
+        config: PreTrainedConfig,
+        client: Client | None = None,
+        *,
+        device: torch.device | str = "cpu",
     ) -> Self:
-        """Uploads a folder that `save` wrote, to any server."""
+        """Uploads a folder that `save` wrote, to any server. A hybrid model's state goes to `device`."""
         with cls(config, client)._closed_on_error() as made:
-            made._shortest = saving.load(Folder(folder), config.model_type, made._sequences, made.layers)
+            made._shortest = saving.load(
+                Folder(folder), config.model_type, made._sequences, made.layers, device
+            )
         return made
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -114,7 +121,18 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         steps.install()
         self._sequences, self._config = sequences, config
         self._shortest = 0  # for `crop`: a sliding window had dropped tokens before they were uploaded
-        super().__init__(layers=[CacheLayer(sequences, index) for index in range(sequences.layers)])
+        own = enumerate(DynamicCache(config=config).layers)
+        self._unused = {index: layer for index, layer in own if type(layer).__name__ not in KV_KINDS}
+        super().__init__(layers=self._new_layers())
+
+    def _new_layers(self) -> list[Any]:
+        return [
+            local_state.copied(self._unused[n]) if n in self._unused else CacheLayer(self._sequences, n)
+            for n in range(self._sequences.layers)
+        ]
+
+    def _local_states(self) -> dict[int, Any]:
+        return {n: self.layers[n] for n, layer in self._unused.items() if local_state.holds_state(layer)}
 
     def __repr__(self) -> str:
         return f"<ServerCache at {self._sequences.client.url}: {self.get_seq_length()} tokens>"
@@ -125,14 +143,13 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         return [cache for caches in self._sequences.by_shape.values() for cache in caches]
 
     def reset(self) -> None:
-        for layer in self.layers:
-            layer.reset()
+        self.layers[:] = self._new_layers()
         self._shortest = 0
         self._sequences.clear()
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative number takes that many tokens off the end. A positive one is the length to keep."""
-        if not (count := int(tokens_to_remove)):
+        if not (count := int(tokens_to_remove)) and not self._local_states():
             return
         longest = self._stored_mask()
         length = count if count > 0 else max(longest.shape[1] + count, 0)
@@ -141,9 +158,13 @@ class ServerCache(Cache, _Closing, steps.Transactional):
                 f"tokens_to_remove leaves {length} tokens, but must leave at least {self._shortest}: the "
                 "DynamicCache that this cache was made from had dropped the tokens before its window"
             )
+        removed = max(longest.shape[1] - length, 0)
+        states = {n: local_state.cropped(layer, removed) for n, layer in self._local_states().items()}
         self._sequences.truncate(longest[:, :length].sum(1).tolist())
-        for layer in self.layers:
+        for layer in on_server(self.layers).values():
             layer.stored = layer.stored[:, :length]
+        for index, state in states.items():
+            self.layers[index] = state
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -159,9 +180,7 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        fork = self._wrap(
-            SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds, own.attending), self._config
-        )
+        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds), self._config)
         fork._select(self, list(range(len(self._stored_mask()))))
         return fork
 
@@ -171,7 +190,10 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _checkpoint(self) -> steps.Rollback:
         self._require_whole()
-        lengths, layers = self._sequences.lengths(), [copy.copy(layer) for layer in self.layers]
+        lengths = self._sequences.lengths()
+        layers = [
+            (local_state.copied if local_state.holds_state(it) else copy.copy)(it) for it in self.layers
+        ]
 
         def roll_back() -> None:
             self.layers[:] = layers
@@ -181,21 +203,27 @@ class ServerCache(Cache, _Closing, steps.Transactional):
 
     def _require_whole(self) -> None:
         self._sequences.settle()
-        for layer in self.layers:
+        for layer in on_server(self.layers).values():
             layer.require_no_pending()
 
     def _select(self, source: "ServerCache", indices: list[int]) -> None:
         self._sequences.select(source._sequences, indices)
         self._shortest = source._shortest
-        for layer, origin in zip(self.layers, source.layers, strict=True):
+        for index, state in source._local_states().items():
+            self.layers[index] = state if source is self else local_state.copied(state)
+            self.layers[index].reorder_cache(torch.tensor(indices, dtype=torch.long))
+        for index, origin in on_server(source.layers).items():
             if origin.is_initialized:
+                layer = self.layers[index]
                 layer.stored, layer.empty, layer.is_initialized = origin.stored[indices], origin.empty, True
                 layer.shape = origin.shape
 
     def _stored_mask(self) -> Any:
         """Raises if the cache holds a part of a step. Returns the longest layer's `stored` mask."""
         self._require_whole()
-        return max((layer.stored for layer in self.layers), key=lambda stored: stored.shape[::-1])
+        return max(
+            (layer.stored for layer in on_server(self.layers).values()), key=lambda stored: stored.shape[::-1]
+        )
 
 
 class EncoderDecoderServerCache(EncoderDecoderCache, _Closing, steps.Transactional):
@@ -245,7 +273,10 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
     if not isinstance(client := client or attention.clients[name], Client):
         raise InvalidRequest("a ServerCache needs an attnd.Client: pass one to it, or to attnd.hf.register")
     layers = DynamicCache(config=config).layers
-    if other := {type(layer).__name__ for layer in layers}.difference(KV_KINDS):
+    kinds = {type(layer).__name__ for layer in layers}
+    if kinds and kinds <= {local_state.KIND, "DummyLayer"}:
+        raise InvalidRequest("the model has no layer with keys and values for the server: use a DynamicCache")
+    if other := kinds - {*KV_KINDS, local_state.KIND, "DummyLayer"}:
         raise InvalidRequest(
             f"the model's cache has a {min(other)}, but the server holds only keys and values: "
             "use a DynamicCache"
@@ -253,5 +284,4 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
     # T5's config counts the encoder's layers as `num_hidden_layers`.
     count = getattr(config, "num_decoder_layers", None) or len(layers)
     windows = {n: layer.sliding_window for n, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
-    attending = [n for n, layer in enumerate(layers) if isinstance(layer, DynamicLayer)]
-    return SequenceCaches(client, count, windows, ttl_seconds, attending)
+    return SequenceCaches(client, count, windows, ttl_seconds)

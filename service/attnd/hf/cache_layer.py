@@ -18,7 +18,7 @@ from attnd.hf.rules import MaskRule
 from attnd.hf.sequences import KVShape, SequenceCaches
 from attnd.wire.tensors import Array
 
-KV_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # hold nothing but K and V
+KV_KINDS = ("DynamicLayer", "DynamicSlidingWindowLayer")  # hold nothing but K and V
 UPLOAD_BYTES = 2 << 20  # in one request, so that a long prompt stays under the server's --max-body-bytes
 
 
@@ -161,6 +161,11 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         result = packing.call(self._sequences.client.attention, q, new, fitted, options)
         self.stored, self.new, self.shape = stored, (), shape
         return result
+
+
+def on_server(layers: list[Any]) -> dict[int, CacheLayer]:
+    """By index. The other layers of a `ServerCache` are Transformers' own."""
+    return {index: layer for index, layer in enumerate(layers) if isinstance(layer, CacheLayer)}
 
 
 def _require_window(rule: MaskRule | None, window: int) -> None:

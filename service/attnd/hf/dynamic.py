@@ -7,7 +7,8 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from attnd.client import InvalidRequest
-from attnd.hf.cache_layer import KV_KINDS
+from attnd.hf import local_state
+from attnd.hf.cache_layer import KV_KINDS, CacheLayer
 from attnd.wire.tensors import Array
 
 
@@ -18,8 +19,12 @@ def upload(cache: DynamicCache, layers: list[Any], attention_mask: torch.Tensor 
         raise InvalidRequest(f"cache has {len(sources)} layers, but config has {len(layers)}")
     shortest = 0
     for index, (source, layer) in enumerate(zip(sources, layers, strict=False)):
-        if (kind := type(source).__name__) not in KV_KINDS:
+        kind, is_remote = type(source).__name__, isinstance(layer, CacheLayer)
+        if kind not in (KV_KINDS if is_remote else [type(layer).__name__]):
             raise InvalidRequest(f"layer {index} of cache is a {kind}, which does not fit config")
+        if not is_remote:
+            layers[index] = local_state.copied(source)
+            continue
         if source.keys is None or not (length := source.get_seq_length()):
             continue
         layer.upload(source.keys, source.values, _stored(attention_mask, len(source.keys), length))

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from attnd.client import Cache, CacheNotFound, InvalidRequest
+from attnd.hf import local_state
+from attnd.hf.cache_layer import on_server
 from attnd.hf.sequences import SequenceCaches
 
 
 def publish(name: str, sequences: SequenceCaches, layers: list[Any]) -> Cache:
-    _require_name(name)
-    filled = [layer for layer in layers if layer.get_seq_length()]
+    _check(name, layers)
+    filled: list[Any] = [layer for layer in on_server(layers).values() if layer.get_seq_length()]
     if (batch := len(filled[0].stored) if filled else 0) != 1:
         raise InvalidRequest(f"the cache has {batch} sequences, but a named prompt must have one")
     if not all(layer.stored.all() for layer in filled):
@@ -25,7 +27,7 @@ def publish(name: str, sequences: SequenceCaches, layers: list[Any]) -> Cache:
 
 def fork(name: str, replica: str | None, sequences: SequenceCaches, layers: list[Any]) -> None:
     """Fills `sequences` and `layers`, which are empty."""
-    _require_name(name)
+    _check(name, layers)
     if not (found := sequences.client.list_caches(name=name, replica=replica)):
         raise CacheNotFound(f"no cache has the name {name!r}: it was never published, or has expired")
     if len({each.tenant for each in found}) > 1:
@@ -35,14 +37,16 @@ def fork(name: str, replica: str | None, sequences: SequenceCaches, layers: list
     shape = sequences.adopt(cache := found[0].fork())
     if len(lengths := cache.refresh()) != len(layers):
         raise InvalidRequest(f"the cache {name!r} has {len(lengths)} layers, but config has {len(layers)}")
-    if {lengths[index] for index in sequences.attending} != {max(lengths)} or not max(lengths):
+    if {lengths[index] for index in on_server(layers)} != {max(lengths)} or not max(lengths):
         raise InvalidRequest(f"the cache {name!r} is no whole prompt: its layers have the lengths {lengths}")
-    for layer, length in zip(layers, lengths, strict=True):
-        if length:
-            layer.adopt(shape, np.ones((1, length), bool))
+    for layer in on_server(layers).values():
+        layer.adopt(shape, np.ones((1, max(lengths)), bool))
 
 
-def _require_name(name: object) -> None:
-    """To the client, None means no name, or any."""
-    if not (isinstance(name, str) and name):
+def _check(name: object, layers: list[Any]) -> None:
+    if any(map(local_state.holds_state, layers)):
+        raise InvalidRequest(
+            "a hybrid model has state that is not on the server, so it has no named prompts: use save()"
+        )
+    if not (isinstance(name, str) and name):  # to the client, None means no name, or any
         raise InvalidRequest(f"name is {name!r:.60}, but must be text that is not empty")

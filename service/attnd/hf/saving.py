@@ -7,6 +7,8 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 
 from attnd.client import InvalidRequest
+from attnd.hf import local_state
+from attnd.hf.cache_layer import on_server
 from attnd.hf.folder import Folder
 from attnd.hf.sequences import KVShape, SequenceCaches
 
@@ -31,9 +33,11 @@ def save(
         exports=[[folder.add(cache.export) for cache in sequences.by_shape[shape]] for shape in shapes],
         layers=[None] * len(layers),
     )
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for index, layer in enumerate(layers):
-        if layer.shape in shapes:
+        if local_state.holds_state(layer):
+            tensors |= local_state.tensors(layer, index)
+        elif getattr(layer, "shape", None) in shapes:
             description.layers[index] = shapes.index(layer.shape)
             tensors[f"stored.{index}"] = torch.from_numpy(layer.stored.copy())
     metadata = {"description": description.model_dump_json()}
@@ -41,7 +45,9 @@ def save(
     folder.commit(state, (checksum for group in description.exports for checksum in group))
 
 
-def load(folder: Folder, model_type: str, sequences: SequenceCaches, layers: list[Any]) -> int:
+def load(
+    folder: Folder, model_type: str, sequences: SequenceCaches, layers: list[Any], device: torch.device | str
+) -> int:
     """Fills `sequences` and `layers`, which are empty. Returns the length that `crop` must leave."""
     description, tensors = _read_state(folder)
     if (description.model_type, len(description.layers)) != (model_type, len(layers)):
@@ -49,6 +55,15 @@ def load(folder: Folder, model_type: str, sequences: SequenceCaches, layers: lis
             f"the cache in {folder.path} was saved from a {description.model_type!r:.60} model of "
             f"{len(description.layers)} layers, but config is of a {model_type!r} model of {len(layers)}"
         )
+    remote = on_server(layers)
+    for index, (layer, place) in enumerate(zip(layers, description.layers, strict=True)):
+        has_state = local_state.holds_state(layer)
+        if has_state != (f"length.{index}" in tensors) or (place is not None and index not in remote):
+            raise InvalidRequest(
+                f"layer {index} of the cache in {folder.path} is of another kind than config's"
+            )
+        if has_state:
+            local_state.restore(layer, index, tensors, device)
     files = [[folder.verified(checksum) for checksum in group] for group in description.exports]
     shapes: dict[int, KVShape] = {}
     replica = None  # one call uses all the caches, so they go where the first went

@@ -26,15 +26,9 @@ class SequenceCaches:
     """Owns the server's caches, and deletes any that are left when it is garbage collected."""
 
     def __init__(
-        self,
-        client: Client,
-        layers: int,
-        windows: dict[int, int],
-        ttl_seconds: float | None,
-        attending: list[int],
+        self, client: Client, layers: int, windows: dict[int, int], ttl_seconds: float | None
     ) -> None:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
-        self.attending = attending  # the layers that have keys and values of their own
         self.windows = windows  # by layer, where Transformers' own cache would drop the older tokens
         self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
         self._owed: dict[Cache, list[int]] = {}  # lengths that a rollback has yet to restore on the server

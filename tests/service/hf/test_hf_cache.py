@@ -145,7 +145,8 @@ def test_what_it_cannot_do_is_refused(remote):
         (using(small("t5"), "attnd").config, "use EncoderDecoderServerCache"),
         (using(small("mistral"), "eager").config, 'attn_implementation is "eager"'),
         (using(small("gemma2"), "in_process").config, "needs an attnd.Client"),
-        (AutoConfig.for_model("qwen3_next"), "holds only keys and values"),
+        (AutoConfig.for_model("falcon_h1"), "holds only keys and values"),
+        (AutoConfig.for_model("mamba"), "no layer with keys and values"),
         (model, "pass model.config"),
     ]:
         with pytest.raises(attnd.InvalidRequest, match=words):
