@@ -27,6 +27,10 @@ HOPPER_CAPABILITY = 90
 PROGRESS_SECONDS = 5  # between the log's lines while the common kernels compile
 
 
+class KernelUnavailable(RuntimeError):
+    """A variant did not compile or load. Its message is one line, fit for a client. Its cause says why."""
+
+
 class Dispatcher:
     """The back ends of one device, fastest first.
 
@@ -115,7 +119,11 @@ class Dispatcher:
         (self._appender or append_with_torch)(appends)
 
     def warm_up(self) -> None:
-        """Compiles the common variants, in parallel, and logs its progress."""
+        """Compiles the common variants, in parallel, and logs its progress.
+
+        A variant that fails is logged, and tried again by each request that needs it. But if all of a back
+        end's fail, the installation is broken, and this raises.
+        """
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
         began = time.monotonic()
         with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
@@ -123,7 +131,15 @@ class Dispatcher:
             while left := wait(compiles, PROGRESS_SECONDS).not_done:
                 progress = len(wanted) - len(left), len(wanted), time.monotonic() - began
                 log.info("compiling the common kernels: %d of %d after %.0f s", *progress)
-        ready = sum(future.result() for future in compiles)
+        errors = [future.exception() for future in compiles]
+        working = {backend for (backend, _), error in zip(wanted, errors, strict=True) if not error}
+        for (backend, variant), error in zip(wanted, errors, strict=True):
+            if error and backend not in working:
+                raise error.__cause__ or error
+            if error:
+                message = "the %s kernel for %s did not load: requests that need it may fail"
+                log.error(message, backend.name, variant, exc_info=error)
+        ready = sum(future.result() for future in compiles if not future.exception())
         if self._appender:
             self._appender.kernel.load(self.device)
         if ready:
@@ -138,8 +154,13 @@ class Dispatcher:
         try:
             backend.compile(variant)
         except Exception as error:
-            if backend.name != "hopper" or is_out_of_memory(error):  # a later try may have the memory
+            if is_out_of_memory(error):  # a later try may have the memory
                 raise
+            if backend.name != "hopper":
+                raise KernelUnavailable(
+                    f"the {backend.name} kernel for this request's dtype, head size and options "
+                    f"did not load on {self.device}, with {type(error).__name__}"
+                ) from error
             self._fall_back(f"the hopper kernel did not compile: {type(error).__name__}")
             return False
         return True

@@ -13,16 +13,17 @@ from attnd_kernels.backends.gpu.compiler import INTERPRETED
 
 class Build(NamedTuple):
     shared_bytes: int
+    tensor_columns: int  # of tensor memory
     ptx: str
 
 
 def build(backend_class, variant, capability):
     """The variant's kernel, then those that run before and after it."""
     assert not INTERPRETED
-    kernels = backend_class(torch.device("cpu")).kernels(variant)
+    kernels = backend_class(torch.device("cpu"), capability).kernels(variant)
     binaries = [kernel.build(capability) for kernel in kernels]
     assert all(binary.asm["cubin"] for binary in binaries)
-    return [Build(binary.metadata.shared, binary.asm["ptx"]) for binary in binaries]
+    return [Build(b.metadata.shared, b.metadata.tmem_size or 0, b.asm["ptx"]) for b in binaries]
 
 
 def assembler_log(ptx):

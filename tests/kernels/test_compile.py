@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 import attnd_kernels
 from attnd_kernels.backends.decode import tuning as decode_tuning
@@ -19,8 +20,9 @@ from attnd_kernels.backends.hopper.backend import HopperBackend
 from attnd_kernels.backends.portable.backend import PortableBackend, PortableVariant
 from tests.kernels import builds
 
-# For one program. sm_80 itself has more, but sm_86 and sm_89 run the same code in 99 KB.
-SHARED_BYTES = {90: 227 << 10, 80: 99 << 10}
+# For one program. sm_80 itself has 163 KB, but is held to the 99 KB of the other Amperes.
+SHARED_BYTES = {80: 99 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+TENSOR_COLUMNS = {100: 512}  # the others have no tensor memory
 BARRIER_BYTES = 3 << 10  # all that hopper keeps in shared memory besides tiles
 DENSE_BYTES = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}
 
@@ -119,7 +121,7 @@ def test_every_hopper_configuration_fits():
 
 @pytest.mark.parametrize(("capability", "dtype", "width", "rich"), slow_but((2, 5), PORTABLE_VARIANTS))
 def test_portable(compiler, capability, dtype, width, rich):
-    variant = PortableVariant(dtype, width, rich)
+    variant = PortableVariant(dtype, width, rich, capability)
     kernel, *others = compiler(builds.build, PortableBackend, variant, capability)
     assert f".target sm_{capability}" in kernel.ptx
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[capability]
@@ -148,11 +150,55 @@ def test_portable(compiler, capability, dtype, width, rich):
     ),
 )
 def test_decode(compiler, capability, dtype, width, rich, rows):
-    variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows))
+    variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows, capability))
     kernel, merge = compiler(builds.build, DecodeBackend, variant, capability)
     assert max(kernel.shared_bytes, merge.shared_bytes) <= SHARED_BYTES[80]
     assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx
     assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"
+
+
+# The common variants that need the most memory, as (back end, dtype, width, rows for each key head). All are
+# rich. float16 needs what bfloat16 does.
+LARGEST = [
+    ("decode", "float32", 128, 128),
+    ("decode", "bfloat16", 128, 1),
+    ("portable", "float32", 128, None),
+    ("portable", "float32", 64, None),
+    ("portable", "bfloat16", 128, None),
+    ("portable", "bfloat16", 64, None),
+]
+# How much tensor memory Triton takes is harder to foresee, so sm_100 gets every tile shape.
+OTHER_TILES = [
+    ("decode", "float32", 64, 128),
+    ("decode", "float32", 128, 1),
+    ("decode", "float32", 64, 1),
+    ("decode", "bfloat16", 128, 128),
+    ("decode", "bfloat16", 64, 128),
+    ("decode", "bfloat16", 64, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "dtype", "width", "rows"),
+    slow_but(
+        (0,),
+        [(100, *case) for case in LARGEST + OTHER_TILES]
+        + [(capability, *case) for capability in (120, 86, 89, 80, 90) for case in LARGEST],
+    ),
+)
+def test_the_common_variants_fit_each_gpu(compiler, capability, name, dtype, width, rows):
+    if name == "portable":
+        backend, variant = PortableBackend, PortableVariant(dtype, width, True, capability)
+    else:
+        settings = decode_tuning.configure(dtype, width, rows, capability)
+        backend, variant = DecodeBackend, DecodeVariant(dtype, width, True, settings)
+    assert variant in backend(torch.device("cpu"), capability).common_variants()
+
+    kernels = compiler(builds.build, backend, variant, capability)
+    for build in kernels:
+        assert f".target sm_{capability}" in build.ptx
+        assert build.shared_bytes <= SHARED_BYTES[capability]
+        assert build.tensor_columns <= TENSOR_COLUMNS.get(capability, 0)
 
 
 def test_a_kernel_has_the_same_name_on_disk_in_every_process(compiler):

@@ -1,16 +1,17 @@
-"""When `hopper` does not compile, `portable` takes over and says so. Only that failure is staged."""
+"""What happens when a kernel does not compile or load. Only that failure is staged."""
 
 import logging
 
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 from attnd_kernels import InvalidRequest, attention, eager
 from attnd_kernels.backends.hopper.backend import HopperBackend
 from attnd_kernels.backends.portable.backend import PortableBackend
-from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.dispatch import Dispatcher, KernelUnavailable
 from tests.kernels.draws import Draw
-from tests.kernels.targets import F16, PORTABLE, assert_accurate
+from tests.kernels.targets import F16, F32, PORTABLE, assert_accurate
 
 DEVICE = torch.empty(0, device=PORTABLE.device).device
 
@@ -73,6 +74,36 @@ def test_a_full_device_does_not_switch_hopper_off(dispatcher, tensors, monkeypat
     assert (dispatcher.backend, dispatcher.fallback) == ("hopper", None)
 
 
-def test_nothing_stands_behind_portable():
+@pytest.mark.parametrize(
+    ("error", "raised", "words"),
+    [
+        (OutOfResources(736, 512, "tensor memory"), KernelUnavailable, "portable kernel .* OutOfResources"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), RuntimeError, "out of memory"),
+    ],
+)
+def test_a_variant_that_fails_harms_no_other(tensors, monkeypatch, caplog, error, raised, words):
+    class Cramped(PortableBackend):
+        def common_variants(self):
+            return [v for v in super().common_variants() if v.v_width == 64 and not v.rich][:2]
+
+        def compile(self, variant):
+            if variant.dtype == "float32":
+                raise error
+            super().compile(variant)
+
+    dispatcher = Dispatcher(DEVICE, [Cramped(DEVICE)])
+    monkeypatch.setattr(eager, "dispatcher_for", lambda device: dispatcher)
+    dispatcher.warm_up()
+    (record,) = (record for record in caplog.records if record.levelno == logging.ERROR)
+    assert "portable" in record.getMessage() and "float32" in record.getMessage()
+    assert str(error) in caplog.text and dispatcher.compiles == 1
+
+    for backend in None, "portable":
+        with pytest.raises(raised, match=words):
+            attention(**Draw(0, PORTABLE.device).qkv(F32, dim=64), backend=backend)
+    assert_accurate(PORTABLE, tensors)
+
+
+def test_a_back_end_that_loads_nothing_stops_the_start():
     with pytest.raises(RuntimeError, match="no again"):
         Dispatcher(DEVICE, [BrokenHopper(DEVICE), BrokenPortable(DEVICE)]).warm_up()

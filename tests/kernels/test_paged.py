@@ -8,13 +8,14 @@ import torch
 from attnd_kernels import attention
 from attnd_kernels.backends.cpu import backend as cpu_backend
 from attnd_kernels.backends.decode import tuning
+from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.eager import dispatcher_for
 from attnd_kernels.pages import PAGE_TOKENS
 from attnd_kernels.spec.errors import InvalidRequest
-from tests.kernels import jobs
+from tests.kernels import jobs, paging
 from tests.kernels.draws import MASKS, Draw
 from tests.kernels.paging import DECODE, OverPages, paged_job
-from tests.kernels.targets import TARGETS, assert_accurate, each_target, each_target_and_seed, param
+from tests.kernels.targets import PORTABLE, TARGETS, assert_accurate, each_target, each_target_and_seed, param
 
 each_paged_target = pytest.mark.parametrize("target", [param(t) for t in (*TARGETS, DECODE)])
 on_decode = pytest.mark.parametrize("target", [param(DECODE)])
@@ -68,6 +69,19 @@ def test_split_keys_under_each_mask(target, mask):
     assert_accurate(OverPages(target), request)
     if mask == "none":
         assert paged_job(target, request).records[0][0].splits == 2
+
+
+@pytest.mark.parametrize(("target", "rows"), [param(PORTABLE, 45), param(DECODE, 20)])
+def test_the_tiles_of_a_gpu_with_tensor_memory(target, rows, monkeypatch):
+    """Any GPU can run them, and so can the interpreter."""
+    draw = Draw(3, target.device)
+    dispatcher = Dispatcher(torch.device(target.device))  # of its own, since it keeps its kernels
+    monkeypatch.setattr(paging, "dispatcher_for", lambda device: dispatcher)
+    monkeypatch.setattr("attnd_kernels.backends.portable.tuning.has_tensor_memory", lambda capability: True)
+    request = step(draw, [300, 70], rows, heads=2, kv_heads=1, dim=128, dtype=torch.float32)
+    request |= {"mask": "b", "mask_values": draw.normal(rows, 300) > -1}
+    assert paged_job(target, target.moved(request)).variant.settings[:2] == (32, 32)
+    assert_accurate(OverPages(target), request)
 
 
 @pytest.mark.gpu

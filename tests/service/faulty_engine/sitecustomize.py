@@ -2,6 +2,7 @@
 
 FAULTS names a folder. The engine creates `entered` there when it blocks, and goes on once `release` exists.
 It fails at start while `broken` exists, and so do the workers while `broken_worker` does.
+If `broken_kernel` exists at its start, float64 is a common variant that does not load.
 """
 
 import ctypes
@@ -88,9 +89,30 @@ def inject(folder):
     Dispatcher.run_in_slices = faulty_run_in_slices
 
 
+def break_a_kernel():
+    from attnd_kernels.backends.cpu import CpuBackend
+
+    prepare = CpuBackend.prepare
+
+    def prepare_by_dtype(self, problem, *arguments):
+        job = prepare(self, problem, *arguments)
+        job.variant = problem.dtype
+        return job
+
+    def compile_all_but_float64(self, variant):
+        if variant == "float64":
+            raise OverflowError("out of tensor memory")
+
+    CpuBackend.prepare, CpuBackend.compile = prepare_by_dtype, compile_all_but_float64
+    CpuBackend.common_variants = lambda self: ("float64", "float32")
+    CpuBackend.is_compiled = lambda self, variant: variant != "float64"
+
+
 if "attnd.engine.main" in sys.orig_argv:
     if Path(os.environ["FAULTS"], "broken").exists():
         os._exit(3)
+    if Path(os.environ["FAULTS"], "broken_kernel").exists():
+        break_a_kernel()
     inject(Path(os.environ["FAULTS"]))
 if "attnd.api.main" in sys.orig_argv and Path(os.environ["FAULTS"], "broken_worker").exists():
     from attnd.api import app

@@ -61,6 +61,20 @@ def test_one_failure_does_not_fail_its_batch(faulty, scale, status, code):
     assert server.engine() == engine
 
 
+@pytest.mark.slow
+def test_a_common_kernel_that_does_not_load_fails_only_its_own_requests(tmp_path):
+    (tmp_path / "broken_kernel").touch()
+    with faulty_server(tmp_path) as server:
+        server.wait_ready()
+        engine = server.engine()
+        for _ in range(2):
+            response = server.post(fault(1, torch.float64))
+            assert_error(response, 500, "engine_fault")
+            assert "kernel for this request's dtype, head size and options did not load" in response.text
+            assert_good(server.post(GOOD))
+        assert server.engine() == engine
+
+
 def test_a_compile_delays_only_its_own_requests(faulty):
     server, folder = faulty
     slow = [server.post_later(fault(COMPILES_SLOWLY)) for _ in range(2)]

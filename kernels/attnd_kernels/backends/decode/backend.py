@@ -74,7 +74,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
     def common_variants(self) -> list[DecodeVariant]:
         return [
-            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows))
+            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows, self._capability))
             for dtype in ("float32", "float16", "bfloat16")
             for width in (64, 128)
             for rich, rows in ((False, 1), (True, 1), (True, tuning.MOST_ROWS))
@@ -176,7 +176,8 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         # Many rows mostly come from speculative decoding with a tree mask, so only the rich kernel is built
         # for them.
         rich = rich or rows > tuning.FEW_ROWS
-        return DecodeVariant(problem.dtype, width, rich, tuning.configure(problem.dtype, width, rows))
+        settings = tuning.configure(problem.dtype, width, rows, self._capability)
+        return DecodeVariant(problem.dtype, width, rich, settings)
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
         settings, pdl = variant.settings, self._capability >= 90

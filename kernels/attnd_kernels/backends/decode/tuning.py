@@ -29,10 +29,10 @@ _HALF = {
 }
 
 
-def configure(dtype: str, width: int, rows: int) -> Settings:
+def configure(dtype: str, width: int, rows: int, capability: int = 0) -> Settings:
     """`rows` counts those of all the query heads that share a key head."""
     if dtype != "float32" and (rows <= FEW_ROWS or width > 128):
         return _HALF[width]
-    usual = Settings(*(portable.SINGLE if dtype == "float32" else portable.HALF)[width])
+    usual = Settings(*portable.configure(dtype, width, capability))
     # These shapes are compute-bound, not memory-bound, so they do best with many short programs.
     return usual._replace(rows=FEW_ROWS if rows <= FEW_ROWS else usual.rows, split_keys=512, split_waves=3)

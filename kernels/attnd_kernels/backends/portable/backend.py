@@ -16,10 +16,11 @@ class PortableVariant(NamedTuple):
     dtype: str
     v_width: int  # the padded head size, of q and k as well
     rich: bool  # takes softcap, biases, `mask_values`, `probs` and pages
+    capability: int = 0  # of the GPU, such as 90
 
     @property
     def settings(self) -> tuning.Settings:
-        return (tuning.SINGLE if self.dtype == "float32" else tuning.HALF)[self.v_width]
+        return tuning.configure(self.dtype, self.v_width, self.capability)
 
     @property
     def tile(self) -> Tile:
@@ -43,7 +44,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
     def common_variants(self) -> list[PortableVariant]:
         dtypes = "float32", "float16", "bfloat16"
         return [
-            PortableVariant(dtype, width, rich)
+            PortableVariant(dtype, width, rich, self._capability)
             for dtype in dtypes
             for width in (64, 128)
             for rich in (True, False)
@@ -58,7 +59,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
             or "probs" in problem.outputs
             or "k" not in inputs
         )
-        return PortableVariant(problem.dtype, width, rich)
+        return PortableVariant(problem.dtype, width, rich, self._capability)
 
     def _make_kernel(self, variant: PortableVariant) -> Kernel:
         settings = variant.settings

@@ -1,4 +1,4 @@
-"""The settings for each element size and head size. All fit the 99 KB of shared memory of any Ampere."""
+"""The settings for each element size, head size and GPU. They must fit its shared and tensor memory."""
 
 from typing import NamedTuple
 
@@ -28,3 +28,17 @@ SINGLE = {
     256: Settings(32, 32, 8, 1),
     512: Settings(16, 32, 8, 1),
 }
+# Where a GPU has tensor memory, Triton puts there the sums and left operands of every product of 64 rows or
+# more. Those of "bf16x6" would overflow its 512 columns. With fewer rows they stay in registers.
+SINGLE_WITH_TENSOR_MEMORY = SINGLE | {128: Settings(32, 32, 4, 1, "bf16x6")}
+
+
+def has_tensor_memory(capability: int) -> bool:
+    """Blackwell for data centres has it, such as a B200 (sm_100). An RTX 5090 (sm_120) does not."""
+    return 100 <= capability < 120
+
+
+def configure(dtype: str, width: int, capability: int) -> Settings:
+    if dtype != "float32":
+        return HALF[width]
+    return (SINGLE_WITH_TENSOR_MEMORY if has_tensor_memory(capability) else SINGLE)[width]

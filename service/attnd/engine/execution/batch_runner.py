@@ -19,7 +19,7 @@ from attnd_kernels import InvalidRequest
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
 from attnd_kernels.backends.gpu import driver
-from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
+from attnd_kernels.dispatch import Dispatcher, KernelUnavailable, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -146,6 +146,8 @@ def error_for_client(error: BaseException) -> ServiceError:
             "overloaded", "the device lacks the memory for this request: try later, or split it"
         )
     log.error("a request failed in the engine", exc_info=error)
+    if isinstance(error, KernelUnavailable):
+        return ServiceError("engine_fault", f"{error}: see the server's log")
     return ServiceError(
         "engine_fault", f"the engine failed on this request with {type(error).__name__}: see the server's log"
     )
