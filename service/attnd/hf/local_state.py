@@ -36,9 +36,9 @@ def cropped(layer: Any, removed: int) -> Any:
     return twin
 
 
-def tensors(layer: Any, index: int) -> dict[str, torch.Tensor]:
+def tensors(layer: Any, index: int, length: int) -> dict[str, torch.Tensor]:
     """The state, under its names in a saved cache."""
-    named = {f"length.{index}": layer.cumulative_length_linear}
+    named = {f"length.{index}": torch.tensor(length)}
     for number in range(layer.number_of_states):
         if (conv := layer.conv_states[number]) is not None:
             extra = conv.shape[-1] - layer.conv_kernel_size[number]  # not 0 while the past is recorded
@@ -55,4 +55,5 @@ def restore(layer: Any, index: int, named: Mapping[str, torch.Tensor], device: t
             layer.update_conv_state(conv.to(device), number)
         if (recurrent := named.get(f"recurrent.{index}.{number}")) is not None:
             layer.update_recurrent_state(recurrent.to(device), number)
-    layer.cumulative_length_linear.copy_(named[f"length.{index}"])
+    if hasattr(layer, "cumulative_length_linear"):  # Transformers 5.17 counts no tokens in such a layer
+        layer.cumulative_length_linear.copy_(named[f"length.{index}"])

@@ -34,9 +34,10 @@ def save(
         layers=[None] * len(layers),
     )
     tensors: dict[str, torch.Tensor] = {}
+    length = max(layer.get_seq_length() for layer in on_server(layers).values())
     for index, layer in enumerate(layers):
         if local_state.holds_state(layer):
-            tensors |= local_state.tensors(layer, index)
+            tensors |= local_state.tensors(layer, index, length)
         elif getattr(layer, "shape", None) in shapes:
             description.layers[index] = shapes.index(layer.shape)
             tensors[f"stored.{index}"] = torch.from_numpy(layer.stored.copy())
