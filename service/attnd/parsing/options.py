@@ -101,7 +101,8 @@ def unknown_name(
 ) -> ServiceError:
     if advice is None:
         close = difflib.get_close_matches(name[:64].strip().lower(), known, n=1)
-        advice = f"did you mean {close[0]}?" if close else f"the names are {', '.join(known)}"
+        listed = f"{'the only one is' if len(known) == 1 else 'the names are'} {', '.join(known)}"
+        advice = f"did you mean {close[0]}?" if close else listed
     return invalid(f"{shown(name)}{where} is not a known name: {advice}")
 
 
