@@ -90,7 +90,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
             lease.charge(request.template.scratch_bytes)
             parsed_at = perf_counter()
 
-            timing = await self._compute(lease, request, response, max_work, began, connection)
+            timing = await self._compute(received, request, response, max_work)
             computed_at = perf_counter()
             if response.text:
                 size = await self._encode(received, request, response.text_writer(), response.text)
@@ -132,16 +132,11 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         return limit
 
     async def _compute(
-        self,
-        lease: Lease,
-        request: ParsedRequest,
-        response: Buffer,
-        max_work: int,
-        began: float,
-        connection: Connection,
+        self, received: Received, request: ParsedRequest, response: Buffer, max_work: int
     ) -> Timing:
         """Sends the request to the engine and waits. A disconnect or `timeout_ms` cancels it."""
         engine, (template, base, caches, layer, positions) = self._state.engine, request
+        connection, began, _ = received.deadline
         if connection.lost:
             raise ClientDisconnect
         timeout_ms = template.timeout_ms
@@ -153,7 +148,7 @@ class TensorEndpoint(ABC, Generic[Buffer]):
         message = InvokeTemplate(
             engine.new_flags(), template.for_engine, offsets, caches or (), layer, positions, max_work
         )
-        submission, timer = engine.invoke(lease, message, response.resize), None
+        submission, timer = engine.invoke(received.lease, message, response.resize), None
         if timeout_ms:
             timer = asyncio.get_running_loop().call_later(
                 seconds_left, submission.cancel, timed_out(timeout_ms)
@@ -179,17 +174,15 @@ class TensorEndpoint(ABC, Generic[Buffer]):
             with lease.charged(2 * room.size, may_refuse=False):  # the writer's own copies
                 return await offload.call(write_text, writer, room)
 
-        if request.caches is None:
-            # A client gets no 504 once its shared memory has changed.
-            timeout_ms = None if request.template.regions else request.template.timeout_ms
-            deadline = received.deadline._replace(timeout_ms=timeout_ms)
-            return await offloaded(state, lease, deadline, room.size, write)
-        # The caches have changed, and an error would tell the client that they have not.
+        # Once caches or shared memory have changed, an error would tell the client that they have not.
+        has_appended = request.caches is not None
+        timeout_ms = None if has_appended or request.template.regions else request.template.timeout_ms
+        deadline = received.deadline._replace(timeout_ms=timeout_ms)
         try:
-            return await offloaded(
-                state, lease, received.deadline._replace(timeout_ms=None), room.size, write
-            )
+            return await offloaded(state, lease, deadline, room.size, write)
         except (ServiceError, OSError):
+            if not has_appended:
+                raise
             return await asyncio.to_thread(write_text, state.arena, writer, room)
 
 
