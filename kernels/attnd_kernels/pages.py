@@ -4,8 +4,9 @@ A page holds PAGE_TOKENS tokens of one layer: K as `[heads, tokens, head size]`,
 any shape share one pool, so a page is named by where it starts, in units. A sequence is a table of those.
 """
 
+import struct
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ UNIT = 4096  # bytes
 ROW_ALIGN = 8  # elements: rows are whole vectors, padded with zeros
 
 PageTable = NDArray[np.int32]
+Positions = TypeVar("Positions", int, Ints)
 Part = Literal["k", "v"]
 PARTS: tuple[Part, Part] = "k", "v"
 
@@ -27,6 +29,21 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class Gap(NamedTuple):
+    """The pages that a window has freed, which a sequence's table leaves out. Their keys read as zeros."""
+
+    first: int = 0
+    pages: int = 0
+
+    def close(self, tokens: Positions) -> Positions:
+        """Where kept tokens stand in the table, which is further down for those after the gap."""
+        return tokens - (tokens >= self.first * PAGE_TOKENS) * self.pages * PAGE_TOKENS
+
+
+NO_GAP = Gap()
+GAP = struct.Struct("<2i")
 
 
 class Pages:
@@ -64,12 +81,18 @@ class Pages:
             values = torch.nn.functional.pad(values, (0, pages.shape[3] - size))
         as_bits(pages)[page, :, row] = values
 
-    def runs(self, part: Part, table: PageTable, span: slice) -> list[torch.Tensor]:
+    def runs(self, part: Part, table: PageTable, span: slice, gap: Gap = NO_GAP) -> list[torch.Tensor]:
         """Views of a span of tokens: `[heads, tokens, head size]` for each page that it touches."""
         pages, size = self._part(part)
-        first = span.start // PAGE_TOKENS
+        first, stop, resumed = span.start // PAGE_TOKENS, pages_for(span.stop), gap.first + gap.pages
         narrow = pages[..., :size]
-        runs = [narrow[unit] for unit in table[first : pages_for(span.stop)].tolist()]
+        runs = [narrow[unit] for unit in table[first : min(stop, gap.first)].tolist()]
+        if (freed := min(stop, resumed) - max(first, gap.first)) > 0:
+            runs += [pages.new_zeros(()).expand(narrow.shape[1:])] * freed
+        runs += [
+            narrow[unit]
+            for unit in table[gap.first :][max(first - resumed, 0) : max(stop - resumed, 0)].tolist()
+        ]
         runs[-1] = runs[-1][:, : (span.stop - 1) % PAGE_TOKENS + 1]
         runs[0] = runs[0][:, span.start % PAGE_TOKENS :]
         return runs
@@ -90,6 +113,15 @@ class Paged(NamedTuple):
     tables: Sequence[PageTable]  # for each sequence, with at least the pages that its length needs
     # Each sequence's first key that `mask_values` covers; None for 0.
     masked_from: Sequence[int] | None = None
+    gaps: Sequence[Gap] | None = None  # for each sequence; None if no table has one
+
+    def gap(self, sequence: int) -> Gap:
+        return self.gaps[sequence] if self.gaps else NO_GAP
+
+    def kernel_table(self, sequence: int, length: int) -> bytes:
+        """A table as the GPU kernels read it: its gap, and then its entries."""
+        gap = self.gap(sequence)
+        return GAP.pack(*gap) + self.tables[sequence][: pages_for(length) - gap.pages].tobytes()
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

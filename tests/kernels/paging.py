@@ -9,7 +9,7 @@ import torch
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.eager import dispatcher_for
-from attnd_kernels.pages import UNIT, Paged, Pages, pages_for
+from attnd_kernels.pages import UNIT, Gap, Paged, Pages, pages_for
 from attnd_kernels.spec.cached import CacheShape
 from tests.kernels.jobs import checked
 from tests.kernels.targets import PORTABLE, Target
@@ -17,7 +17,7 @@ from tests.kernels.targets import PORTABLE, Target
 DECODE = PORTABLE._replace(name="decode", probs=False)
 
 
-def paged_job(target, request, masked_from=None):
+def paged_job(target, request, masked_from=None, gaps=None):
     """With `masked_from`, the job gets only those columns of `mask_values`, which must have all four axes."""
     problem, inputs = checked(request)
     k, v = inputs.pop("k"), inputs.pop("v")
@@ -38,7 +38,11 @@ def paged_job(target, request, masked_from=None):
         width = max(n - first for n, first in zip(lengths, masked_from, strict=True))
         rolled = [one.roll(-first, -1) for one, first in zip(inputs["mask_values"], masked_from, strict=True)]
         inputs["mask_values"] = torch.stack(rolled)[..., :width]
-    return dispatcher.prepare(problem, inputs, target.name, Paged(pages, tables, masked_from))
+    for index, gap in enumerate(gaps or ()):
+        freed = slice(gap.first, gap.first + gap.pages)
+        pages.k[tables[index][freed].tolist()] = pages.v[tables[index][freed].tolist()] = torch.nan
+        tables[index] = np.delete(tables[index], freed)
+    return dispatcher.prepare(problem, inputs, target.name, Paged(pages, tables, masked_from, gaps))
 
 
 class OverPages(NamedTuple):
@@ -47,12 +51,13 @@ class OverPages(NamedTuple):
     target: Target
     masked_from: list[int] | None = None
     slices: int = 0
+    gaps: list[Gap] | None = None
 
     def moved(self, request):
         return self.target.moved(request)
 
     def attention(self, **request):
-        job = paged_job(self.target, request, self.masked_from)
+        job = paged_job(self.target, request, self.masked_from, self.gaps)
         dispatcher = dispatcher_for(job.inputs["q"].device)
         if self.slices:
             list(dispatcher.run_in_slices(job, self.slices))

@@ -10,7 +10,7 @@ from attnd_kernels.backends.cpu import backend as cpu_backend
 from attnd_kernels.backends.decode import tuning
 from attnd_kernels.dispatch import Dispatcher
 from attnd_kernels.eager import dispatcher_for
-from attnd_kernels.pages import PAGE_TOKENS
+from attnd_kernels.pages import PAGE_TOKENS, Gap
 from attnd_kernels.spec.errors import InvalidRequest
 from tests.kernels import jobs, paging
 from tests.kernels.draws import MASKS, Draw
@@ -69,6 +69,21 @@ def test_split_keys_under_each_mask(target, mask):
     assert_accurate(OverPages(target), request)
     if mask == "none":
         assert paged_job(target, request).records[0][0].splits == 2
+
+
+@each_paged_target
+@pytest.mark.parametrize("hidden_by", ["mask", "mask_values"])
+def test_a_table_leaves_out_the_pages_that_a_window_has_freed(target, hidden_by):
+    draw, lengths = Draw(5, target.device), [520, 100, 390]
+    request = step(draw, lengths, rows=2, heads=2, kv_heads=1, dtype=target.dtypes[-1]) | {"bias": "alibi"}
+    if hidden_by == "mask":
+        request["mask"] = {"type": "window", "left": 3, "right": 0, "sink_tokens": 4, "align": "bottom_right"}
+        gaps = [Gap(1, 3), Gap(), Gap(1, 2)]
+    else:
+        last = torch.arange(520) >= torch.tensor(lengths)[:, None] - 5
+        request["mask_values"] = last[:, None, None].to(target.device)
+        gaps = [Gap(0, 4), Gap(), Gap(1, 1)]
+    assert_accurate(OverPages(target, gaps=gaps), request)
 
 
 @pytest.mark.parametrize(("target", "rows"), [param(PORTABLE, 45), param(DECODE, 20)])

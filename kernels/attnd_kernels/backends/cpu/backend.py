@@ -206,8 +206,9 @@ class _Attention:
             parts = (by_sequence(part, sk, self.problem.packed) for part in (self.k, self.v))
             return [joined([part[group.k_at, kv_heads, s].to(dtype) for s in spans], 2) for part in parts]
         pages, table, gathered = self.paged.pages, self.paged.tables[group.first], []
+        gap = self.paged.gap(group.first)
         for name in PARTS:
-            runs = [run[kv_heads] for span in spans for run in pages.runs(name, table, span)]
+            runs = [run[kv_heads] for span in spans for run in pages.runs(name, table, span, gap)]
             lengths, (heads, _, size) = [run.shape[1] for run in runs], runs[0].shape
             gathered.append(torch.empty((1, heads, sum(lengths), size), dtype=dtype, device="cpu"))
             for place, run in zip(gathered[-1][0].split(lengths, 1), runs, strict=True):

@@ -96,7 +96,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         for index, ranges in enumerate(problem.ranges.each()):
             q_index = token if problem.packed else index
             outline = recorder.outline(ranges, index, q_index, masked_from[index])
-            made.append((outline, records.NO_PLACES + paged.tables[index][: outline.pages].tobytes()))
+            made.append((outline, records.NO_PLACES + paged.kernel_table(index, ranges[table.SK])))
             token += ranges[table.SQ]
         arguments = problem, inputs, parts.outputs, self.name, variant, variant
         return DecodeJob(*arguments, parts, parts.whole_row(), recorder, made, paged=paged)

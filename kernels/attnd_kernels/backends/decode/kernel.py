@@ -53,7 +53,8 @@ def decode_kernel(
     live, dim = wk.is_live(work, row), tl.arange(0, WIDTH)[None, :]
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
-    _append(work, dim, DTYPE)
+    pages = wk.read_pages(sequence + records.PAGES, True)
+    _append(work, pages, dim, DTYPE)
     key_tiles = wk.split_key_tiles(wk.all_key_tiles(work, ROWS, KEYS, True, False), split, splits)
     scale, unmasked = wk.job_float(work, table.SCALE), tiles.unmasked_keys(work, ROWS)
     length, position = tl.load(sequence + table.SK), (row + tl.load(sequence + table.SHIFT))[:, None]
@@ -80,9 +81,10 @@ def decode_kernel(
 
     for iteration in range(key_tiles.iterations):
         key = wk.key_tile(key_tiles, iteration, KEYS, False).key
-        in_pool = wk.find_key(wk.PageTable(sequence + records.PAGES, True), key, True)
-        k = _load_keys(k_rows, in_pool, length - key, DTYPE)
-        v = _load_keys(v_rows, in_pool, length - key, DTYPE)
+        in_pool = wk.find_key(pages, key, True)
+        count = tl.where(in_pool.is_kept, length - key, 0)
+        k = _load_keys(k_rows, in_pool, count, DTYPE)
+        v = _load_keys(v_rows, in_pool, count, DTYPE)
         scores = (
             tl.dot(q, tl.trans(k, 0, 2, 1) if WARP_SPLITS > 1 else tl.trans(k), input_precision=PRECISION)
             * scale
@@ -178,7 +180,7 @@ def _byte_offset(sequence: tl.tensor, field: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _append(work: Work, dim: tl.tensor, DTYPE: tl.constexpr) -> None:
+def _append(work: Work, pages: wk.PageTable, dim: tl.tensor, DTYPE: tl.constexpr) -> None:
     """Writes the step's new tokens to their pages.
 
     Every program of a key head writes all of them, the same bytes, so that none has to wait for another.
@@ -187,7 +189,7 @@ def _append(work: Work, dim: tl.tensor, DTYPE: tl.constexpr) -> None:
     for first in range(0, count, 8):
         token = first + tl.arange(0, 8)
         live, key = token < count, tl.load(work.sequence + table.SK) - count + token
-        page, row = wk.find_key(wk.PageTable(work.sequence + records.PAGES, True), key, live)
+        page, row, _ = wk.find_key(pages, key, live)
         in_k = live[:, None] & sc.within(work, table.HEAD_DIM, dim)
         in_v = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
         k = tl.load(sc.tile_pointers(work, records.NEW_K, key_head, token, dim, DTYPE), mask=in_k)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from attnd_kernels.backends.decode.tuning import Settings
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.pages import pages_for
 from attnd_kernels.spec.ranges import OneRange, keys_seen
 
 # Operands for the tokens that the kernel is to append. They reuse the indices of two that it does not need.
@@ -17,7 +16,7 @@ NEW_K, NEW_V = table.PARTIAL, table.STATS
 MASKED_FROM = table.SEQUENCE_FIELDS  # the first key that `mask_values` covers, or NO_KEY
 NEW_KEYS = MASKED_FROM + 1  # how many of its last keys are in NEW_K and NEW_V, and not yet in its pages
 Q_AT, K_AT, V_AT, OUT_AT, LSE_AT = range(NEW_KEYS + 1, NEW_KEYS + 6)  # bytes to add to the job's addresses
-PAGES = LSE_AT + 1  # where the page table starts
+PAGES = LSE_AT + 1  # where the `Paged.kernel_table` starts
 
 GRAIN = 16  # the alignment in bytes of Q_AT, K_AT, V_AT and OUT_AT
 PLACES = struct.Struct("<5i")  # Q_AT to LSE_AT
@@ -36,7 +35,6 @@ class Outline(NamedTuple):
 
     split_keys: int  # in each split
     fields: bytes  # the record up to Q_AT
-    pages: int
     tiles: int  # work tiles, and so programs, over all splits
     merged_rows: int  # rows times heads; or 0 if the keys are not split
     splits: int
@@ -70,15 +68,13 @@ class Recorder(NamedTuple):
     ) -> Outline:
         """The number of splits depends on this sequence alone, so its bits are the same in any batch."""
         heads, group, settings, lanes = self
-        (sq, sk, *_), keys = ranges, keys_seen(ranges)
+        sq, keys = ranges[table.SQ], keys_seen(ranges)
         tiles = heads // group * -(-sq * group // settings.rows)
         splits = min(round(keys / settings.split_keys), settings.split_waves * lanes // (tiles or 1)) or 1
         fields = _FIELDS.pack(
             *ranges, index, q_index, 0, heads, group, group, 0, splits, 0, masked_from, new_keys
         )
-        return Outline(
-            keys // splits, fields, pages_for(sk), tiles * splits, heads * sq if splits > 1 else 0, splits
-        )
+        return Outline(keys // splits, fields, tiles * splits, heads * sq if splits > 1 else 0, splits)
 
 
 class Plan(NamedTuple):
@@ -99,13 +95,13 @@ def make_plan(jobs: Sequence[Sequence[Record]]) -> Plan:
     contents: list[bytes] = []
     work, merges = [], []
     at = tiles = merged = scratch_rows = 0
-    for _, (_, fields, pages, its_tiles, its_merged, splits), rest, job in ordered:
+    for _, (_, fields, its_tiles, its_merged, splits), rest, job in ordered:
         contents += fields, rest
         work.append(_ENTRY.pack(job, at, tiles, scratch_rows) * its_tiles)
         if its_merged:
             merges.append(_ENTRY.pack(job, at, merged, scratch_rows) * its_merged)
             merged += its_merged
             scratch_rows += its_merged * splits
-        at += PAGES + pages
+        at += Q_AT + len(rest) // 4
         tiles += its_tiles
     return Plan(b"".join(contents), b"".join(work), b"".join(merges), scratch_rows)

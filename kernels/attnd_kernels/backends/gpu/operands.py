@@ -13,7 +13,7 @@ from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequen
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.staging import lasting_copy
 from attnd_kernels.backends.narrowing import narrowed
-from attnd_kernels.pages import PAGE_TOKENS, Paged
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import Ints
@@ -152,10 +152,10 @@ def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor,
 
 def page_tables(paged: Paged, problem: Problem) -> tuple[Operand, Ints]:
     """The sequences' tables end to end on the device, and where each starts."""
-    counts = -(-problem.ranges.sk // PAGE_TOKENS)
-    tables = [its[:count] for its, count in zip(paged.tables, counts.tolist(), strict=True)]
-    entries = torch.from_numpy(np.concatenate([*tables, np.zeros(1, np.int32)]))
+    tables = [paged.kernel_table(*sequence) for sequence in enumerate(problem.ranges.sk.tolist())]
+    entries = torch.frombuffer(bytearray().join([*tables, bytes(4)]), dtype=torch.int32)
     entries = entries.to(paged.pages.k.device)
+    counts = np.array([len(its) // 4 for its in tables], np.int64)
     return Operand(entries, entries.data_ptr(), (4, 0, 0)), counts.cumsum() - counts
 
 

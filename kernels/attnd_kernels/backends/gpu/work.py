@@ -35,11 +35,14 @@ class KeyTile(NamedTuple):
 class PageTable(NamedTuple):
     entries: tl.tensor  # points at the pool unit of each of the sequence's pages
     is_paged: tl.tensor  # False where K and V are plain tensors
+    gap_first: tl.tensor  # these two are a `pages.Gap`
+    gap_pages: tl.tensor
 
 
 class KeyLocation(NamedTuple):
     page_offset: tl.tensor  # bytes from the start of K or V; 0 unless they are paged
     row: tl.tensor  # from there
+    is_kept: tl.tensor  # False in the table's gap, where nothing may be read
 
 
 class KeyTiles(NamedTuple):
@@ -120,16 +123,27 @@ def key_head(work: Work) -> tl.tensor:
 
 
 @triton.jit
+def read_pages(start: tl.tensor, is_paged: tl.tensor) -> PageTable:
+    """`start` points at a `Paged.kernel_table`."""
+    gap_first, gap_pages = tl.load(start, mask=is_paged, other=0), tl.load(start + 1, mask=is_paged, other=0)
+    return PageTable(start + 2, is_paged, gap_first, gap_pages)
+
+
+@triton.jit
 def find_pages(work: Work) -> PageTable:
-    return PageTable(pointer(address(work, table.PAGES, 0, 0), tl.int32), has(work, table.PAGES))
+    return read_pages(pointer(address(work, table.PAGES, 0, 0), tl.int32), has(work, table.PAGES))
 
 
 @triton.jit
 def find_key(pages: PageTable, key: tl.tensor, exists: tl.tensor) -> KeyLocation:
     """Looks a key up in the page table, which is read only where the key `exists`."""
-    entries, paged = pages
-    unit = tl.load(entries + key // paging.PAGE_TOKENS, mask=paged & exists, other=0)
-    return KeyLocation(unit.to(tl.int64) * paging.UNIT, tl.where(paged, key & (paging.PAGE_TOKENS - 1), key))
+    entries, paged, gap_first, gap_pages = pages
+    page = key // paging.PAGE_TOKENS
+    is_kept = (page < gap_first) | (page >= gap_first + gap_pages)
+    entry = page - tl.where(page < gap_first, 0, gap_pages)
+    unit = tl.load(entries + entry, mask=paged & exists & is_kept, other=0)
+    row = tl.where(paged, key & (paging.PAGE_TOKENS - 1), key)
+    return KeyLocation(unit.to(tl.int64) * paging.UNIT, row, is_kept)
 
 
 @triton.jit

@@ -97,12 +97,14 @@ def _find_keys(work: Work, operand: gl.constexpr) -> KeySource:
 @gluon.jit
 def _load_key_tile(pipe: Pipeline, n: gl.tensor, source: gl.tuple, keys: KeySource, key: gl.tensor) -> None:
     start, stride, length, pages = keys
-    address = start + key * stride
+    address, rows = start + key * stride, length - key
     # A branch, not predication: a producer's instructions take issue slots from the consumers.
     if pages.is_paged:
-        page, row = wk.find_key(wk.PageTable(pages.entries, True), key, key < length)
-        address = start + page + row * stride
-    _load(pipe, n, source, address, stride, length - key, 0)
+        page, row, is_kept = wk.find_key(
+            wk.PageTable(pages.entries, True, pages.gap_first, pages.gap_pages), key, key < length
+        )
+        address, rows = start + page + row * stride, gl.where(is_kept, rows, 0)
+    _load(pipe, n, source, address, stride, rows, 0)
 
 
 @gluon.jit

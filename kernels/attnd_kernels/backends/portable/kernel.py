@@ -35,7 +35,7 @@ def portable_kernel(
     key_tiles = wk.find_key_tiles(work, ROWS, KEYS, True, masked)
     k_rows = tiles.key_rows(work, table.K, table.HEAD_DIM, dim)
     v_rows = tiles.key_rows(work, table.V, table.V_HEAD_DIM, dim)
-    pages = wk.find_pages(work) if RICH else wk.PageTable(work.sequence, False)
+    pages = wk.find_pages(work) if RICH else wk.PageTable(work.sequence, False, 0, 0)
     rows = q, head, row, wk.job_float(work, table.SCALE), tiles.unmasked_keys(work, ROWS), pages
 
     row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)

@@ -35,7 +35,8 @@ def load_keys(
     start, stride, length, dim, inside = rows
     offset = tl.arange(0, KEYS)
     starts = wk.vector_pointer(start + place.page_offset + (place.row + offset) * stride, DTYPE)
-    return tl.load(starts[:, None] + dim, mask=(key + offset < length)[:, None] & inside, other=0.0)
+    exists = (key + offset < length) & place.is_kept
+    return tl.load(starts[:, None] + dim, mask=exists[:, None] & inside, other=0.0)
 
 
 @triton.jit

@@ -34,7 +34,7 @@ from attnd_kernels.backends.decode.backend import DecodeJob
 from attnd_kernels.backends.decode.records import GRAIN, PLACES
 from attnd_kernels.decode_steps import step_kind
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
-from attnd_kernels.pages import Pages
+from attnd_kernels.pages import GAP, NO_GAP, Pages
 from attnd_kernels.spec.cached import CachedProblem
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
@@ -149,7 +149,7 @@ class DecodeFastPath:
         (reserved, table), batch = found, pending.batches[job.batch_key]
         if not job.records:
             batch.jobs.append(job)
-        job.records.append((outline, PLACES.pack(q, k, v, out, lse) + table.tobytes()))
+        job.records.append((outline, PLACES.pack(q, k, v, out, lse) + GAP.pack(*NO_GAP) + table.tobytes()))
         batch.arrivals.append(arrival)
         batch.reserved.append(reserved)
         batch.flops += pairs * pair_flops
