@@ -140,8 +140,8 @@ class Dispatcher:
                 message = "the %s kernel for %s did not load: requests that need it may fail"
                 log.error(message, backend.name, variant, exc_info=error)
         ready = sum(future.result() for future in compiles if not future.exception())
-        if self._appender:
-            self._appender.kernel.load(self.device)
+        for kernel in self._appender.kernels if self._appender else ():
+            kernel.load(self.device)
         if ready:
             log.info("%d common kernels are ready after %.1f s", ready, time.monotonic() - began)
 

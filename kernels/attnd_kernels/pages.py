@@ -1,34 +1,28 @@
-"""Keys and values that lie in the pages of a pool of memory.
+"""Keys and values that lie in the pages of a pool of memory. `spec/kv_layout.py` says what a page holds.
 
-A page holds PAGE_TOKENS tokens of one layer: K as `[heads, tokens, head size]`, then V likewise. Pages of
-any shape share one pool, so a page is named by where it starts, in units. A sequence is a table of those.
+Pages of any shape share one pool, so a page is named by where it starts, in units. A sequence is a table of
+those.
 """
 
 import struct
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from attnd_kernels.spec.cached import CacheShape
+from attnd_kernels.spec.kv_layout import PAGE_TOKENS as PAGE_TOKENS
+from attnd_kernels.spec.kv_layout import UNIT as UNIT
+from attnd_kernels.spec.kv_layout import KVLayout, PartName
+from attnd_kernels.spec.kv_layout import pages_for as pages_for
 from attnd_kernels.spec.ranges import Ints
-
-PAGE_TOKENS = 128  # a whole number of any kernel's key tiles
-UNIT = 4096  # bytes
-ROW_ALIGN = 8  # elements: rows are whole vectors, padded with zeros
 
 PageTable = NDArray[np.int32]
 Positions = TypeVar("Positions", int, Ints)
-Part = Literal["k", "v"]
-PARTS: tuple[Part, Part] = "k", "v"
 
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Gap(NamedTuple):
@@ -47,48 +41,76 @@ GAP = struct.Struct("<2i")
 
 
 class Pages:
-    """A pool's memory, seen as pages of one shape. `k[n]` and `v[n]` are the page that starts at unit `n`."""
+    """A pool's memory, seen as pages of one shape.
+
+    `parts[name][n]` is that part of the page that starts at unit `n`, as `[heads, tokens, padded width]`.
+    """
 
     def __init__(self, memory: torch.Tensor, shape: CacheShape) -> None:
-        self.shape, self.address = shape, memory.data_ptr()
-        elements = memory.view(getattr(torch, shape.dtype))
-        size, rows = elements.element_size(), shape.kv_heads * PAGE_TOKENS
-        k_width, v_width = (-(-n // ROW_ALIGN) * ROW_ALIGN for n in (shape.head_dim, shape.v_head_dim))
-        self.units = -(-rows * (k_width + v_width) * size // UNIT)  # of one page
-        self.row_bytes = k_width * size, v_width * size
-        self.token_bytes = shape.kv_heads * sum(self.row_bytes)
+        self.shape, self.layout, self.address = shape, KVLayout.of(shape), memory.data_ptr()
+        self.units, self.token_bytes = self.layout.page_units, self.layout.token_bytes
         count = max(len(memory) // UNIT - self.units + 1, 0)
+        self.parts: dict[PartName, torch.Tensor] = {}
+        for name, dtype, _, row_bytes, offset in self.layout.parts.values():
+            elements = memory.view(getattr(torch, dtype))
+            size = elements.element_size()
+            sizes = count, shape.kv_heads, PAGE_TOKENS, row_bytes // size
+            strides = UNIT // size, PAGE_TOKENS * row_bytes // size, row_bytes // size, 1
+            self.parts[name] = elements.as_strided(sizes, strides, offset // size if count else 0)
+        self.k = self.parts["k"]
+        self.v = self.parts.get("v", self.k)  # with `v_from_k`, a value is the start of its key's row
 
-        def part(width: int, offset: int) -> torch.Tensor:
-            sizes = count, shape.kv_heads, PAGE_TOKENS, width
-            strides = UNIT // size, PAGE_TOKENS * width, width, 1
-            return elements.as_strided(sizes, strides, offset if count else 0)
+    def read(self, part: PartName, table: PageTable, tokens: Ints) -> torch.Tensor:
+        """Gathers one part of the tokens at these positions as it is stored: `[tokens, heads, width]`."""
+        pages, (page, row) = self.parts[part], self._places(table, tokens)
+        return as_bits(pages)[page, :, row, : self.layout.parts[part].width].view(pages.dtype)
 
-        self.k, self.v = part(k_width, 0), part(v_width, rows * k_width)
-
-    def read(self, part: Part, table: PageTable, tokens: Ints) -> torch.Tensor:
-        """Gathers the tokens at these positions, as `[tokens, heads, head size]`."""
-        pages, size = self._part(part)
-        page, row = self._places(table, tokens)
-        return as_bits(pages)[page, :, row, :size].view(pages.dtype)
-
-    def write(self, part: Part, table: PageTable, tokens: Ints, values: torch.Tensor) -> None:
-        """Scatters `[tokens, heads, head size]` to these positions."""
-        pages, size = self._part(part)
-        page, row = self._places(table, tokens)
+    def write(self, part: PartName, table: PageTable, tokens: Ints, values: torch.Tensor) -> None:
+        """Scatters what `read` gives to these positions. Only the bits of `values` count, not its dtype."""
+        pages, (page, row) = self.parts[part], self._places(table, tokens)
         values = as_bits(values)
-        if size < pages.shape[3]:
-            values = torch.nn.functional.pad(values, (0, pages.shape[3] - size))
+        if padding := pages.shape[3] - self.layout.parts[part].width:
+            values = torch.nn.functional.pad(values, (0, padding))
         as_bits(pages)[page, :, row] = values
 
-    def runs(self, part: Part, table: PageTable, span: slice, gap: Gap = NO_GAP) -> list[torch.Tensor]:
-        """Views of a span of tokens: `[heads, tokens, head size]` for each page that it touches."""
-        pages, size = self._part(part)
+    def gather(
+        self, table: PageTable, tokens: Ints, dtype: torch.dtype, gap: Gap = NO_GAP
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and values that attention is over at these positions: `[tokens, heads, head size]`."""
+        page = tokens // PAGE_TOKENS
+        kept = np.flatnonzero((page < gap.first) | (page >= gap.first + gap.pages))
+
+        def copied(part: PartName, exact: torch.dtype) -> torch.Tensor:
+            found = self.read(part, table, gap.close(tokens[kept])).to(exact)
+            if len(kept) == len(tokens):
+                return found
+            whole = found.new_zeros((len(tokens), *found.shape[1:]))
+            return whole.index_copy_(0, torch.from_numpy(kept).to(found.device), found)
+
+        return self._attended(copied, dtype)
+
+    def copy_spans(
+        self, table: PageTable, heads: slice, spans: Sequence[slice], dtype: torch.dtype, gap: Gap = NO_GAP
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `gather`, for some heads and spans of tokens end to end: `[heads, tokens, head size]`."""
+
+        def copied(part: PartName, exact: torch.dtype) -> torch.Tensor:
+            runs = [run[heads] for span in spans for run in self.runs(part, table, span, gap)]
+            lengths, (count, _, width) = [run.shape[1] for run in runs], runs[0].shape
+            whole = runs[0].new_empty((count, sum(lengths), width), dtype=exact)
+            for place, run in zip(whole.split(lengths, 1), runs, strict=True):
+                place.copy_(run)
+            return whole
+
+        return self._attended(copied, dtype)
+
+    def runs(self, part: PartName, table: PageTable, span: slice, gap: Gap = NO_GAP) -> list[torch.Tensor]:
+        """Views of a span of tokens: `[heads, tokens, width]` for each page that it touches."""
         first, stop, resumed = span.start // PAGE_TOKENS, pages_for(span.stop), gap.first + gap.pages
-        narrow = pages[..., :size]
+        narrow = self.parts[part][..., : self.layout.parts[part].width]
         runs = [narrow[unit] for unit in table[first : min(stop, gap.first)].tolist()]
         if (freed := min(stop, resumed) - max(first, gap.first)) > 0:
-            runs += [pages.new_zeros(()).expand(narrow.shape[1:])] * freed
+            runs += [narrow.new_zeros(()).expand(narrow.shape[1:])] * freed
         runs += [
             narrow[unit]
             for unit in table[gap.first :][max(first - resumed, 0) : max(stop - resumed, 0)].tolist()
@@ -97,8 +119,21 @@ class Pages:
         runs[0] = runs[0][:, span.start % PAGE_TOKENS :]
         return runs
 
-    def _part(self, part: Part) -> tuple[torch.Tensor, int]:
-        return (self.k, self.shape.head_dim) if part == "k" else (self.v, self.shape.v_head_dim)
+    def _attended(
+        self, copy: Callable[[PartName, torch.dtype], torch.Tensor], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """K and V from their stored parts. `copy` gives a new tensor of one part in a dtype."""
+
+        def scaled(part: PartName, scale: PartName) -> torch.Tensor:
+            if scale not in self.parts:
+                return copy(part, dtype)
+            exact = torch.promote_types(dtype, torch.float32)
+            return copy(part, exact).mul_(copy(scale, exact)).to(dtype)
+
+        k = scaled("k", "k_scale")
+        if "k_rotary" in self.parts:
+            k = torch.cat([k, copy("k_rotary", dtype)], -1)
+        return k, scaled("v", "v_scale") if "v" in self.parts else k[..., : self.shape.v_head_dim]
 
     def _places(self, table: PageTable, tokens: Ints) -> tuple[torch.Tensor, torch.Tensor]:
         places = torch.from_numpy(np.stack([table[tokens // PAGE_TOKENS], tokens % PAGE_TOKENS]))

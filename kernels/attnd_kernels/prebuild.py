@@ -28,7 +28,7 @@ def common_kernels(capability: int) -> list[Kernel]:
         for variant in backend.common_variants()
         for kernel in backend.kernels(variant)
     ]
-    return list({kernel.cache_key(): kernel for kernel in (*kernels, Appender(CPU).kernel)}.values())
+    return list({kernel.cache_key(): kernel for kernel in (*kernels, *Appender(CPU).kernels)}.values())
 
 
 def prebuild(folder: Path, capabilities: list[int], jobs: int) -> None:

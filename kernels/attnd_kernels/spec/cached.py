@@ -24,7 +24,9 @@ class CacheShape(NamedTuple):
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    dtype: str
+    dtype: str  # of requests and answers
+    v_from_k: int | None = None  # if set, it is `v_head_dim`, and each value is the start of its key
+    storage_dtype: str | None = None  # "float8_e4m3fn"; or None to store `dtype`
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -18,7 +18,7 @@ from attnd.ipc import commands, request_flags
 from attnd.ipc.arena import Arena
 from attnd.ipc.commands import Description, Outcome, TokenSpan
 from attnd.ipc.messages import RunCommand
-from attnd_kernels.pages import PAGE_TOKENS, PARTS, PageTable
+from attnd_kernels.pages import PAGE_TOKENS, PageTable
 from attnd_kernels.spec.lengths import limit_length
 from attnd_kernels.spec.ranges import Ints
 
@@ -139,8 +139,8 @@ class CommandHandler:
                 source = _concatenated([cache.table(each.update.layer) for each in some], piece)
                 positions = some[0].update.start + first + np.arange(len(piece))
                 target = _concatenated([each.table for each in some], positions)
-                moved = [pages.read(part, *source) for part in PARTS]
-                for part, values in zip(PARTS, moved, strict=True):
+                moved = [pages.read(part, *source) for part in pages.parts]
+                for part, values in zip(pages.parts, moved, strict=True):
                     pages.write(part, *target, values)
                     has_written = True
         except Exception:

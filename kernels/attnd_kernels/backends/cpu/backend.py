@@ -21,7 +21,7 @@ from attnd_kernels.backends.cpu.operators import (
 )
 from attnd_kernels.backends.cpu.scores import ScoreChanges, joined
 from attnd_kernels.backends.narrowing import narrowed
-from attnd_kernels.pages import PARTS, Paged
+from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
 
@@ -205,15 +205,8 @@ class _Attention:
             sk = int(group.ranges.sk[0])
             parts = (by_sequence(part, sk, self.problem.packed) for part in (self.k, self.v))
             return [joined([part[group.k_at, kv_heads, s].to(dtype) for s in spans], 2) for part in parts]
-        pages, table, gathered = self.paged.pages, self.paged.tables[group.first], []
-        gap = self.paged.gap(group.first)
-        for name in PARTS:
-            runs = [run[kv_heads] for span in spans for run in pages.runs(name, table, span, gap)]
-            lengths, (heads, _, size) = [run.shape[1] for run in runs], runs[0].shape
-            gathered.append(torch.empty((1, heads, sum(lengths), size), dtype=dtype, device="cpu"))
-            for place, run in zip(gathered[-1][0].split(lengths, 1), runs, strict=True):
-                place.copy_(run)
-        return gathered
+        table, gap = self.paged.tables[group.first], self.paged.gap(group.first)
+        return [copy[None] for copy in self.paged.pages.copy_spans(table, kv_heads, spans, dtype, gap)]
 
     def _head_runs(self, group: Group, block: Block, heads: int) -> Iterator[tuple[slice, slice]]:
         """Cuts that many query heads into runs whose scores fit the budget, each with its key heads."""
