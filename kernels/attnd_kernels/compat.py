@@ -5,7 +5,7 @@ from attnd_kernels.import_aliases import Moved
 _GPU, _HOPPER = "attnd_kernels.backends.gpu", "attnd_kernels.backends.hopper"
 
 MOVED: dict[str, Moved] = {
-    "attnd_kernels.functional": Moved("attnd_kernels.eager"),
+    "attnd_kernels.functional": Moved("attnd_kernels.eager", "attnd_kernels.mask_tensors"),
     "attnd_kernels.backends.decode.append": Moved("attnd_kernels.append_kernel", SHARES="LONG_RUN_PROGRAMS"),
     "attnd_kernels.backends.decode.steps": Moved("attnd_kernels.decode_steps"),
     "attnd_kernels.backends.portable.tiles": Moved(

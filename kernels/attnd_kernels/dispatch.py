@@ -68,12 +68,13 @@ class Dispatcher:
 
     def backend_for(self, problem: Problem, inputs: Tensors, paged: bool = False) -> str:
         """The fastest back end that takes the request."""
-        if paged and self.decodes and self._backends["decode"].refusal(problem, inputs) is None:
+        if paged and self.decodes and _refusal(self._backends["decode"], problem, inputs) is None:
             return "decode"
         for name, backend in self._backends.items():
-            if backend.refusal(problem, inputs) is None and not (self.fallback and name == "hopper"):
+            if _refusal(backend, problem, inputs) is None and not (self.fallback and name == "hopper"):
                 return name
-        raise AssertionError("the CPU back end takes any request on `device_for` it")
+        reasons = (f"{b.name} {why}" for b in self._usable() if (why := _refusal(b, problem, inputs)))
+        raise InvalidRequest(f"no back end on {self.device} takes this request: {'; '.join(reasons)}")
 
     def prepare(
         self, problem: Problem, inputs: Tensors, backend: str | None = None, paged: Paged | None = None
@@ -91,7 +92,7 @@ class Dispatcher:
             names = ", ".join(b.name for b in usable)
             why = (backend == "hopper" and self.fallback) or f"{self.device} has only {names}"
             raise InvalidRequest(f"backend is {backend!r}, but {why}")
-        if refusal := chosen.refusal(problem, inputs):
+        if refusal := _refusal(chosen, problem, inputs):
             raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
         job = chosen.prepare(*arguments)
         if not (chosen.is_compiled(job.variant) or self._compile(chosen, job.variant)):
@@ -191,6 +192,10 @@ class Dispatcher:
             self._fall_back(str(failure))
             return False
         return True
+
+
+def _refusal(backend: Backend, problem: Problem, inputs: Tensors) -> str | None:
+    return backend.shortfall(problem) or backend.refusal(problem, inputs)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -6,10 +6,12 @@ from functools import cache
 import torch
 
 from attnd_kernels.dispatch import Dispatcher
+from attnd_kernels.mask_tensors import normalise
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.errors import InvalidRequest, quoted
 from attnd_kernels.spec.parsing import Spec
 from attnd_kernels.spec.problem import TensorInfo
+from attnd_kernels.spec.sparse import BlockSize
 
 Lengths = Sequence[int] | torch.Tensor
 
@@ -33,8 +35,10 @@ def compute(
     return_lse: bool,
     return_probs: bool,
     backend: str | None,
+    block_size: BlockSize | None = None,
+    v_from_k: int | None = None,
 ) -> list[torch.Tensor]:
-    """The outputs of `attention`. `inputs` has the tensors that came, and always q, k and v."""
+    """The outputs of `attention`. `inputs` has the tensors that came, and always q and k."""
     device = check_arguments(inputs, backend)
     problem = check(
         describe(inputs),
@@ -48,9 +52,11 @@ def compute(
         softcap=softcap,
         return_lse=return_lse,
         return_probs=return_probs,
+        block_size=block_size,
+        v_from_k=v_from_k,
     )
-    if "mask_values" in inputs:
-        inputs["mask_values"] = as_bool(inputs["mask_values"])
+    if len(inputs) > 3 or v_from_k:
+        normalise(problem, inputs)
 
     dispatcher = dispatcher_for(device)
     if moved := (its_device := dispatcher.device_for(problem)) != device:
@@ -100,12 +106,3 @@ def dispatcher_for(device: torch.device) -> Dispatcher:
     if device.type not in ("cpu", "cuda"):
         raise InvalidRequest(f"q is on {device}, but must be on a CPU or an NVIDIA GPU")
     return Dispatcher(device)
-
-
-def as_bool(mask_values: torch.Tensor) -> torch.Tensor:
-    if mask_values.dtype == torch.bool:
-        return mask_values
-    visible = mask_values == 1
-    if not bool((visible | (mask_values == 0)).all()):
-        raise InvalidRequest("mask_values holds integers other than 0 and 1: use bias_values to weight keys")
-    return visible

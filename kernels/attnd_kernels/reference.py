@@ -20,7 +20,7 @@ Lengths = Sequence[int] | Tensor
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     mask: Spec | None = None,
     bias: Spec | None = None,
@@ -28,6 +28,12 @@ def attention(
     alibi_slopes: Tensor | None = None,
     mask_values: Tensor | None = None,
     sink_logits: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | Sequence[int] | None = None,
+    key_indices: Tensor | None = None,
+    token_positions: Tensor | None = None,
+    v_from_k: int | None = None,
     layout: str | None = None,
     v_layout: str | None = None,
     q_lens: Lengths | None = None,
@@ -45,7 +51,8 @@ def attention(
     """
     layout = layout or {2: "sd", 4: "bhsd"}[q.dim()]
     packed, dtype = layout == "thd", q.dtype if plain else torch.float64
-    q, k, v = _to(q, layout, "bhsd"), _to(k, layout, "bhsd"), _to(v, v_layout or layout, "bhsd")
+    q, k = _to(q, layout, "bhsd"), _to(k, layout, "bhsd")
+    v = k[..., :v_from_k] if v is None else _to(v, v_layout or layout, "bhsd")
     heads = q.shape[1]
     scale = q.shape[3] ** -0.5 if scale is None else scale
 
@@ -58,6 +65,11 @@ def attention(
     def of_sequence(tensor: Tensor, n: int) -> Tensor:
         full = _to(tensor, score_axes[len(score_axes) - tensor.dim() :], "bhqk").expand(scores_shape)
         return full[n, :, : sqs[n], : sks[n]]
+
+    def for_each_head(tensor: Tensor, n: int, own: str) -> Tensor:
+        """A sparse mask's entries for one sequence. `own` names the axes after its leading ones."""
+        full = _to(tensor, (score_axes[:-2] + own)[-tensor.dim() :], "bh" + own)
+        return _signed(full[n if len(full) > 1 else 0]).repeat_interleave(heads // full.shape[1], dim=0)
 
     bias = _bias_object(bias)
     if alibi_slopes is None and bias["type"] == "alibi":
@@ -77,7 +89,11 @@ def attention(
         if softcap:
             s = softcap * torch.tanh(s / softcap)
         s = s.to(torch.promote_types(dtype, torch.float32))  # a bias is not narrowed to q's dtype
-        visible, distance = structure(mask, sq, sk, n, q.device)
+        positions = None
+        if token_positions is not None:
+            entries = _signed(token_positions).expand(len(sqs), -1)[n]
+            positions = entries[: len(entries) - (longest[0] - sq)]
+        visible, distance = structure(mask, sq, sk, n, q.device, positions)
         if bias_values is not None and bias["type"] == "relative":
             settings = bias.get("max_distance", 128), bias.get("bidirectional", True)
             buckets = t5_buckets(distance, len(bias_values), *settings)
@@ -88,6 +104,13 @@ def attention(
             s = s - alibi_slopes.to(s.dtype).expand(len(sqs), heads)[n, :, None, None] * distance.abs()
         if mask_values is not None:
             visible = visible & of_sequence(mask_values, n).bool()
+        if key_ranges is not None:
+            visible = visible & in_ranges(for_each_head(key_ranges, n, "qne")[:, :sq], sk)
+        if block_mask is not None and block_size is not None:
+            visible = visible & in_blocks(for_each_head(block_mask, n, "qk"), block_size, sq, sk)
+        if key_indices is not None:
+            times = times_listed(for_each_head(key_indices, n, "qn")[:, :sq], sk)
+            visible, s = visible & (times > 0), s + times.clamp(min=1).to(s.dtype).log()
         s = s.masked_fill(~visible, -math.inf)
 
         sink = s.new_full((heads,), -math.inf) if sink_logits is None else _finite_as(sink_logits, s.dtype)
@@ -115,12 +138,23 @@ def error_bound(exact: Tensor, plain: Tensor, dtype: torch.dtype, largest: float
 
 
 def structure(
-    mask: Spec | None, sq: int, sk: int, sequence: int = 0, device: torch.device | str = "cpu"
+    mask: Spec | None,
+    sq: int,
+    sk: int,
+    sequence: int = 0,
+    device: torch.device | str = "cpu",
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Whether each row sees each key, and how far the key lies to the right of the row: both `[sq, sk]`."""
+    """Whether each row sees each key, and how far the key lies to the right of the row: both `[sq, sk]`.
+
+    `positions` are those of the last keys, of which the last `sq` are the rows' own tokens.
+    """
     spec = _as_object(mask)
     i, j = torch.arange(sq, device=device)[:, None], torch.arange(sk, device=device)
     p = i + (0 if spec.get("align") == "top_left" else sk - sq)
+    if positions is not None:
+        j = torch.cat([j[: sk - len(positions)], positions])
+        p = j[sk - sq :, None]
 
     def small(number: int) -> int:
         return max(-(2**40), min(number, 2**40))
@@ -144,6 +178,26 @@ def structure(
         case other:
             raise ValueError(f"unknown mask type {other!r}")
     return visible, j - p
+
+
+def in_ranges(key_ranges: Tensor, sk: int) -> Tensor:
+    """`[..., ranges, 2]` as whether each key lies in any of the ranges: `[..., sk]`."""
+    j = torch.arange(sk, device=key_ranges.device)
+    return ((key_ranges[..., :1] <= j) & (j < key_ranges[..., 1:])).any(-2)
+
+
+def in_blocks(block_mask: Tensor, block_size: int | Sequence[int], sq: int, sk: int) -> Tensor:
+    """A block mask with an entry for each pair: `[..., sq, sk]`."""
+    rows, keys = block_size if isinstance(block_size, Sequence) else (block_size, block_size)
+    i, j = (torch.arange(length, device=block_mask.device) for length in (sq, sk))
+    return block_mask[..., i[:, None] // min(rows, 2**40), j // min(keys, 2**40)].bool()
+
+
+def times_listed(key_indices: Tensor, sk: int) -> Tensor:
+    """`[..., n]` as how often each key is listed: `[..., sk]`."""
+    places = key_indices.masked_fill((key_indices < 0) | (key_indices >= sk), sk)
+    times = places.new_zeros((*places.shape[:-1], sk + 1))
+    return times.scatter_add(-1, places, torch.ones_like(places))[..., :sk]
 
 
 def paper_slopes(heads: int) -> list[float]:
@@ -199,6 +253,12 @@ def _bias_object(bias: Spec | None) -> Mapping[str, Any]:
     if isinstance(bias, Mapping):
         return {name: value for name, value in bias.items() if value is not None}
     return {"type": "alibi" if str(bias).strip().lower().startswith(("2", "a")) else "as its tensors imply"}
+
+
+def _signed(integers: Tensor) -> Tensor:
+    """As int64. A uint64 too large for that stays larger than any key's index."""
+    signed = integers.long()
+    return signed.masked_fill(signed < 0, 2**62) if integers.dtype == torch.uint64 else signed
 
 
 def _finite_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -31,7 +31,11 @@ def is_kept(subject, old, new):
 
 
 def takes_the_same_calls(old, new):
-    """New parameters must be optional, and stand after the old positional ones."""
+    """New parameters must be optional, and stand after the old positional ones.
+
+    A parameter that was required may gain a default.
+    """
+    new = [name if (name := parameter.partition("=")[0]) in old else parameter for parameter in new]
     positional = list(takewhile(lambda parameter: parameter[0] != "*", old))
     optional = all("=" in parameter or parameter[0] == "*" for parameter in set(new) - set(old))
     return new[: len(positional)] == positional and set(old) <= set(new) and optional
@@ -52,6 +56,8 @@ def assert_kept(released, current):
         ("f()", ["a", "b=1"], ["a", "*", "b=1"], False),
         ("f()", ["a"], ["a", "/"], False),
         ("f()", ["a"], ["b"], False),
+        ("f()", ["a"], ["a=1"], True),
+        ("f()", ["a=1"], ["a"], False),
         ("f()", ["a"], ["a", "*", "b"], False),
         ("f()", ["*", "a=1"], ["*", "b=1"], False),
         ("route statuses", ["200"], ["200", "404"], True),

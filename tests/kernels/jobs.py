@@ -3,6 +3,7 @@
 import torch
 
 from attnd_kernels.eager import dispatcher_for
+from attnd_kernels.mask_tensors import normalise
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 
@@ -14,8 +15,7 @@ def checked(request):
         name: TensorInfo(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in inputs.items()
     }
     problem = check(infos, **{name: x for name, x in request.items() if name not in inputs})
-    if "mask_values" in inputs:
-        inputs["mask_values"] = inputs["mask_values"].bool()
+    normalise(problem, inputs)
     return problem, inputs
 
 

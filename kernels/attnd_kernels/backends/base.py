@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 
 from attnd_kernels.pages import Paged
+from attnd_kernels.spec.layouts import MAX_HEAD_DIM
 from attnd_kernels.spec.problem import Problem
 
 Tensors = Mapping[str, torch.Tensor]
@@ -46,6 +47,16 @@ class Backend(ABC):
 
     name: ClassVar[str]
     compiles = 0  # kernels made ready so far, by the compiler or from its cache on disk
+    sparse_masks: ClassVar[frozenset[str]] = frozenset()  # the tensors of `Problem.sparse` that it reads
+    max_head_dim: ClassVar[int] = MAX_HEAD_DIM
+
+    def shortfall(self, problem: Problem) -> str | None:
+        """As `refusal`, for what the two attributes above rule out. The dispatcher asks both."""
+        if problem.sparse and (unread := problem.sparse.tensors - self.sparse_masks):
+            return f"does not take {' or '.join(sorted(unread))}"
+        if problem.head_dim > self.max_head_dim:
+            return f"takes head sizes up to {self.max_head_dim}"
+        return None
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         """Why this back end cannot run the request, or None if it can."""
@@ -53,9 +64,10 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> Job:
-        """Makes a job and allocates its outputs. `inputs` may have any strides; `mask_values` is bool.
+        """Makes a job and allocates its outputs.
 
-        With `paged`, `inputs` lacks k and v, and the pages must stay where they are until the job has run.
+        `inputs` may have any strides, and have been through `mask_tensors.normalise`. With `paged`,
+        they lack k and v, and the pages must stay where they are until the job has run.
         """
 
     @abstractmethod

@@ -7,10 +7,16 @@ import torch
 
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.relative import Relative
+from attnd_kernels.spec.sparse import position_limit
 
 
 def longest_sequence(problem: Problem) -> int:
-    """The longest query or key length, which bounds the distance between any row and key."""
+    """The longest query or key length, which bounds the distance between any row and key.
+
+    With `token_positions`, it is the bound on positions instead.
+    """
+    if problem.sparse and problem.sparse.by_position:
+        return position_limit(problem)
     return int(max(problem.ranges.sq.max(initial=0), problem.ranges.sk.max(initial=0)))
 
 

@@ -1,5 +1,6 @@
 """Attention over KV caches. It is checked in two halves, since only the engine knows the caches' lengths."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,12 +11,14 @@ from attnd_kernels.spec.biases import Bias
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.errors import InvalidRequest, quoted
 from attnd_kernels.spec.extras import check_extras, resolve_bias
-from attnd_kernels.spec.layouts import read_sizes, resolve_layouts
+from attnd_kernels.spec.forms import check_latent
+from attnd_kernels.spec.layouts import MAX_HEAD_DIM, MAX_LATENT_DIM, Sizes, read_sizes, resolve_layouts
 from attnd_kernels.spec.lengths import Lens, limit_length
 from attnd_kernels.spec.mask_syntax import parse_mask
 from attnd_kernels.spec.masks import Mask
 from attnd_kernels.spec.parsing import Spec
-from attnd_kernels.spec.problem import Problem, TensorInfo
+from attnd_kernels.spec.problem import Problem, Sparse, TensorInfo
+from attnd_kernels.spec.sparse import BlockSize, read_sparse, with_sparse
 
 
 class CacheShape(NamedTuple):
@@ -36,11 +39,16 @@ class CachedProblem:
     # The problem as if the caches were empty: its keys are the new tokens. Its outputs have their true
     # shapes, except for the key axis of `probs`, and the head size of `out` if nothing is appended.
     new: Problem
-    appends: bool  # whether k and v came
+    appends: bool  # whether new tokens came
     mask: Mask
     bias: Bias
     extras: dict[str, TensorInfo]  # the tensors other than q, k and v
     masks_new_keys: bool  # whether `mask_values` covers only the new keys
+    sparse: Sparse | None = None
+    v_from_k: int | None = (
+        None  # as the request stated it. `new.v_from_k` is a guess wherever v did not come.
+    )
+    lacks_scale: bool = False  # whether q has rows, and `scale` was left to its default
 
     def check_cache(self, shape: CacheShape, name: str) -> None:
         """Refuses a cache whose shape does not fit the request. `name` is what the error calls the cache."""
@@ -53,7 +61,8 @@ class CachedProblem:
             raise InvalidRequest(f"q has head size {new.head_dim}, but {name} has head_dim {shape.head_dim}")
         if self.appends and new.kv_heads != shape.kv_heads:
             raise InvalidRequest(f"k has {new.kv_heads} heads, but {name} has kv_heads {shape.kv_heads}")
-        if self.appends and new.v_head_dim != shape.v_head_dim:
+        self._check_latent(shape, name)
+        if self.appends and not shape.v_from_k and new.v_head_dim != shape.v_head_dim:
             raise InvalidRequest(
                 f"v has head size {new.v_head_dim}, but {name} has v_head_dim {shape.v_head_dim}"
             )
@@ -62,6 +71,17 @@ class CachedProblem:
                 f"q has {new.heads} heads, but must have a whole multiple of the {shape.kv_heads} "
                 f"kv_heads of {name}"
             )
+
+    def _check_latent(self, shape: CacheShape, name: str) -> None:
+        if self.v_from_k not in (None, shape.v_from_k):
+            its_own = f"v_from_k {shape.v_from_k}" if shape.v_from_k else "a v of its own"
+            raise InvalidRequest(f"v_from_k is {self.v_from_k}, but {name} has {its_own}")
+        if self.appends and self.new.v_from_k and not shape.v_from_k:
+            raise InvalidRequest(f"v is missing, but k came, and {name} holds both: append both or neither")
+        if self.appends and shape.v_from_k and not self.new.v_from_k:
+            raise InvalidRequest(f"v came, but {name} has v_from_k, and so takes only k: drop v")
+        if shape.v_from_k:
+            check_latent(shape.v_from_k, shape.head_dim, not self.lacks_scale)
 
     def over(self, shape: CacheShape, lengths: Sequence[int]) -> Problem:
         """The attention over caches that have these lengths once the new tokens are in."""
@@ -77,14 +97,18 @@ class CachedProblem:
         outputs["out"] = TensorInfo(tuple(out), new.dtype)
         if "probs" in outputs:
             outputs["probs"] = TensorInfo(probs, outputs["probs"].dtype)
-        return replace(
+        problem = replace(
             new,
             kv_heads=shape.kv_heads,
             v_head_dim=shape.v_head_dim,
+            v_from_k=shape.v_from_k or 0,
             keys=keys,
             ranges=self.mask.ranges(new.ranges.sq, np.array(lengths, np.int64), new.batch),
             outputs=outputs,
         )
+        if self.sparse:
+            return with_sparse(problem, self.sparse, self.extras, [probs[-2], new.rows])
+        return problem
 
     def _covered(self, name: str, tensor: TensorInfo, probs: tuple[int, ...]) -> tuple[int, ...]:
         """The scores that a tensor must broadcast to. It may also cover the padding of q, and of new keys."""
@@ -108,23 +132,31 @@ def check_cached(
     v_layout: str | None = None,
     q_lens: Lens | None = None,
     kv_lens: Lens | None = None,
+    block_size: BlockSize | None = None,
+    scale: float | None = None,
+    v_from_k: int | None = None,
     **options: Any,
 ) -> CachedProblem:
     """As `check`, whose other options it takes, for a request that lists `caches` caches."""
     if "q" not in tensors:
         raise InvalidRequest("q is missing, but is required: to append only, send it with no rows")
-    if ("k" in tensors) != ("v" in tensors):
-        came, missing = "kv" if "k" in tensors else "vk"
-        raise InvalidRequest(f"{missing} is missing, but {came} came: append both or neither")
+    if "v" in tensors and "k" not in tensors:
+        raise InvalidRequest("k is missing, but v came: append both or neither")
     appends = "k" in tensors
     own = {name: tensors[name] for name in "qkv" if name in tensors}
     if not appends:
         for name, value in ("kv_lens", kv_lens), ("v_layout", v_layout), ("mask_span", mask_span):
             if value is not None:
                 raise InvalidRequest(f"{name} describes new tokens, but k and v did not come: drop it")
-        own["k"] = own["v"] = _no_tokens(own["q"], layout)
+        own["k"] = _no_tokens(own["q"], layout)
         if layout == "thd" and isinstance(q_lens, Sequence | np.ndarray):
             kv_lens = [0] * len(q_lens)
+    if "v" in own or v_layout is not None:
+        options |= {"v_from_k": v_from_k, "scale": scale}
+    else:  # only the caches know the head size of v, and so whether the default scale will do
+        size = _q_sizes(own["q"], layout).dim
+        options["v_from_k"] = min(size, MAX_HEAD_DIM) if v_from_k is None else v_from_k
+        options["scale"] = 1 / math.sqrt(size) if scale is None else scale
     try:
         default = q_lens if appends and kv_lens is None else kv_lens
         new = check(own, layout=layout, v_layout=v_layout, q_lens=q_lens, kv_lens=default, **options)
@@ -144,13 +176,21 @@ def check_cached(
     if the_mask.align is None:
         the_mask = replace(the_mask, align="bottom_right")
     new = replace(new, bias=the_bias.kind, relative=the_bias.relative)
-    return CachedProblem(new, appends, the_mask, the_bias, extras, mask_span == "new")
+    sparse = read_sparse(extras, block_size, the_mask, new.batch)
+    lacks_scale = scale is None and new.rows > 0
+    return CachedProblem(
+        new, appends, the_mask, the_bias, extras, mask_span == "new", sparse, v_from_k, lacks_scale
+    )
+
+
+def _q_sizes(q: TensorInfo, layout: str | None) -> Sizes:
+    return read_sizes("q", q, resolve_layouts(layout, None, len(q.shape))[0], MAX_LATENT_DIM)
 
 
 def _no_tokens(q: TensorInfo, layout: str | None) -> TensorInfo:
-    """An empty k or v that agrees with q."""
+    """An empty k that agrees with q."""
     axes, _ = resolve_layouts(layout, None, len(q.shape))
-    read_sizes("q", q, axes)
+    _q_sizes(q, axes)
     return TensorInfo(tuple(0 if a in "st" else n for a, n in zip(axes, q.shape, strict=True)), q.dtype)
 
 

@@ -1,7 +1,7 @@
 """The errors for bad requests. A message names the field, what came and what would be right."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 
@@ -25,6 +25,10 @@ def shown(value: object, limit: int = 80) -> str:
     if isinstance(value, Real):
         return str(value)
     return "an object" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return shown(f"[{', '.join(map(shown, shape[:32]))}]")
 
 
 def quoted(value: object) -> str:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from attnd_kernels.spec.biases import ALIBI, ELEMENTWISE, NO_BIAS, Bias, parse_bias
-from attnd_kernels.spec.errors import InvalidRequest, shown
-from attnd_kernels.spec.problem import FLOATS, TensorInfo
+from attnd_kernels.spec.errors import InvalidRequest, shape_text, shown
+from attnd_kernels.spec.problem import FLOATS, INTEGERS, TensorInfo
 
 Shape = tuple[int, ...]
 
-_MASK_DTYPES = frozenset({"bool"} | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)})
+_MASK_DTYPES = frozenset({"bool", *INTEGERS})
 
 
 def resolve_bias(spec: object, tensors: Mapping[str, TensorInfo]) -> Bias:
@@ -49,8 +49,8 @@ def check_extras(tensors: Mapping[str, TensorInfo], bias: Bias, probs: Shape, ba
         _require_float("alibi_slopes", slopes)
         if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
             raise InvalidRequest(
-                f"alibi_slopes has shape {_text(slopes.shape)}, but must have [{heads}], one for each query "
-                f"head, or [{batch}, {heads}] for each sequence's own"
+                f"alibi_slopes has shape {shape_text(slopes.shape)}, but must have [{heads}], one for each "
+                f"query head, or [{batch}, {heads}] for each sequence's own"
             )
         if bias.rank is not None:
             _require_rank("alibi_slopes", slopes.shape, bias, (batch if bias.rank else 1, heads))
@@ -65,7 +65,7 @@ def check_extras(tensors: Mapping[str, TensorInfo], bias: Bias, probs: Shape, ba
         _require_float("sink_logits", sinks)
         if sinks.shape != (heads,):
             raise InvalidRequest(
-                f"sink_logits has shape {_text(sinks.shape)}, but must have [{heads}], one a query head"
+                f"sink_logits has shape {shape_text(sinks.shape)}, but must have [{heads}], one a query head"
             )
 
 
@@ -88,14 +88,14 @@ def _require_broadcast(name: str, shape: Shape, probs: Shape) -> None:
         n not in (1, m) for n, m in zip(shape[::-1], probs[::-1], strict=False)
     ):
         raise InvalidRequest(
-            f"{name} has shape {_text(shape)}, but must broadcast to the scores' {_text(probs)}"
+            f"{name} has shape {shape_text(shape)}, but must broadcast to the scores' {shape_text(probs)}"
         )
 
 
 def _require_table(shape: Shape, heads: int) -> None:
     if len(shape) != 2 or shape[1] != heads:
         raise InvalidRequest(
-            f"bias_values has shape {_text(shape)}, but a relative bias needs [buckets, {heads}], "
+            f"bias_values has shape {shape_text(shape)}, but a relative bias needs [buckets, {heads}], "
             "a column for each query head"
         )
 
@@ -103,9 +103,5 @@ def _require_table(shape: Shape, heads: int) -> None:
 def _require_rank(name: str, shape: Shape, bias: Bias, wanted: Shape) -> None:
     if (1,) * (len(wanted) - len(shape)) + shape != wanted:
         raise InvalidRequest(
-            f"{name} has shape {_text(shape)}, but bias rank {bias.rank} needs {_text(wanted)}"
+            f"{name} has shape {shape_text(shape)}, but bias rank {bias.rank} needs {shape_text(wanted)}"
         )
-
-
-def _text(shape: Shape) -> str:
-    return shown(f"[{', '.join(map(shown, shape[:32]))}]")

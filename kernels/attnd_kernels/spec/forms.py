@@ -16,6 +16,8 @@ import numpy as np
 from attnd_kernels.spec.biases import Bias
 from attnd_kernels.spec.errors import InvalidRequest, quoted, shown
 from attnd_kernels.spec.layouts import (
+    MAX_HEAD_DIM,
+    MAX_LATENT_DIM,
     Sizes,
     check_agreement,
     check_axes,
@@ -23,6 +25,7 @@ from attnd_kernels.spec.layouts import (
     resolve_layouts,
     sizes_getter,
 )
+from attnd_kernels.spec.parsing import as_integer
 from attnd_kernels.spec.problem import FLOATS, Form
 
 KEPT_FORMS = 1024
@@ -76,16 +79,37 @@ def check_options(
 
 
 @lru_cache(KEPT_FORMS)
-def check_form(options: Options, heads: tuple[int, int, int], dims: tuple[int, int, int], bias: Bias) -> Form:
+def check_form(
+    options: Options, heads: tuple[int, int, int], dims: tuple[int, int, int], bias: Bias, v_from_k: int = 0
+) -> Form:
     """`heads` and `dims` are the head counts and the head sizes of q, k and v."""
     dtype, layout, v_layout = options.dtype, options.layout, options.v_layout
     for name, count, dim, order in zip("qkv", heads, dims, (layout, layout, v_layout), strict=True):
-        check_head(name, count, dim, order)
+        check_head(name, count, dim, order, MAX_LATENT_DIM if v_from_k else MAX_HEAD_DIM)
     check_agreement(*(Sizes(1, count, 1, dim) for count, dim in zip(heads, dims, strict=True)))
+    if v_from_k:
+        check_latent(v_from_k, dims[1], options.scale is not None)
     scale = 1 / math.sqrt(dims[0]) if options.scale is None else options.scale
     sizes = heads[0], heads[1], dims[0], dims[2]
     returns = options.return_lse, options.return_probs
-    return Form(dtype, layout, v_layout, *sizes, scale, options.softcap, bias.kind, bias.relative, *returns)
+    scores = scale, options.softcap, bias.kind, bias.relative
+    return Form(dtype, layout, v_layout, *sizes, *scores, v_from_k, *returns)
+
+
+def read_v_from_k(value: object) -> int:
+    if (size := as_integer("v_from_k", value, least=1)) > MAX_HEAD_DIM:
+        raise InvalidRequest(f"v_from_k is {shown(size)}, but must be at most {MAX_HEAD_DIM}")
+    return size
+
+
+def check_latent(v_from_k: int, head_dim: int, has_scale: bool) -> None:
+    if v_from_k > head_dim:
+        raise InvalidRequest(f"v_from_k is {v_from_k}, but must be at most the head size of k, {head_dim}")
+    if v_from_k < head_dim and not has_scale:
+        raise InvalidRequest(
+            f"scale is missing, but is required where v_from_k, {v_from_k}, is below the head size: a model "
+            f"with latent attention scales by its own head size and not by {head_dim}"
+        )
 
 
 def _number(name: str, value: object, dtype: str) -> float:

@@ -9,6 +9,7 @@ from attnd_kernels.spec.errors import InvalidRequest, quoted
 from attnd_kernels.spec.problem import TensorInfo
 
 MAX_HEAD_DIM = 512
+MAX_LATENT_DIM = 576  # of q and k, where v is a part of k
 
 
 class Sizes(NamedTuple):
@@ -51,10 +52,10 @@ def resolve_layouts(layout: object, v_layout: object, axes: int) -> tuple[str, s
     return layout, v_layout
 
 
-def read_sizes(name: str, tensor: TensorInfo, layout: str) -> Sizes:
+def read_sizes(name: str, tensor: TensorInfo, layout: str, most: int = MAX_HEAD_DIM) -> Sizes:
     check_axes(name, len(tensor.shape), layout)
     sizes = Sizes(*sizes_getter(layout)((*tensor.shape, 1)))
-    check_head(name, sizes.heads, sizes.dim, layout)
+    check_head(name, sizes.heads, sizes.dim, layout, most)
     return sizes
 
 
@@ -68,10 +69,10 @@ def check_axes(name: str, axes: int, layout: str) -> None:
         raise InvalidRequest(f'{name} has {axes} axes, but layout "{layout}" needs {len(layout)}')
 
 
-def check_head(name: str, heads: int, dim: int, layout: str) -> None:
-    if not 1 <= dim <= MAX_HEAD_DIM:
+def check_head(name: str, heads: int, dim: int, layout: str, most: int = MAX_HEAD_DIM) -> None:
+    if not 1 <= dim <= most:
         raise InvalidRequest(
-            f'{name} has head size {dim} under layout "{layout}", but it must be 1 to {MAX_HEAD_DIM}'
+            f'{name} has head size {dim} under layout "{layout}", but it must be 1 to {most}'
         )
     if heads < 1:
         raise InvalidRequest(f'{name} has no heads under layout "{layout}", but must have at least one')

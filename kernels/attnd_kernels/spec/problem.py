@@ -9,11 +9,22 @@ from attnd_kernels.spec.relative import Relative
 BiasKind = Literal["none", "elementwise", "alibi", "relative"]
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # as NumPy and torch name it: "bfloat16", "float32", "bool", "int64"
+
+
+class Sparse(NamedTuple):
+    """What a request says of its sparse masks and `token_positions`, besides their values."""
+
+    tensors: frozenset[str]  # the names of those that came
+    block_size: tuple[int, int] | None  # the rows and keys in a block of `block_mask`
+    # With `token_positions`, the structured mask, which `Problem.ranges` then lacks. Its `start` and `stop`
+    # take a row's position, and bound the positions of the keys that the row sees.
+    by_position: KeyRanges | None
 
 
 class Form(NamedTuple):
@@ -33,6 +44,7 @@ class Form(NamedTuple):
     softcap: float
     bias: BiasKind
     relative: Relative | None
+    v_from_k: int
     return_lse: bool
     return_probs: bool
 
@@ -83,6 +95,8 @@ class Problem:
     bias: BiasKind
     relative: Relative | None  # the settings of a relative bias
     outputs: dict[str, TensorInfo]  # "out", then "lse" and "probs" if asked for
+    v_from_k: int = 0  # `v_head_dim` if v is the first values of k; otherwise 0
+    sparse: Sparse | None = None  # `ranges`, `area`, `flops` and `work` leave these masks out
     form: Form = field(init=False, repr=False)
     # The range that all the sequences have, if the request gave them all one length; or else None. Plain
     # integers are much faster than arrays of one entry, so `ranges` is then built only if it is read.
@@ -102,6 +116,7 @@ class Problem:
         ranges: KeyRanges | OneRange,
         outputs: dict[str, TensorInfo],
         area: int | None = None,
+        sparse: Sparse | None = None,
     ) -> "Problem":
         """The problem of that form with these lengths."""
         self = object.__new__(Problem)
@@ -117,11 +132,12 @@ class Problem:
             self.softcap,
             self.bias,
             self.relative,
+            self.v_from_k,
             _,
             _,
         ) = self.form = form
         self.batch, self.rows, self.keys = batch, rows, keys
-        self.outputs, self._area = outputs, area
+        self.outputs, self._area, self.sparse = outputs, area, sparse
         if isinstance(ranges, KeyRanges):
             self.ranges, self.shared_range = ranges, None
         else:
@@ -138,7 +154,7 @@ class Problem:
 
     def __reduce__(self) -> tuple[Any, ...]:
         lengths = self.batch, self.rows, self.keys, self.shared_range or self.ranges
-        return Problem.of, (self.form, *lengths, self.outputs, self._area)
+        return Problem.of, (self.form, *lengths, self.outputs, self._area, self.sparse)
 
     @property
     def packed(self) -> bool:

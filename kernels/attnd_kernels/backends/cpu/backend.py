@@ -22,6 +22,7 @@ from attnd_kernels.backends.cpu.operators import (
 from attnd_kernels.backends.cpu.scores import ScoreChanges, joined
 from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.pages import Paged
+from attnd_kernels.spec.layouts import MAX_LATENT_DIM
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import canonical, like_scores
 
@@ -35,6 +36,7 @@ _LEAST_WIDTH = 128  # elements that a key counts as, since narrow pages cost the
 
 class CpuBackend(Backend):
     name = "cpu"
+    max_head_dim = MAX_LATENT_DIM
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         for name, tensor in inputs.items():

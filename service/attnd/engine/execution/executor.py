@@ -42,7 +42,7 @@ from attnd.wire.tensors import byte_size
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
 from attnd_kernels.dispatch import Dispatcher
-from attnd_kernels.eager import as_bool
+from attnd_kernels.mask_tensors import as_bool
 from attnd_kernels.merging import merge
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
