@@ -9,6 +9,7 @@ import pytest
 ALLOWED = re.compile(
     r"needs an (NVIDIA|sm_\d+) GPU|needs a model hub|a recording stands in for the model"
     r"|needs a network namespace|needs KUBERNETES_CRDS|even with eager attention"
+    r"|the back end leaves this to another"
 )
 
 

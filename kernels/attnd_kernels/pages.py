@@ -22,6 +22,7 @@ from attnd_kernels.spec.ranges import Ints
 PageTable = NDArray[np.int32]
 Positions = TypeVar("Positions", int, Ints)
 
+_ALL = slice(None)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,10 +61,10 @@ class Pages:
         self.k = self.parts["k"]
         self.v = self.parts.get("v", self.k)  # with `v_from_k`, a value is the start of its key's row
 
-    def read(self, part: PartName, table: PageTable, tokens: Ints) -> torch.Tensor:
+    def read(self, part: PartName, table: PageTable, tokens: Ints, heads: slice = _ALL) -> torch.Tensor:
         """Gathers one part of the tokens at these positions as it is stored: `[tokens, heads, width]`."""
         pages, (page, row) = self.parts[part], self._places(table, tokens)
-        return as_bits(pages)[page, :, row, : self.layout.parts[part].width].view(pages.dtype)
+        return as_bits(pages)[page, heads, row, : self.layout.parts[part].width].view(pages.dtype)
 
     def write(self, part: PartName, table: PageTable, tokens: Ints, values: torch.Tensor) -> None:
         """Scatters what `read` gives to these positions. Only the bits of `values` count, not its dtype."""
@@ -74,14 +75,14 @@ class Pages:
         as_bits(pages)[page, :, row] = values
 
     def gather(
-        self, table: PageTable, tokens: Ints, dtype: torch.dtype, gap: Gap = NO_GAP
+        self, table: PageTable, tokens: Ints, dtype: torch.dtype, gap: Gap = NO_GAP, heads: slice = _ALL
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys and values that attention is over at these positions: `[tokens, heads, head size]`."""
         page = tokens // PAGE_TOKENS
         kept = np.flatnonzero((page < gap.first) | (page >= gap.first + gap.pages))
 
         def copied(part: PartName, exact: torch.dtype) -> torch.Tensor:
-            found = self.read(part, table, gap.close(tokens[kept])).to(exact)
+            found = self.read(part, table, gap.close(tokens[kept]), heads).to(exact)
             if len(kept) == len(tokens):
                 return found
             whole = found.new_zeros((len(tokens), *found.shape[1:]))

@@ -5,6 +5,8 @@ import random
 
 import torch
 
+from attnd_kernels.spec.sparse import SPARSE_NAMES
+from tests.kernels.jobs import checked
 from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS, Variant, width
 
 TILES = (16, 32, 64, 128, 192, 256)
@@ -21,6 +23,12 @@ MASKS = {
     "prefix": {"type": "prefix", "length": 65, "align": "bottom_right"},
     "chunked": {"type": "chunked", "size": 48, "align": "bottom_right"},
 }
+MIXES = [
+    *((name,) for name in SPARSE_NAMES),
+    ("key_ranges", "block_mask"),
+    ("key_ranges", "block_mask", "token_positions"),
+    SPARSE_NAMES,
+]
 
 
 class Draw(random.Random):
@@ -175,6 +183,62 @@ class Draw(random.Random):
         scores = [batch] * (packed or "b" in letters) + [heads] * ("h" in letters) + [rows, keys]
         return request | self._biases(target, variant, scores, batch, heads)
 
+    def sparse_request(self, target, names, **choices):
+        """As `request`, with those of the sparse masks and `token_positions`."""
+        while True:
+            request = self.request(target, **choices)
+            problem = checked(request)[0]
+            fits = not problem.batch or problem.ranges.shift.min() >= 0
+            if "token_positions" not in names or (fits and is_bottom_right(request["mask"])):
+                return request | self.sparse(problem, names)
+
+    def sparse(self, problem, names):
+        """Those tensors for the problem, in any shape, integer dtype and storage."""
+        rows, keys, request = problem.rows, problem.keys, {}
+        if "key_ranges" in names:
+            shape = (*self.leading(problem), self.choice([1, rows, rows]), self.randint(1, 4))
+            start = self.integers(-3, keys + 3, *shape)
+            if self.random() < 0.5 and shape[-2] > 1:  # a band, so that some tiles are empty and some full
+                start = start[..., :1, :] // 2 + torch.arange(rows, device=self.device)[:, None] // 2
+            stop = start + self.integers(-2, self.choice([3, keys // 2 + 3, keys + 3]), *shape)
+            request["key_ranges"] = self.far_ends(torch.stack([start, stop], -1), keys)
+        if "block_mask" in names:
+            height, width = (self.choice([1, 3, 16, 50, 64, 64, 128, 128, 200, 2**40]) for _ in "qk")
+            size = self.choice([height, [height, width]])
+            width = height if size == height else width
+            shape = (*self.leading(problem), -(-rows // height), -(-keys // width))
+            blocks = self.normal(*shape) < self.choice([-1, 0, 1.5])
+            request |= {"block_mask": blocks.to(self.choice([torch.bool, torch.int64])), "block_size": size}
+        if "key_indices" in names:
+            leading = self.leading(problem)
+            leading = (1, *leading) if len(leading) == 1 < len(problem.score_axes) else leading
+            listed = self.integers(-2, keys + 2, *leading, rows, self.choice([0, 1, 5, 33, 64, 150]))
+            request["key_indices"] = self.far_ends(listed, keys)
+        if "token_positions" in names:
+            earlier = int(problem.ranges.shift.min(initial=keys))
+            count = rows + self.choice([0, self.randint(0, earlier), earlier])
+            shape = (*self.choice([(), (1,), (problem.batch,)]), count)
+            near = (keys - count + self.integers(-4, count // 2 + 1, *shape)).clamp(min=0)
+            positions = self.choice([near, near, self.integers(0, 2 * keys + 1, *shape)])
+            request["token_positions"] = positions.to(self.choice([torch.int32, torch.int64]))
+        return {name: self.stored(x) if torch.is_tensor(x) else x for name, x in request.items()}
+
+    def integers(self, low, stop, *shape):
+        return torch.randint(low, stop, shape, generator=self._generator).to(self.device)
+
+    def leading(self, problem):
+        """The leading axes of a sparse mask."""
+        sizes = {"b": [1, problem.batch], "h": [1, problem.kv_heads, problem.heads]}
+        return [self.choice(sizes[axis]) for axis in problem.score_axes][self.choice([0, 0, 1, 2]) :]
+
+    def far_ends(self, numbers, keys):
+        """In some integer dtype, and perhaps with its extremes for the numbers before and past the keys."""
+        dtype = self.choice([torch.int16, torch.int32, torch.int32, torch.int64])
+        numbers, limits = numbers.to(dtype), torch.iinfo(dtype)
+        if self.random() < 0.5:
+            return numbers.masked_fill(numbers < 0, limits.min).masked_fill(numbers > keys, limits.max)
+        return numbers
+
     def _biases(self, target, variant, scores, batch, heads):
         request = {}
         kind = BIAS_NAMES[variant.bias]
@@ -199,6 +263,10 @@ class Draw(random.Random):
         if target.probs and self.random() < 0.25:
             request["return_probs"] = True
         return request
+
+
+def is_bottom_right(mask):
+    return mask is None or (mask["align"] == "bottom_right" if isinstance(mask, dict) else "b" in mask)
 
 
 def laid_out(tensor, layout, lens=None):

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from attnd_kernels import attention, reference
+from attnd_kernels.eager import dispatcher_for
+from attnd_kernels.spec.layouts import MAX_HEAD_DIM
+from attnd_kernels.spec.sparse import SPARSE_NAMES
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 HAS_GPU = torch.cuda.is_available()
@@ -29,6 +32,14 @@ class Target(NamedTuple):
     def compiled(self):
         """Whether each new kind of request costs a compile."""
         return self.name != "cpu" and not self.interpreted
+
+    def skip_unless_it_takes(self, names=(), head_dim=1):
+        """Skips a test of sparse masks, or of a head size, that the back end refuses."""
+        backend = dispatcher_for(torch.device(self.device))._backends[self.name]
+        if unread := set(names) & set(SPARSE_NAMES) - backend.sparse_masks:
+            pytest.skip(f"the back end leaves this to another: {', '.join(sorted(unread))}")
+        if head_dim > (self.max_head_dim if self.max_head_dim < MAX_HEAD_DIM else backend.max_head_dim):
+            pytest.skip(f"the back end leaves this to another: head size {head_dim}")
 
     def attention(self, **request):
         return attention(**self.moved(request), backend=self.name)
@@ -109,7 +120,8 @@ def assert_accurate(target, request, strict=False):
     plain = named(reference.attention(**request, plain=True), request)
     # Steps taken in float32 show only where the dtype is no narrower.
     roundings = 1 if dtype in (F16, BF16) else 4 if dtype == F32 else 256
-    largest_v = float(request["v"].nan_to_num(0).abs().max()) if request["v"].numel() else 0
+    v = request.get("v", request["k"])
+    largest_v = float(v.nan_to_num(0).abs().max()) if v.numel() else 0
 
     for name, got in ours.items():
         assert got.dtype == (dtype if name == "out" or dtype == F64 else F32), name

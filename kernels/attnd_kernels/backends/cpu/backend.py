@@ -9,7 +9,8 @@ import torch
 
 from attnd_kernels.backends.base import Backend, Job, Tensors
 from attnd_kernels.backends.cpu.blocks import Block, seeing_rows
-from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups
+from attnd_kernels.backends.cpu.groups import BUDGET, Group, by_sequence, groups, head_runs
+from attnd_kernels.backends.cpu.operands import JobTensors
 from attnd_kernels.backends.cpu.operators import (
     VECTOR_KEYS,
     OnlineSoftmax,
@@ -19,23 +20,24 @@ from attnd_kernels.backends.cpu.operators import (
     sliding,
     weigh,
 )
-from attnd_kernels.backends.cpu.scores import ScoreChanges, joined
+from attnd_kernels.backends.cpu.scores import joined
+from attnd_kernels.backends.cpu.sparse import SparseAttention
 from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.layouts import MAX_LATENT_DIM
 from attnd_kernels.spec.problem import Problem
-from attnd_kernels.views import canonical, like_scores
+from attnd_kernels.spec.sparse import SPARSE_NAMES
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a block's q, k and v
 
 _ALL = slice(None)
 
 COPY_BUDGET = 2 * BUDGET  # elements of K and V that are copied at a time, out of pages or to another dtype
-_LEAST_WIDTH = 128  # elements that a key counts as, since narrow pages cost their count and not their size
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    sparse_masks = frozenset(SPARSE_NAMES)
     max_head_dim = MAX_LATENT_DIM
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
@@ -54,13 +56,13 @@ class CpuBackend(Backend):
     def run(self, jobs: Sequence[Job]) -> None:
         with _plain_arithmetic():
             for job in jobs:  # one by one: the operators' rounding depends on their operands' shapes
-                for _ in _Attention(job).steps():
+                for _ in _steps(job):
                     pass
 
     def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
         """A slice is one operator over about BUDGET scores, or the copy of as many cached elements."""
         with _plain_arithmetic():
-            steps = _Attention(job, sliced=True).steps()
+            steps = _steps(job, sliced=True)
         while True:
             with _plain_arithmetic():
                 if next(steps, True):
@@ -75,40 +77,20 @@ def _plain_arithmetic() -> Iterator[None]:
         yield
 
 
-class _Attention:
-    """One job, with its tensors in `bhsd` order."""
+def _steps(job: Job, sliced: bool = False) -> Iterator[None]:
+    return (SparseAttention(job) if job.problem.sparse else _Attention(job, sliced)).steps()
 
-    def __init__(self, job: Job, sliced: bool = False) -> None:
-        problem, inputs, outputs = job.problem, job.inputs, job.outputs
-        self.problem, self.paged, self.sliced = problem, job.paged, sliced
-        self.share = problem.heads // max(problem.kv_heads, 1)  # query heads for each key head
-        self.key_width = max(problem.head_dim + problem.v_head_dim, _LEAST_WIDTH)
-        self.q = canonical(_aligned(inputs["q"]), problem.layout)
-        if not job.paged:
-            self.k = canonical(_aligned(inputs["k"]), problem.layout)
-            self.v = canonical(_aligned(inputs["v"]), problem.v_layout)
-        self.out = canonical(outputs["out"], problem.layout)
-        if problem.has_padding:
-            self.out.zero_()
-        self.lse = self.probs = self.sinks = None
-        if "lse" in outputs:
-            self.lse = canonical(outputs["lse"].fill_(-math.inf), problem.layout.replace("d", ""))
-        if "probs" in outputs:
-            self.probs = like_scores(outputs["probs"].zero_(), problem)
 
-        wide = torch.float64 in (self.q.dtype, inputs.get("bias_values", self.q).dtype)
-        # The host program may have let torch lower the precision of float32 products. That setting is
-        # process-wide and not ours to change, so we compute in float64 instead.
-        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-        wide = wide or precision in ("tf32", "bf16")
-        masked_from = job.paged.masked_from if job.paged else None
-        self.changes = ScoreChanges(problem, inputs, torch.float64 if wide else torch.float32, masked_from)
-        if "sink_logits" in inputs:
-            self.sinks = narrowed(inputs["sink_logits"], self.changes.dtype)[:, None, None]
+class _Attention(JobTensors):
+    """A job whose masks are the structured one and `mask_values`."""
+
+    def __init__(self, job: Job, sliced: bool) -> None:
+        super().__init__(job)
+        problem, self.sliced = self.problem, sliced
         self.fusable = not problem.softcap and self.probs is None and self.sinks is None
         self.mask_only = self.fusable and not self.changes
         # The flash operator sums bfloat16 in float32. It does float16 too, but slower than float32.
-        native = self.fusable and self.q.dtype == torch.bfloat16 and not wide
+        native = self.fusable and self.q.dtype == torch.bfloat16 and self.changes.dtype == torch.float32
         self.operand_dtype = torch.bfloat16 if native else self.changes.dtype
 
     def steps(self) -> Iterator[None]:
@@ -212,17 +194,9 @@ class _Attention:
 
     def _head_runs(self, group: Group, block: Block, heads: int) -> Iterator[tuple[slice, slice]]:
         """Cuts that many query heads into runs whose scores fit the budget, each with its key heads."""
-        share = self.share
         scores = group.size * len(block.start) * sum(span.stop - span.start for span in block.spans)
         most = heads if self.mask_only and not self.sliced else max(BUDGET // scores, 1)
-        first = 0
-        while first < heads:
-            if most >= share:  # whole key heads
-                last = min(first + most // share * share, heads)
-            else:  # a part of one
-                last = min(first + most, (first // share + 1) * share)
-            yield slice(first, last), slice(first // share, (last - 1) // share + 1)
-            first = last
+        return head_runs(slice(0, heads), self.share, most)
 
     def _attend(
         self,
@@ -268,10 +242,3 @@ class _Attention:
             parts = probs.to(self.probs.dtype).split([span.stop - span.start for span in block.spans], 3)
             for span, part in zip(block.spans, parts, strict=True):
                 self.probs[group.sequences, heads, block.rows, span] = part
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """Copies a tensor that is not on 64 bytes: BLAS rounds differently at different alignments, and a
-    request's bits must not depend on where it lies in a buffer.
-    """
-    return tensor.clone() if tensor.data_ptr() % 64 else tensor

@@ -55,6 +55,18 @@ def groups(problem: Problem, alone: bool = False) -> Iterator[Group]:
                 yield Group(one, len(members), at, at, at, int(members[0]))
 
 
+def head_runs(heads: slice, share: int, most: int) -> Iterator[tuple[slice, slice]]:
+    """Cuts query heads into runs of at most `most`, each with its key heads. `share` read each key head."""
+    first = heads.start
+    while first < heads.stop:
+        if most >= share:  # whole key heads
+            last = min(first + most // share * share, heads.stop)
+        else:  # a part of one
+            last = min(first + most, (first // share + 1) * share, heads.stop)
+        yield slice(first, last), slice(first // share, (last - 1) // share + 1)
+        first = last
+
+
 def by_sequence(tensor: torch.Tensor, length: int, packed: bool) -> torch.Tensor:
     """A `bhsd` view without the padding. Packed tokens appear as a sequence starting at every token."""
     if not packed:

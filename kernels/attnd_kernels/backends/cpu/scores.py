@@ -12,6 +12,7 @@ from attnd_kernels.backends.buckets import bucket_table, horizon, longest_sequen
 from attnd_kernels.backends.cpu.blocks import Block
 from attnd_kernels.backends.cpu.groups import Group
 from attnd_kernels.backends.narrowing import narrowed
+from attnd_kernels.row_masks import Rows
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
@@ -48,9 +49,7 @@ class ScoreChanges:
         if self._slopes is not None:
             positions = np.arange(block.rows.start, block.rows.stop) + group.ranges.shift
             distance = torch.from_numpy(positions).int()[:, None] - torch.from_numpy(keys).int()
-            added = distance.abs_().to(self.dtype) * -_part(self._slopes, group, heads, block)
-            if self._steep:  # a product that overflowed to -inf would mask its key
-                added.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
+            added = self._alibi(distance, _part(self._slopes, group, heads, block))
         elif self._relative is not None:
             values, buckets = self._relative
             first = block.first_row + int(group.ranges.shift[0])
@@ -75,6 +74,24 @@ class ScoreChanges:
             visible = _part(self._visible, group, heads, block)
             added = torch.where(visible, added, -math.inf).contiguous()
         block.hide(added)
+        return added
+
+    def bias_at(self, rows: Rows, keys: torch.Tensor) -> torch.Tensor | None:
+        """The bias alone, for any keys of those rows."""
+        if self._slopes is not None:
+            return self._alibi(rows.key_positions(keys) - rows.position, rows.entries(self._slopes, 0))
+        if self._relative is not None:
+            values, buckets = self._relative
+            reach, distance = len(buckets) // 2, rows.key_positions(keys) - rows.position
+            return values[rows.head, buckets[distance.clamp_(-reach, reach) + reach]]
+        if self._bias is not None:
+            return rows.entries(self._bias, keys if self._bias.shape[3] > 1 else 0).to(self.dtype)
+        return None
+
+    def _alibi(self, distance: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+        added = distance.abs_().to(self.dtype) * -slopes
+        if self._steep:  # a product that overflowed to -inf would mask its key
+            added.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         return added
 
 
