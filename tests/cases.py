@@ -183,6 +183,80 @@ ATTENTION = [
         | {"bias": "e:1", "bias_values": [[[[0, log(3)]], [[log(3), 0]]]]},
         [[[[0.75]], [[0.25]]]],
     ),
+    seeing(
+        "ranges that overlap, are empty or reach past the keys",
+        uniform(
+            3, 8, key_ranges=[[[1, 4], [2, 6]], [[5, 5], [7, 2]], [[-9, 1], [6, 2**40]]], return_lse=True
+        ),
+        range(1, 6),
+        [],
+        [0, 6, 7],
+    ),
+    seeing(
+        "left padding as one range, under a causal mask",
+        uniform(4, 4, mask="causal", key_ranges=[[[2, 4]]]),
+        [],
+        [],
+        [2],
+        [2, 3],
+    ),
+    case(
+        "a range for each key head",
+        {"layout": "hsd", "q": [zeros(1)] * 4, "k": [zeros(4)] * 2, "v": [column(range(4))] * 2}
+        | {"key_ranges": [[[[0, 2]]], [[[3, 4]]]]},
+        column(column([0.5, 0.5, 3.0, 3.0])),
+    ),
+    case(
+        "packed sequences each count their keys from 0",
+        {name: column(rows) for name, rows in uniform(5, 5).items()}
+        | {"layout": "thd", "q_lens": [2, 3], "key_ranges": [[[1, 3]]]},
+        column(column([1.0, 1.0, 3.5, 3.5, 3.5])),
+    ),
+    seeing(
+        "blocks whose last row and column are short",
+        uniform(3, 7, block_mask=[[True, False, True], [False, True, False]], block_size=[2, 3]),
+        [0, 1, 2, 6],
+        [0, 1, 2, 6],
+        [3, 4, 5],
+    ),
+    seeing(
+        "a block on the diagonal is still causal",
+        uniform(4, 4, mask="causal", block_mask=[[1, 0], [0, 1]], block_size=2),
+        [0],
+        [0, 1],
+        [2],
+        [2, 3],
+    ),
+    seeing(
+        "a key listed twice counts twice, and padding never",
+        uniform(2, 6, key_indices=[[5, -1, 1, 5], [6, -7, 2**40, -1]], return_lse=True),
+        [1, 5, 5],
+        [],
+    ),
+    case(
+        "the probs of a key listed twice is the sum",
+        uniform(1, 3, key_indices=[[2, 0, 2, 2]], return_probs=True),
+        [[1.5]],
+        probs=[[0.25, 0.0, 0.75]],
+    ),
+    seeing(
+        "a tree's window counts depths, not nodes",
+        uniform(3, 6, mask="b:2,0", token_positions=[3, 4, 4])
+        | {"mask_values": [[1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 0, 1]]},
+        [1, 2, 3],
+        [2, 3, 4],
+        [2, 3, 5],
+    ),
+    weighted(
+        "ALiBi compares positions",
+        uniform(1, 4, alibi_slopes=[0.5], token_positions=[7, 5], return_lse=True),
+        [exp(-0.5 * distance) for distance in (5, 4, 2, 0)],
+    ),
+    case(
+        "v is the start of k",
+        {"q": [[0, log(3)]], "k": [[4, 0], [8, 1]], "v_from_k": 1, "scale": 1},
+        [[7.0]],
+    ),
 ]
 
 
@@ -248,5 +322,42 @@ REFUSED = [
         "head",
     ),
     refused("a length past the tensor", uniform(1, 2, kv_lens=[3]), "kv_lens"),
+    refused("ranges of floats", uniform(1, 2, key_ranges=[[[0.5, 1.5]]]), "key_ranges", "integers"),
+    refused("a range with no axis of ranges", uniform(2, 2, key_ranges=[[0, 1], [0, 2]]), "key_ranges"),
+    refused("five ranges", uniform(1, 2, key_ranges=[[[0, 1]] * 5]), "key_ranges", "1 to 4"),
+    refused("ranges for other rows", uniform(3, 2, key_ranges=[[[0, 1]]] * 2), "key_ranges", "3 or 1"),
+    refused("ranges for heads that are not there", uniform(1, 2, key_ranges=[[[[0, 1]]]]), "leading axes"),
+    refused("blocks of no size", uniform(2, 2, block_mask=[[True]]), "block_size is missing"),
+    refused("a size of no blocks", uniform(2, 2, block_size=2), "block_size", "block_mask"),
+    refused("a block size of 0", uniform(2, 2, block_mask=[[True]], block_size=[2, 0]), "block_size"),
+    refused(
+        "blocks of another size", uniform(4, 4, block_mask=[[True]], block_size=2), "block_mask", "[2, 2]"
+    ),
+    refused("a block that is not 0 or 1", uniform(2, 2, block_mask=[[2]], block_size=2), "block_mask"),
+    refused("a mask as indices", uniform(1, 2, key_indices=[[True, False]]), "key_indices", "integers"),
+    refused(
+        "FlashMLA's three axes of indices",
+        {name: [[rows]] for name, rows in uniform(1, 2).items()} | {"key_indices": [[[0]]]},
+        "key_indices",
+        "four axes",
+    ),
+    *(
+        refused(f"positions under {mask}", uniform(2, 2, mask=mask, token_positions=[0, 1]), "bottom-right")
+        for mask in ("t", "g:2,1")
+    ),
+    *(
+        refused(f"the positions {numbers}", uniform(2, 3, token_positions=numbers), "token_positions")
+        for numbers in ([0], [0, 1, 2, 3], [-1, 0], [0, 2**30], [0, 2**32])
+    ),
+    refused(
+        "a position too far for a relative bias that tells all distances apart",
+        uniform(1, 1, bias={"type": "relative", "max_distance": 2**40}, bias_values=zeros(4))
+        | {"token_positions": [2**29]},
+        "token_positions",
+        "max_distance",
+    ),
+    refused("v beside v_from_k", uniform(1, 2, v_from_k=1), "v_from_k"),
+    refused("latent attention with no scale", {"q": EYE, "k": EYE, "v_from_k": 1}, "scale is missing"),
+    refused("more values than a key has", {"q": EYE, "k": EYE, "v_from_k": 3}, "v_from_k is 3"),
     refused("null inside a tensor", uniform(1, 2, v=[[0], [None]]), "null"),
 ]

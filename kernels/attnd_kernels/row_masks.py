@@ -46,14 +46,13 @@ class Masks:
         self, problem: Problem, inputs: Mapping[str, Tensor], masked_from: Sequence[int] | None = None
     ) -> None:
         self.problem = problem
-        self.key_ranges, self.block_mask, self.key_indices, self.positions = sparse_masks(problem, inputs)
+        self.key_ranges, self.block_mask, self.key_indices, self.positions = sparse = sparse_masks(
+            problem, inputs
+        )
         self.mask_values = like_scores(inputs["mask_values"], problem) if "mask_values" in inputs else None
         self.block_rows, self.block_keys = (problem.sparse and problem.sparse.block_size) or (1, 1)
-        sparse = [t for t in (self.key_ranges, self.block_mask, self.key_indices) if t is not None]
-        self.sparse_heads = max(
-            [t.shape[1] for t in sparse], default=1
-        )  # that have sparse masks of their own
-        tensors = [t for t in (*sparse, self.positions, self.mask_values) if t is not None]
+        self.sparse_heads = sparse.heads
+        tensors = [tensor for tensor in (*sparse, self.mask_values) if tensor is not None]
         self.device = tensors[0].device if tensors else torch.device("cpu")
 
         ranges = problem.ranges

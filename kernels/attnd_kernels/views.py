@@ -38,6 +38,11 @@ class SparseMasks(NamedTuple):
     # keys. So row `i` has entry `n - problem.rows + i`.
     token_positions: torch.Tensor | None
 
+    @property
+    def heads(self) -> int:
+        """How many heads have masks of their own: the largest `h`."""
+        return max([mask.shape[1] for mask in self[:3] if mask is not None], default=1)
+
 
 def sparse_masks(problem: Problem, inputs: Mapping[str, torch.Tensor]) -> SparseMasks:
     def view(name: str, leading: str, wanted: str, own: str) -> torch.Tensor | None:

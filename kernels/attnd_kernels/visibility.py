@@ -5,7 +5,7 @@ that works in pieces of bounded size, and yields between them. `inputs` have bee
 `mask_tensors.normalise`.
 """
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,21 +29,19 @@ class Pairs(NamedTuple):
     visited: int  # in the tiles that hold a shown pair; with `key_indices`, the entries of its lists
 
 
-def count_pairs(problem: Problem, inputs: Mapping[str, Tensor], most: float) -> Generator[None, None, Pairs]:
-    """It may return early, with what it has counted, once more than `most` pairs are visited."""
+def count_pairs(problem: Problem, inputs: Mapping[str, Tensor]) -> Iterator[Pairs]:
+    """Yields the counts so far, at least once. The last are the whole."""
     masks = Masks(problem, {name: tensor for name, tensor in inputs.items() if name != "mask_values"})
     share, listed = problem.heads // masks.sparse_heads, masks.key_indices
     entries = 0 if listed is None else int(problem.ranges.sq.sum()) * problem.heads * listed.shape[3]
     unmasked = problem.area * problem.heads  # a mask never makes a request count for more than this
-    pairs = Pairs(0, entries)
-    pieces = _row_tiles(masks, masks.sparse_heads, problem.ranges.sk > 0)
-    for index, (shown, visited) in enumerate(counts for tiles in pieces for counts in tiles.counts()):
-        pairs = Pairs(pairs.shown + share * shown, entries or min(pairs.visited + share * visited, unmasked))
-        if pairs.visited > most:
-            break
-        if index:
-            yield
-    return pairs
+    pairs = nothing = Pairs(0, entries)
+    for tiles in _row_tiles(masks, masks.sparse_heads, problem.ranges.sk > 0):
+        for shown, visited in tiles.counts():
+            visited = entries or min(pairs.visited + share * visited, unmasked)
+            yield (pairs := Pairs(pairs.shown + share * shown, visited))
+    if pairs is nothing:
+        yield pairs
 
 
 def sees_between(

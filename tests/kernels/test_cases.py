@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from attnd_kernels import InvalidRequest, attention, reference
+from attnd_kernels.spec.sparse import SPARSE_NAMES
 from tests.cases import ATTENTION, REFUSED
 from tests.kernels.targets import F32, F64, TARGETS, named, param
 
@@ -19,9 +20,9 @@ def with_tensors(request, dtype):
     request = dict(request)
     for name in request.keys() & {"q", "k", "v", "bias_values", "alibi_slopes", "sink_logits"}:
         request[name] = floats(request[name], dtype if name in "qkv" else F32)
-    if "mask_values" in request:
-        values = np.array(request["mask_values"])
-        request["mask_values"] = torch.from_numpy(values) if values.dtype == bool else floats(values, F32)
+    for name in request.keys() & {"mask_values", *SPARSE_NAMES}:
+        values = np.array(request[name])
+        request[name] = torch.from_numpy(values) if values.dtype.kind in "bi" else floats(values, F32)
     return request
 
 
@@ -45,6 +46,7 @@ def assert_answer(results, case, dtype):
     ],
 )
 def test_back_end_gives_the_exact_answer(target, case):
+    target.skip_unless_it_takes(case["request"])
     dtype = target.dtypes[0]
     assert_answer(target.attention(**with_tensors(case["request"], dtype)), case, dtype)
 

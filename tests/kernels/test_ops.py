@@ -52,6 +52,17 @@ REQUESTS = {
     ),
     "packed, probs": lambda d: packed(d) | {"q_lens": [5, 7], "kv_lens": [9, 3], "return_probs": True},
     "lengths in a tensor": lambda d: packed(d) | {"q_lens": torch.tensor([5, 7], device=d), "mask": "causal"},
+    "ranges, blocks": lambda d: (
+        qkv(d)
+        | {"key_ranges": torch.tensor([[[1, 4], [6, 11]]], device=d)}
+        | {"block_mask": normal(d, 2, 3, 2) > -1, "block_size": [4, 8]}
+    ),
+    "positions": lambda d: qkv(d) | {"mask": "b:3,0", "token_positions": torch.arange(9, device=d) // 2 + 3},
+    "latent, listed keys": lambda d: (
+        qkv(d)
+        | {"v": None, "v_from_k": 32, "scale": 0.1}
+        | {"key_indices": torch.randint(-1, 12, (2, 1, 9, 4), device=d)}
+    ),
     "no rows": lambda d: qkv(d, sq=0),
 }
 each_request = pytest.mark.parametrize("name", REQUESTS)

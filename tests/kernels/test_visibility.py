@@ -27,13 +27,8 @@ def drawn(draw, names, masked):
     return problem, inputs, like_scores(probs, problem) > 0
 
 
-def counted(problem, inputs, most=float("inf")):
-    steps = visibility.count_pairs(problem, inputs, most)
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
+def counted(problem, inputs):
+    return list(visibility.count_pairs(problem, inputs))[-1]
 
 
 @on_each_device

@@ -13,7 +13,7 @@ import orjson
 
 from attnd.ipc.arena import Arena, Block
 from attnd.ipc.messages import MAX_TEMPLATE_BYTES
-from attnd.parsing.body import INLINE_MASK_BYTES, MASK, as_bool
+from attnd.parsing.body import INLINE_MASK_BYTES, MASKS, as_bool
 from attnd.parsing.requests import ParsedRequest, RequestTemplate
 from attnd.parsing.schemas import MAX_ID_LENGTH
 from attnd.wire.safetensors import PREFIX_BYTES
@@ -78,20 +78,22 @@ class TemplateCache:
         if (template := self._templates.get(found.key)) is None:
             return None
         request = ParsedRequest(template, found.base, found.caches, found.layer, found.positions)
-        if MASK in template.inputs:  # the one check that reads a tensor's bytes
-            as_bool(MASK, self._arena.array(request.inputs[MASK]))
+        for name in MASKS:
+            if name in template.inputs:  # the one check that reads a tensor's bytes
+                as_bool(name, self._arena.array(request.inputs[name]))
         return request
 
     def put(self, found: HeaderKey, request: ParsedRequest) -> None:
         """Keeps the request's template, unless the bytes of its tensors had a part in making it."""
         template, entries = request.template, orjson.loads(found.header)
-        mask = template.inputs.get(MASK)
+        masks = {name: template.inputs[name].size for name in MASKS if name in template.inputs}
         if (
             len(template.for_engine) <= MAX_TEMPLATE_BYTES
             and (request.caches, request.base) == (found.caches, found.base if template.inputs else 0)
             and entries.keys() - {"__metadata__"} == template.inputs.keys()  # no lengths came as tensors
             and not template.refs.keys() & template.inputs.keys()  # no tensor was hashed
-            and (not mask or (entries[MASK]["dtype"] == "BOOL" and mask.size <= INLINE_MASK_BYTES))
+            and all(entries[name]["dtype"] == "BOOL" for name in masks)
+            and sum(masks.values()) <= INLINE_MASK_BYTES
         ):
             if len(self._templates) >= _MAX_TEMPLATES:
                 del self._templates[next(iter(self._templates))]

@@ -105,6 +105,8 @@ _OPTION_FLAGS = {
     "kv_lens": Flag(str, "each sequence's keys"),
     "scale": Flag(str, "of the scores (1/sqrt(head size))"),
     "softcap": Flag(str, "of the scores (none)"),
+    "block_size": Flag(str, "of block_mask's blocks: 64, or 128,64 for rows and keys"),
+    "v_from_k": Flag(str, "in place of v: it is this many first values of each key"),
     "dtype": Flag(str, "of q, k and v where they are JSON's nested lists (float32)"),
 }
 _SERVER_OPTION_FLAGS = {

@@ -19,7 +19,8 @@ from attnd.wire.tensors import FLOATS, Array
 
 BINARY = f"content-type: {MEDIA_TYPE}\r\n"
 
-_EXTRAS = ("bias_values", "alibi_slopes", "mask_values", "sink_logits")
+_NOT_FLOATS = ("mask_values", "key_ranges", "block_mask", "key_indices", "token_positions")
+_EXTRAS = ("bias_values", "alibi_slopes", "sink_logits", *_NOT_FLOATS)
 _KNOWN = {*Options.__annotations__, "return_lse", "return_probs"}
 
 
@@ -76,7 +77,7 @@ class _Body:
                 self._residents[name] = tensor
             elif tensor is not None:
                 dtype = lists if name in ("q", "k", "v", "out") else scores
-                self._arrays[name] = array = as_array(name, tensor, None if name == "mask_values" else dtype)
+                self._arrays[name] = array = as_array(name, tensor, None if name in _NOT_FLOATS else dtype)
                 if name in ("q", "out") and array.itemsize == 8:
                     scores = "float64"
         if self._residents:

@@ -22,6 +22,12 @@ class Options(TypedDict, total=False):
     alibi_slopes: Tensor | Resident | None
     mask_values: Tensor | Resident | None
     sink_logits: Tensor | Resident | None
+    key_ranges: Tensor | Resident | None
+    block_mask: Tensor | Resident | None
+    block_size: int | Sequence[int] | None
+    key_indices: Tensor | Resident | None
+    token_positions: Tensor | Resident | None
+    v_from_k: int | None
     layout: str | None
     v_layout: str | None
     q_lens: Sequence[int] | Tensor | None

@@ -26,12 +26,15 @@ class CostModel(NamedTuple):
         factor = self.float32_factor if dtype == "float32" else 1
         return work * factor / self.flops + key_bytes / self.read_bytes
 
-    def job_seconds(self, problem: Problem, key_bytes: int) -> float:
-        """Many tiny sequences, or a very narrow mask, cost far more than their flops."""
+    def job_seconds(self, problem: Problem, key_bytes: int, work: int, mask_heads: int = 1) -> float:
+        """Many tiny sequences, or a very narrow mask, cost far more than their flops.
+
+        `mask_heads` is how many heads have sparse masks of their own, and so blocks of their own.
+        """
         blocks = int((-(-problem.ranges.sq // BLOCK_ROWS)).sum()) if problem.batch > 1 else 1
         blocks = max(blocks, problem.batch, -(-problem.rows // BLOCK_ROWS))
-        overhead = blocks * (self.block_seconds + problem.heads * self.tile_seconds)
-        return max(self.seconds(problem.work, key_bytes, problem.dtype), overhead)
+        overhead = blocks * (mask_heads * self.block_seconds + problem.heads * self.tile_seconds)
+        return max(self.seconds(work, key_bytes, problem.dtype), overhead)
 
     @property
     def piece_bytes(self) -> int:

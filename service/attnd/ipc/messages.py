@@ -62,7 +62,7 @@ class InvokeTemplate(NamedTuple):
     caches: Sequence[str] = ()  # all different
     layer: int = 0
     positions: list[int] | None = None  # the length that the client expects each cache to have
-    max_work: int = 0  # over caches, whose lengths only the engine knows: --max-flops
+    max_work: int = 0  # --max-flops, for caches and sparse masks, whose work only the engine can count
 
 
 class RunCommand(NamedTuple):

@@ -17,6 +17,8 @@ from attnd_kernels.spec.lengths import MAX_SEQUENCE_HEADS
 from attnd_kernels.spec.problem import TensorInfo
 
 MASK = "mask_values"
+MASKS = (MASK, "block_mask")  # bool, or integers 0 and 1
+INDICES = ("key_ranges", "key_indices", "token_positions")  # integers
 _LENGTHS = ("q_lens", "kv_lens")
 _SCORES = ("bias_values", "alibi_slopes", "sink_logits", "lse")  # never narrowed to the others' dtype
 _LEADS = ("q", "out", "k", "v")  # the first to come has the request's dtype
@@ -101,7 +103,7 @@ class ParsedBody(Generic[M]):
         arena = self._source.arena
         sizes = {name: array.nbytes for name, array in self._arrays.items()}
         sizes |= {name: tensor.size for name, tensor in self._in_arena.items()}
-        masks = [name for name in sizes if name == MASK or self.tensors[name].dtype == "bool"]
+        masks = [name for name in sizes if _is_mask(name, self.tensors[name].dtype)]
         if self._source.is_inline and (
             sum(sizes[name] for name in masks) > INLINE_MASK_BYTES
             or sum(size for name, size in sizes.items() if name in hashed) > INLINE_HASH_BYTES
@@ -145,15 +147,18 @@ class ParsedBody(Generic[M]):
         source, schema = self._source, self._schema
         if source.is_inline and source.body.size > INLINE_TEXT_BYTES:
             raise NeedsOffload
-        floats = _Names(lambda name: name != MASK and schema.is_tensor(name))
+        floats = _Names(lambda name: name not in MASKS + INDICES and schema.is_tensor(name))
         # An upload's names are free, so there any tensor may turn out to be a mask.
-        flags = _Names(lambda name: schema.is_tensor(name) and (name == MASK or not schema.tensors))
+        flags = _Names(
+            lambda name: schema.is_tensor(name) and (name in MASKS + INDICES or not schema.tensors)
+        )
         document = json_reader.read(
             bytes(source.arena.view(source.body)),
             floats,
             flags,
             lambda name: options.check_name(name, schema),
             schema.example,
+            INDICES,
         )
         self._arrays, self.forms = document.tensors, document.forms
         return document.options
@@ -210,6 +215,8 @@ class ParsedBody(Generic[M]):
         resident = self._resident[name].dtype if name in self._resident else None
         if name == MASK and values.dtype.kind == "f":
             return values  # `check` refuses it
+        if name in INDICES and values.dtype.kind != "f":
+            return converted(name, values, resident) if resident in INTEGERS else values
         if values.dtype.kind != "f":
             visible = as_bool(name, values)
             return visible.astype(resident) if resident in INTEGERS else visible
@@ -243,10 +250,14 @@ class _Names:
         return isinstance(name, str) and self._holds(name)
 
 
+def _is_mask(name: str, dtype: str) -> bool:
+    return dtype == "bool" or (name in MASKS and dtype in INTEGERS)
+
+
 def as_bool(name: str, mask: Array) -> Array:
     numbers = mask.view(np.uint8) if mask.dtype == np.bool_ else mask  # a bool's byte may be anything
     if numbers.size and (numbers.min() < 0 or numbers.max() > 1):
-        called = name if name == MASK else shown(name)
+        called = name if name in MASKS else shown(name)
         raise invalid(f"{called} holds integers other than 0 and 1: use bias_values to weight keys")
     return mask.astype(np.bool_, copy=False)
 

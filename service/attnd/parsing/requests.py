@@ -41,7 +41,7 @@ class RequestTemplate(NamedTuple):
     response: ResponseLayout
     form: Form  # that tensors take in a JSON response
     dtype: str
-    work: int  # 0 over caches, where only the engine can count it
+    work: int  # 0 over caches or under sparse masks, where only the engine can count it
     scratch_bytes: int  # about what the engine needs besides the tensors that came
     timeout_ms: float | None
     refs: Refs
@@ -94,6 +94,8 @@ def check_attention(body: ParsedBody[Options], is_inline: bool) -> Problem | Cac
         "softcap": checked.softcap,
         "return_lse": bool(checked.return_lse),
         "return_probs": bool(checked.return_probs),
+        "block_size": checked.block_size,
+        "v_from_k": checked.v_from_k,
     }
     if checked.caches is None:
         return check(tensors, **keywords)
@@ -182,7 +184,8 @@ def _template(
     inputs = {name: ref._replace(offset=ref.offset - base) for name, ref in placed.items()}
     infos = {name: TensorInfo(ref.shape, ref.dtype) for name, ref in placed.items()}
     in_arena = {name: info for name, info in outputs.items() if not (regions and name in regions.outputs)}
-    work = problem.work if isinstance(problem, Problem) else 0  # counted first, so that it is pickled too
+    # It is counted first, so that it is pickled too.
+    work = problem.work if isinstance(problem, Problem) and not problem.sparse else 0
     pickled = pickle.dumps(Template(problem, infos, in_arena, body.refs, regions))
     form, dtype = body.forms.get(lead, "nested"), body.tensors[lead].dtype
     timeout_ms = body.checked.timeout_ms
@@ -206,7 +209,8 @@ def _check_cache_options(checked: Options) -> None:
     if checked.caches is None:
         for name in "layer", "positions", "mask_span":
             if getattr(checked, name) is not None:
-                raise invalid(f"{name} came, but means nothing without caches: list them, or drop it")
+                advice = "; the tokens' own positions go in token_positions" if name == "positions" else ""
+                raise invalid(f"{name} came, but means nothing without caches: list them, or drop it{advice}")
         return
     if len(checked.caches) > MAX_CACHES:
         raise too_large(f"caches lists {len(checked.caches)} ids, but a replica holds at most {MAX_CACHES}")

@@ -116,6 +116,7 @@ Mask = str | Literal[0, 1, 2] | Annotated[MaskObject, Field(discriminator="type"
 BiasObject = ElementwiseBias | AlibiBias | RelativeBias
 Bias = str | Literal[0, 1, 2] | Annotated[BiasObject, Field(discriminator="type")]
 Lengths = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
+BlockSize = PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2, fail_fast=True)]
 
 
 Timeout = Annotated[float | None, Field(gt=0, description="a finite number of milliseconds above 0")]
@@ -137,6 +138,12 @@ class Options(Strict):
     bias: Bias | None = Field(None, description="a bias string such as alibi or e:1, or a bias object")
     scale: float | None = Field(None, description="a finite number; the default is 1/sqrt(head size)")
     softcap: float | None = Field(None, ge=0, description="a finite number that is not negative; 0 is off")
+    block_size: BlockSize | None = Field(
+        None, description="a positive integer, or a list of two: the rows and keys in a block of block_mask"
+    )
+    v_from_k: int | None = Field(
+        None, ge=1, le=512, description="an integer from 1 to 512: v is that many first values of each key"
+    )
     dtype: FloatDtype | None = Field(
         None,
         description="float32 (the default), float16, bfloat16 or float64: the dtype of nested q, k and v",
@@ -251,6 +258,12 @@ class Flags(RootModel["bool | Literal[0, 1] | list[Flags]"]):
     model_config = ConfigDict(json_schema_extra=_unroll)
 
 
+class Integers(RootModel["int | list[Integers]"]):
+    """A rectangular nested list."""
+
+    model_config = ConfigDict(json_schema_extra=_unroll)
+
+
 class FloatTensor(Strict):
     dtype: FloatDtype
     shape: list[NonNegativeInt]
@@ -261,6 +274,12 @@ class MaskTensor(Strict):
     dtype: Literal["bool"] | IntegerDtype
     shape: list[NonNegativeInt]
     data: list[bool | Literal[0, 1]] | Base64
+
+
+class IntegerTensor(Strict):
+    dtype: IntegerDtype
+    shape: list[NonNegativeInt]
+    data: list[int] | Base64
 
 
 Tensor = Numbers | FloatTensor
@@ -276,7 +295,7 @@ class AttentionRequest(Options):
 
     model_config = ConfigDict(
         json_schema_extra={
-            **_requires_any(["q", "k", "v"], ["q", "caches"], ["refs"]),
+            **_requires_any(["q", "k", "v"], ["q", "k", "v_from_k"], ["q", "caches"], ["refs"]),
             "examples": [
                 {"q": [[1, 0], [0, 1]], "k": [[1, 0], [0, 1]], "v": [[1, 2], [3, 4]], "mask": "causal"}
             ],
@@ -285,13 +304,25 @@ class AttentionRequest(Options):
 
     q: Tensor | None = Field(None, description="Required, unless refs names it.")
     k: Tensor | None = Field(None, description="Required, unless refs names it or there are caches.")
-    v: Tensor | None = Field(None, description="As k.")
+    v: Tensor | None = Field(None, description="As k; but absent with v_from_k, the option or the caches'.")
     bias_values: Tensor | None = Field(
         None, description="Added to the scores; broadcasts to probs. For a relative bias: [buckets,h]."
     )
     alibi_slopes: Tensor | None = Field(None, description="[h], [1,h] or [b,h].")
     mask_values: Flags | MaskTensor | None = Field(None, description="ANDed with mask; broadcasts to probs.")
     sink_logits: Tensor | None = Field(None, description="[h]; joins the softmax's denominator.")
+    key_ranges: Integers | IntegerTensor | None = Field(
+        None, description="[...,sq or 1,n,2]: a row sees only the keys in its 1 to 4 ranges [start, stop)."
+    )
+    block_mask: Flags | MaskTensor | None = Field(
+        None, description="[...,ceil(sq/rows),ceil(sk/keys)]: a row sees only the keys in true blocks."
+    )
+    key_indices: Integers | IntegerTensor | None = Field(
+        None, description="[...,sq,n]: a row sees only the keys listed. Numbers that name no key are padding."
+    )
+    token_positions: Integers | IntegerTensor | None = Field(
+        None, description="[b,n] or [n]: the last n keys' positions, which mask and bias then compare."
+    )
 
 
 class AttentionAnswer(Model):
@@ -330,7 +361,7 @@ class UploadRequest(UploadOptions):
 
     model_config = ConfigDict(extra="allow", json_schema_extra={"examples": [{"bias_values": [[0, -1]]}]})
 
-    __pydantic_extra__: dict[str, Tensor | Flags | MaskTensor | None]
+    __pydantic_extra__: dict[str, Tensor | Flags | MaskTensor | IntegerTensor | None]
 
 
 class UploadAnswer(BaseModel):

@@ -2,6 +2,7 @@
 
 import binascii
 import math
+import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,6 +20,8 @@ MAX_BYTES = 256 << 20
 
 Form = Literal["nested", "flat", "base64"]
 
+_FLAG = re.compile(b"true|false")
+
 
 @dataclass(slots=True)
 class Document:
@@ -33,10 +36,12 @@ def read(
     integers: Container[str],
     check_option: Callable[[str], None],
     example: str = '{"q": ..., "k": ..., "v": ...}',
+    indices: Container[str] = (),
 ) -> Document:
     """`floats` and `integers` name the tensors; `check_option` may refuse another name before it is read.
 
-    A nested list whose name is in both holds integers if it starts with true or false.
+    A nested list whose name is in both holds integers if it starts with true or false. `indices` names
+    those among `integers` whose lists may not hold true or false.
     """
     root, text = json_text.parse(body)
     if not isinstance(root, simdjson.Object):
@@ -48,6 +53,8 @@ def read(
         if node is None:
             continue
         if name in floats or name in integers:
+            if name in indices and isinstance(node, simdjson.Array) and _FLAG.search(node.mini):
+                raise invalid(f"{name} holds true or false, but may hold only integers")
             as_floats = name in floats and not (name in integers and _starts_with_flag(node))
             document.tensors[name], document.forms[name] = reader.tensor(name, node, as_floats)
         else:

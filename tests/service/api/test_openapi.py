@@ -37,6 +37,9 @@ REFUSED = [
     EXAMPLE | TABLE | {"bias": {"type": "relative", "bidirectional": "true"}},
     EXAMPLE | TABLE | {"bias": {"type": "relative", "num_buckets": 4}},
     EXAMPLE | {"softcap": -1},
+    EXAMPLE | {"key_ranges": [[[0, 0.5]]]},
+    EXAMPLE | {"key_indices": [[True], [False]]},
+    EXAMPLE | {"block_mask": [[True]], "block_size": [2]},
     EXAMPLE | {"q_lens": [-1]},
 ]
 

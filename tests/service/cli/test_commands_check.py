@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnd.cli.commands.checking import blocks
 from attnd_kernels import reference
-from tests.kernels.draws import Draw
+from tests.kernels.draws import MIXES, Draw
 from tests.kernels.targets import CPU, named
 from tests.service.commands import assert_refused, attnd, write
 from tests.service.harness import environment
@@ -60,6 +60,35 @@ def test_its_blocks_give_the_whole_references_figures(check, monkeypatch, seeds)
         bound = reference.error_bound(exact["out"], plain["out"], request["q"].dtype)
         if request["q"].dtype != torch.float64:  # plain PyTorch rounds a little otherwise in blocks
             assert found["results"]["out"]["allowed"] == pytest.approx(bound, rel=0.7), seed
+
+
+@pytest.mark.parametrize("names", MIXES, ids="+".join)
+def test_its_blocks_apply_sparse_masks_as_the_whole_reference_does(check, monkeypatch, names):
+    monkeypatch.setattr(blocks, "BLOCK_NUMBERS", dict.fromkeys(("cpu", "cuda"), 3000))
+    monkeypatch.setattr(blocks, "MOST_ROWS", 16)
+    for seed in range(4):
+        request = Draw(seed).sparse_request(CPU, names, dims=(8, 5), longest=40)
+        found = check(request | named(reference.attention(**request), request), "--device", "cpu")
+        assert found["ok"] and all(result["error"] < 1e-12 for result in found["results"].values()), seed
+
+
+RANGES, BLOCKS = torch.tensor([[[3, 20], [40, 60]]]), torch.eye(5, 3, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("options", "bug", "text"),
+    [
+        ({"key_ranges": RANGES}, {"key_ranges": RANGES + torch.tensor([0, 1])}, "the key at its stop"),
+        ({"block_mask": BLOCKS, "block_size": [8, 24]}, {"block_mask": None}, "block_mask is left out"),
+        (
+            {"mask": "b:5,0", "token_positions": 32 + torch.arange(40) // 3},
+            {"token_positions": None},
+            "each token stands at its index",
+        ),
+    ],
+)
+def test_it_names_a_fault_with_a_sparse_mask(check, options, bug, text):
+    assert text in causes(check(computed(QKV | options, **bug)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -44,6 +44,10 @@ _INPUTS = {
     "sink_logits": ("FP32", 1),
     "q_lens": ("INT64", 1),
     "kv_lens": ("INT64", 1),
+    "key_ranges": ("INT32", 5),
+    "block_mask": ("BOOL", 4),
+    "key_indices": ("INT32", 4),
+    "token_positions": ("INT32", 2),
 }
 _OUTPUTS = {"out": ("FP32", 4), "lse": ("FP32", 3), "probs": ("FP32", 4)}
 
@@ -108,12 +112,13 @@ def _add_model(path: str, name: str, inputs: Tensors, outputs: Tensors) -> None:
             ]
             for each in (inputs, outputs)
         )
+        required = ("q", "k") if name == MODEL else ("q", "k", "v")  # v_from_k stands in for v
         return {
             "name": name,
             "platform": PLATFORM,
             "backend": PLATFORM,
             "max_batch_size": 0,
-            "input": [tensor | {"optional": tensor["name"] not in ("q", "k", "v")} for tensor in taken],
+            "input": [tensor | {"optional": tensor["name"] not in required} for tensor in taken],
             "output": given,
         }
 

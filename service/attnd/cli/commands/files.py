@@ -19,7 +19,7 @@ from attnd.client.options import as_text
 from attnd.client.tensors import as_array, plain
 from attnd.errors import ServiceError, invalid, too_large, unreadable
 from attnd.parsing import options as named
-from attnd.parsing.body import MASK, as_bool
+from attnd.parsing.body import INDICES, MASKS, as_bool
 from attnd.wire import foreign, json_reader, safetensors
 from attnd.wire.tensors import DTYPES, INTEGERS, Array, converted, rounded
 from attnd_kernels.spec.check import TENSOR_NAMES, check
@@ -121,7 +121,8 @@ def _from_text(texts: Mapping[str, str]) -> dict[str, Any]:
 
 def _as_in_query(name: str, text: str) -> str:
     """Lets a list be typed as 3,5, since brackets and quotes are a nuisance in a shell."""
-    if name not in (*_LENGTHS, "positions", "caches") or text.strip().startswith(("[", "null")):
+    is_list = name in (*_LENGTHS, "positions", "caches") or (name == "block_size" and "," in text)
+    if not is_list or text.strip().startswith(("[", "null")):
         return text
     return json.dumps(text.split(",")) if name == "caches" else f"[{text}]"
 
@@ -207,7 +208,10 @@ def _option_text(name: str, value: Any) -> str:
 def _from_json(content: memoryview) -> _Parts:
     if len(content) > json_reader.MAX_BYTES:
         raise too_large(f"the file is not safetensors, and as JSON it may have {json_reader.MAX_BYTES} bytes")
-    document = json_reader.read(bytes(content), set(_TENSORS) - {MASK}, {MASK}, _check_option)
+    integers = {*MASKS, *INDICES}
+    document = json_reader.read(
+        bytes(content), set(_TENSORS) - integers, integers, _check_option, indices=INDICES
+    )
     tensors = {name: np.require(array, requirements=["A", "W"]) for name, array in document.tensors.items()}
     return _Parts(tensors, document.options, {name for name in tensors if document.forms[name] == "nested"})
 
@@ -228,9 +232,10 @@ def _settle_dtypes(parts: _Parts) -> None:
     actual = tensors["q"].dtype.name if "q" in tensors else dtype
     if dtype not in (None, actual):
         raise invalid(f"dtype is {dtype}, but q came as {actual}: dtype is for nested lists")
-    for name in parts.untyped - {*"qkv", MASK}:
+    for name in parts.untyped - {*"qkv", *MASKS, *INDICES}:
         # float32 written as JSON has the shortest digits that round to it, so round it back.
         if actual != "float64" and (narrow := rounded(tensors[name], "float32")) is not None:
             tensors[name] = narrow
-    if MASK in tensors and tensors[MASK].dtype.name in (*INTEGERS, "bool"):
-        tensors[MASK] = as_bool(MASK, tensors[MASK])
+    for name in MASKS:
+        if name in tensors and tensors[name].dtype.name in (*INTEGERS, "bool"):
+            tensors[name] = as_bool(name, tensors[name])

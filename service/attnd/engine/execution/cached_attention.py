@@ -53,7 +53,7 @@ class CachedAttention:
             yield PAUSE
         shape = pages.shape if pages else CacheShape(new.kv_heads, new.head_dim, new.v_head_dim, new.dtype)
         problem = cached.over(shape, [update.stop for update in updates])
-        if problem.work > message.max_work:
+        if not problem.sparse and problem.work > message.max_work:
             raise too_much_work(problem.work, message.max_work)
         key_bytes = sum(map(keys_seen, problem.ranges.each())) * max(token_bytes(problem), LEAST_TOKEN_BYTES)
         if is_wide:

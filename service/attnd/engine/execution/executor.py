@@ -18,6 +18,7 @@ from attnd.engine.client_memory.binding import RegionBinding
 from attnd.engine.client_memory.registry import RegionRegistry
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner
+from attnd.engine.execution.sparse_cost import Cost, sparse_cost
 from attnd.engine.execution.templates import BoundRequest, Replay
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.kv_cache.resident_tensors import ResidentTensor
@@ -42,7 +43,7 @@ from attnd.wire.tensors import byte_size
 from attnd_kernels.appends import Append
 from attnd_kernels.backends.base import Job
 from attnd_kernels.dispatch import Dispatcher
-from attnd_kernels.mask_tensors import as_bool
+from attnd_kernels.mask_tensors import normalise
 from attnd_kernels.merging import merge
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
@@ -192,7 +193,10 @@ class Executor:
         flags, outputs, binding = request.message.flags, request.outputs, inputs.binding
         device = self._dispatcher.device_for(problem)
         costs, is_cpu = COST_MODELS[device.type], device.type == "cpu"
-        estimate = costs.job_seconds(problem, key_bytes)
+        if problem.sparse:
+            flops, estimate = yield from self._sparse_cost(request, problem, inputs)
+        else:
+            flops, estimate = problem.flops, costs.job_seconds(problem, key_bytes, problem.work)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
         size += sum(ref.size for ref in binding.tensors.outputs.values()) if binding else 0
         is_long = estimate > costs.slice_seconds or (is_cpu and size > 2 * costs.piece_bytes)
@@ -229,7 +233,18 @@ class Executor:
         if binding:
             commit_or_raise(self._memory, flags)
             yield from binding.store(job.outputs)
-        return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, problem.flops)
+        return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, flops)
+
+    def _sparse_cost(self, request: BoundRequest, problem: Problem, inputs: Inputs) -> TaskCoroutine[Cost]:
+        device, message = self._dispatcher.device_for(problem), request.message
+        if inputs.resident:
+            yield from self._pool.wait_for_compaction(0)
+        with self._pool.immovable([], inputs.resident.values(), 0):
+            tensors, costs = self.tensors(inputs, device, problem), COST_MODELS[device.type]
+            check = partial(self._raise_if_cancelled, message.flags)
+            return (
+                yield from sparse_cost(problem, tensors, costs, token_bytes(problem), message.max_work, check)
+            )
 
     def _prepare(
         self,
@@ -246,7 +261,7 @@ class Executor:
             if is_unbatched and (inputs.resident or to_pages):
                 yield from self._pool.wait_for_compaction(seconds)
             self._raise_if_cancelled(flags)
-            tensors = self.tensors(inputs, self._dispatcher.device_for(problem))
+            tensors = self.tensors(inputs, self._dispatcher.device_for(problem), problem)
             paged, appends = to_pages(tensors) if to_pages else (None, [])
             job = self._dispatcher.prepare(problem, tensors, None, paged)
             if self._dispatcher.is_compiled(job):
@@ -259,7 +274,8 @@ class Executor:
         """Points the outputs at the client's memory if it can, and keeps a job that can then be replayed."""
         if binding.write_in_place(job):
             commit_or_raise(self._memory, request.message.flags)
-        if request.template.is_reusable and binding.is_all_in_place() and job.is_repeatable():
+        is_reusable = request.template.is_reusable and not job.problem.sparse  # whose cost may change
+        if is_reusable and binding.is_all_in_place() and job.is_repeatable():
             request.prepared.replay = Replay(job, seconds, binding.memories)
 
     def _acquire_cpu_slot(self, tenant: int, seconds: float) -> TaskCoroutine[contextlib.ExitStack]:
@@ -322,13 +338,16 @@ class Executor:
         tokens = int(self.costs.slice_seconds * self.costs.read_bytes / 4) // token_bytes(problem)
         return min(max(tokens, 1), PIECE_TOKENS)
 
-    def tensors(self, inputs: Inputs, device: torch.device) -> Tensors:
-        """All of a request's tensors. The resident ones are views, which a compaction makes stale."""
+    def tensors(self, inputs: Inputs, device: torch.device, problem: Problem | None = None) -> Tensors:
+        """All of a request's tensors. The resident ones are views, which a compaction makes stale.
+
+        With `problem`, its masks are checked, and have the dtypes that back ends read.
+        """
         tensors = dict(inputs.sent)
         for name, resident in inputs.resident.items():
             tensors[name] = self._pool.residents.tensor(resident).to(device)
-        if "mask_values" in tensors:  # integers if it is resident as such, or came beside such a ref
-            tensors["mask_values"] = as_bool(tensors["mask_values"])
+        if problem:
+            normalise(problem, tensors)
         return tensors
 
     def _compile(self, job: Job) -> Future[None]:

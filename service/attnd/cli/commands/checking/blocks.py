@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnd.cli.commands.checking.case import Case, Place
 from attnd_kernels import reference
-from attnd_kernels.spec.ranges import KeyRanges
+from attnd_kernels.spec.ranges import Ints, KeyRanges
 
 # The elements in a block's largest tensor, by device. On a CPU, small blocks stay in cache.
 BLOCK_NUMBERS = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -64,6 +64,22 @@ class Inputs:
         key = torch.arange(keys.start, keys.stop, device=device)
         starts, stops, position = (torch.from_numpy(n).to(device) for n in (start, stop, row + ranges.shift))
         visible = (key < stops) & ((key >= starts) | (key < int(ranges.sinks)))
+        places = key
+        if "token_positions" in tensors:
+            places = _positions(case, sequence)
+            position, places = places[row + ranges.shift], places[keys]
+        if case.by_position:
+            visible = visible & _sees_positions(case.by_position, sequence, position, places)
+        if "key_ranges" in tensors:
+            visible = visible & reference.in_ranges(_entries(case, "key_ranges", block, row), last)[..., keys]
+        if "block_mask" in tensors and case.problem.sparse and (size := case.problem.sparse.block_size):
+            shown = _entries(case, "block_mask", block, row // size[0])
+            visible = visible & reference.in_blocks(shown, (1, size[1]), len(row), last)[..., keys]
+        bias = self._bias(case, block, places, position)
+        if "key_indices" in tensors:  # a key's weight is multiplied by the times that it is listed
+            times = reference.times_listed(_entries(case, "key_indices", block, row), last)[..., keys]
+            bias = times.double().log() + (0 if bias is None else bias)
+            visible = visible & (times > 0)
         if "mask_values" in tensors:
             visible = visible & (tensors["mask_values"][(*block, keys)].to(device) == case.mask_values_mean)
 
@@ -79,7 +95,7 @@ class Inputs:
             "sink_logits": sinks,
         }
         self._arguments |= {"layout": "hsd", "mask": "n", "scale": case.scale, "softcap": case.softcap}
-        self._arguments["bias_values"] = self._bias(case, block, key, position)
+        self._arguments["bias_values"] = bias
 
     def attend(self, plain: bool = False) -> Results:
         return Results(
@@ -99,6 +115,29 @@ class Inputs:
             bias = case.tensors["bias_values"][(*block, self.keys)].to(case.device)
         factor = case.bias_factor
         return bias if factor == 1 else torch.where(bias.isinf(), bias, bias.double() * factor)
+
+
+def _entries(case: Case, name: str, block: Block, rows: Ints) -> Tensor:
+    """A sparse mask's entries for the block's heads, at these places `[rows, 1]` along its third axis."""
+    tensor = case.tensors[name]
+    batch, heads, length = tensor.shape[:3]
+    head = torch.arange(block.heads.start, block.heads.stop)[:, None] // (case.problem.heads // heads)
+    found = tensor[block.sequence % batch, head, torch.from_numpy(rows[:, 0] % length)]
+    return found.to(case.device, torch.int64)
+
+
+def _positions(case: Case, sequence: int) -> Tensor:
+    """The position of each of a sequence's keys."""
+    given, problem = case.tensors["token_positions"], case.problem
+    count = given.shape[1] - problem.rows + int(problem.ranges.sq[sequence])
+    earlier = torch.arange(int(problem.ranges.sk[sequence]) - count)
+    return torch.cat([earlier, given[sequence % len(given), :count]]).to(case.device)
+
+
+def _sees_positions(by_position: KeyRanges, sequence: int, rows: Tensor, keys: Tensor) -> Tensor:
+    mask, at = KeyRanges(*(field[sequence] for field in by_position)), rows.cpu().numpy()
+    start, stop = (torch.from_numpy(end).to(keys.device) for end in (mask.start(at), mask.stop(at)))
+    return (keys < stop) & ((keys >= start) | (keys < int(mask.sinks)))
 
 
 def exact_row(case: Case, name: str, place: Place) -> Tensor:

@@ -10,11 +10,12 @@ from torch import Tensor
 from attnd.cli.commands.files import FileRequest
 from attnd.client.tensors import to_torch
 from attnd_kernels import reference
+from attnd_kernels.mask_tensors import normalise
 from attnd_kernels.spec.mask_syntax import parse_mask
 from attnd_kernels.spec.masks import Mask
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import Ints, KeyRanges
-from attnd_kernels.views import canonical, like_scores
+from attnd_kernels.views import canonical, like_scores, sparse_masks
 
 
 class Place(NamedTuple):
@@ -27,7 +28,9 @@ class Place(NamedTuple):
 class Case:
     problem: Problem  # used for the sizes, which no candidate bug changes
     device: torch.device
-    tensors: dict[str, Tensor]  # views of the files, as [b, h, s, d], [b, h, s] or [b, h, sq, sk]
+    tensors: dict[
+        str, Tensor
+    ]  # views of the files, as [b, h, s, d], [b, h, s], [b, h, sq, sk] or `SparseMasks`
     first_rows: Ints  # each sequence's offset along s: nonzero only for "thd", where b is 1
     first_keys: Ints
     mask: Mask
@@ -37,10 +40,14 @@ class Case:
     key_heads: Tensor  # the KV head that each query head reads
     bias_factor: float = 1
     mask_values_mean: bool = True  # the value in mask_values that marks a visible key
+    by_position: KeyRanges | None = None  # with token_positions: the mask, which `ranges` then lacks
 
     @property
     def dtype(self) -> torch.dtype:
         return self.tensors["q"].dtype
+
+    def without(self, *names: str) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name not in names}
 
     def rows_of(self, name: str, sequence: int) -> Tensor:
         """One sequence of q, out, lse or probs, with its padding: `[h, rows, ...]`."""
@@ -55,6 +62,10 @@ class Case:
 
 def make_case(request: FileRequest, problem: Problem, device: torch.device) -> Case:
     tensors = {name: to_torch(array) for name, array in (request.inputs | request.outputs).items()}
+    normalise(problem, tensors)
+    tensors |= {
+        name: view for name, view in sparse_masks(problem, tensors)._asdict().items() if view is not None
+    }
     for name, tensor in tensors.items():
         if name in ("q", "k", "v", "out"):
             tensors[name] = canonical(tensor, problem.v_layout if name == "v" else problem.layout)
@@ -82,4 +93,5 @@ def make_case(request: FileRequest, problem: Problem, device: torch.device) -> C
         problem.scale,
         problem.softcap,
         key_heads,
+        by_position=problem.sparse.by_position if problem.sparse else None,
     )

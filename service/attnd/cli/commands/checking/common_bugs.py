@@ -24,7 +24,13 @@ class Bug(NamedTuple):
 def common_bugs(case: Case, tile_keys: int) -> Iterator[Bug]:
     """Yields the bugs that could apply to this case, the likeliest first."""
     seen = [case.ranges]
-    for bug in _of_masks(case, tile_keys):
+    if case.by_position:
+        by_index = case.mask.ranges(case.ranges.sq, case.ranges.sk, case.problem.batch)
+        unplaced = replace(case, ranges=by_index, by_position=None, tensors=case.without("token_positions"))
+        yield Bug(
+            "token_positions", "token_positions is left out, so each token stands at its index", unplaced
+        )
+    for bug in () if case.by_position else _of_masks(case, tile_keys):
         if not any(np.array_equal(bug.case.ranges, ranges) for ranges in seen):
             seen.append(bug.case.ranges)
             yield bug
@@ -151,10 +157,12 @@ def _of_others(case: Case) -> Iterator[Bug]:
             yield Bug("bias", f"the bias {text}", replace(case, bias_factor=factor))
     if "mask_values" in tensors:
         yield Bug("mask_values", "true in mask_values hides a key", replace(case, mask_values_mean=False))
-    for name in "mask_values", "sink_logits":
+    if "key_ranges" in tensors:
+        inclusive = tensors | {"key_ranges": tensors["key_ranges"] + torch.tensor([0, 1])}
+        yield Bug("key_ranges", "each range also shows the key at its stop", replace(case, tensors=inclusive))
+    for name in "mask_values", "key_ranges", "block_mask", "key_indices", "sink_logits":
         if name in tensors:
-            others = {other: tensor for other, tensor in tensors.items() if other != name}
-            yield Bug(name, f"{name} is left out", replace(case, tensors=others))
+            yield Bug(name, f"{name} is left out", replace(case, tensors=case.without(name)))
 
 
 def _written_transposed(out: torch.Tensor) -> torch.Tensor | None:

@@ -60,7 +60,8 @@ def _about_tiles(case: Case, place: Place, actual: Tensor, close: float, tile_ke
     unmasked = replace(
         case,
         ranges=ranges._replace(low=-ranges.sq, high=ranges.sk, sinks=np.zeros_like(ranges.sinks)),
-        tensors={name: tensor for name, tensor in case.tensors.items() if name != "mask_values"},
+        tensors=case.without("mask_values", "key_ranges", "block_mask", "key_indices"),
+        by_position=None,
     )
     lse, parts, shares = _by_tile(case, place, tile_keys)
     its_lse, its_parts, its_shares = _by_tile(unmasked, place, tile_keys)
