@@ -112,13 +112,12 @@ def _add_model(path: str, name: str, inputs: Tensors, outputs: Tensors) -> None:
             ]
             for each in (inputs, outputs)
         )
-        required = ("q", "k") if name == MODEL else ("q", "k", "v")  # v_from_k stands in for v
         return {
             "name": name,
             "platform": PLATFORM,
             "backend": PLATFORM,
             "max_batch_size": 0,
-            "input": [tensor | {"optional": tensor["name"] not in required} for tensor in taken],
+            "input": [tensor | {"optional": tensor["name"] not in ("q", "k", "v")} for tensor in taken],
             "output": given,
         }
 
