@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 
 import attnd_kernels
 from attnd.client import Client, InvalidRequest
-from attnd.hf import coverage, packing, traced
+from attnd.hf import coverage, packing, relative, sparse, traced
 from attnd.hf.cache_layer import RemoteTensor
 from attnd.hf.fitting import fit_documents, fit_once, window
 from attnd.hf.masks import MaskPattern, make_mask, read_mask
@@ -22,7 +22,6 @@ NAME = "attnd"
 
 # Arguments that some models pass to their attention function, and that attnd cannot compute.
 _UNSUPPORTED = {
-    "indices": "keys chosen for each row",
     "block_indices": "blocks of keys chosen for each row",
     "sinks": "a sink logit for each row",
     "head_mask": "a weight for each head",
@@ -117,17 +116,21 @@ def _compute(
     kwargs: dict[str, Any],
 ) -> Result:
     batch, sq, sk = q.shape[0] if k.shape[0] == 1 else k.shape[0], q.shape[2], k.shape[2]
-    if mask is None:
+    lists = _lists(kwargs, sk)
+    if lists is not None and (shown := sparse.under_mask(lists, mask)) is not None:
+        lists, pattern, bias = shown, MaskPattern(MaskRule(), 0, None, None), None
+    elif mask is None:
         rule = _implied(module, kwargs)
         pattern, bias = MaskPattern(rule, 0 if rule.is_full else sk - sq, None, None), None
     else:
         pattern, bias = read_mask(mask, batch, sq, sk)
-    options, dtype = _options(scale, bias, kwargs), _dtype(q)
+    position_bias = relative.recognise(module, kwargs.get("position_bias"), pattern.shift)
+    options, dtype = _options(scale, bias, position_bias, lists, kwargs), _dtype(q)
     q = _conformed(q, dtype, batch)
     if isinstance(k, RemoteTensor) or isinstance(v, RemoteTensor):
         return RemoteTensor.layer_of(k, v).attend(q, pattern, options)
     k, v = _conformed(k, dtype, batch), _conformed(v, dtype, batch)
-    takes_documents = "bias_values" not in options and "return_probs" not in options
+    takes_documents = not options.keys() & {"bias_values", "key_indices", "return_probs"}
     if takes_documents and (documents := fit_documents(pattern, sq, sk)):
         return packing.call_documents(attend, (q, k, v), *documents, options)
     return packing.call(attend, q, (k, v), fit_once(pattern, batch, sq, sk), options)
@@ -152,21 +155,33 @@ def _compute_traced(
         masking, bias = {"mask": window("b", _implied(module, kwargs))}, None
     else:
         masking, bias = traced.read_mask(mask, sq, sk)
-    options, dtype = _options(scale, bias, kwargs), _dtype(q)
+    options, dtype = _options(scale, bias, kwargs.get("position_bias"), _lists(kwargs, sk), kwargs), _dtype(q)
     q, k, v = (_conformed(part, dtype, batch).transpose(1, 2) for part in (q, k, v))
     result = attnd_kernels.attention(q, k, v, layout="bshd", **masking, **options)
     return (result[0], result[1].to(dtype)) if "return_probs" in options else (result, None)
 
 
-def _options(scale: float | None, bias: torch.Tensor | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _lists(kwargs: dict[str, Any], sk: int) -> torch.Tensor | None:
+    """The keys that a model such as DeepSeek-V3.2 has selected for each row."""
+    return None if kwargs.get("indices") is None else sparse.as_lists(kwargs["indices"], sk)
+
+
+def _options(
+    scale: float | None,
+    bias: torch.Tensor | None,
+    position_bias: torch.Tensor | None,
+    lists: torch.Tensor | None,
+    kwargs: dict[str, Any],
+) -> dict[str, Any]:
     """All but the mask. `bias` is what the model's mask adds to the scores."""
-    if (position_bias := kwargs.get("position_bias")) is not None:
+    if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
     options = {
         "scale": None if scale is None else float(scale),
         "softcap": kwargs.get("softcap"),
         "sink_logits": kwargs.get("s_aux"),
         "bias_values": bias,
+        "key_indices": lists,
         "return_probs": _wants_probs(kwargs) or None,
     }
     return {name: value for name, value in options.items() if value is not None}

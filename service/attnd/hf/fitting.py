@@ -3,20 +3,26 @@
 Padding rows of q are kept, since `generate` reads the last row of a right-padded prompt.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from attnd.hf import sparse
 from attnd.hf.masks import MaskPattern
 from attnd.hf.rules import MaskRule
 from attnd.wire.tensors import Array
+
+T = TypeVar("T")
 
 
 class FittedMask(NamedTuple):
     keys: Array | None  # bool [b, sk]: the keys to send, or that the server's cache has. None is all.
     mask: str | dict[str, Any] | None
-    mask_values: torch.Tensor | None = None  # the fallback when no structured mask fits; covers all sk keys
+    mask_values: torch.Tensor | None = None  # the fallback when nothing else fits; covers all sk keys
+    key_ranges: torch.Tensor | None = None  # where no structured mask fits; counts only the keys in `keys`
 
 
 def fit(pattern: MaskPattern, batch: int, sq: int, sk: int, stored: Array | None = None) -> FittedMask:
@@ -33,16 +39,26 @@ def fit(pattern: MaskPattern, batch: int, sq: int, sk: int, stored: Array | None
         if rule.chunk is None and (stored is None or stored.all()):
             mask = None if rule.is_full else _band(rule, np.array([shift]), sq, np.array([sk]))
             return FittedMask(None, mask, torch.tensor(seen)[:, None, None])
-    visible = pattern.visible() if pattern.visible else _evaluated(pattern, sq, seen)
-    return FittedMask(None if stored is None else _unless_all(stored), None, visible)
+    visible = pattern.visible or partial(_evaluated, pattern, seen)
+    kept = None if stored is None else _unless_all(stored)
+    ranges = _once(pattern, ("ranges", batch, sq, sk), lambda: sparse.as_ranges(visible, batch, sq, sk))
+    if ranges is not None and kept is not None:
+        ranges = sparse.among(ranges, kept)
+    if ranges is not None:
+        return FittedMask(kept, None, key_ranges=ranges)
+    return FittedMask(kept, None, _once(pattern, ("values", batch, sq, sk), lambda: visible(slice(0, sq))))
 
 
 def fit_once(pattern: MaskPattern, batch: int, sq: int, sk: int) -> FittedMask:
     """As `fit`. All the layers of a forward pass share a pattern, and only the first of them works it out."""
-    fitted: FittedMask | None = pattern.fitted.get((batch, sq, sk))
-    if fitted is None:
-        fitted = pattern.fitted[batch, sq, sk] = fit(pattern, batch, sq, sk)
-    return fitted
+    return _once(pattern, (batch, sq, sk), lambda: fit(pattern, batch, sq, sk))
+
+
+def _once(pattern: MaskPattern, key: Hashable, work: Callable[[], T]) -> T:
+    if key not in pattern.fitted:
+        pattern.fitted[key] = work()
+    found: T = pattern.fitted[key]
+    return found
 
 
 def fit_documents(pattern: MaskPattern, sq: int, sk: int) -> tuple[str | None, list[int]] | None:
@@ -89,13 +105,13 @@ def _structured(rule: MaskRule, shift: int, sq: int, keys: Array) -> str | dict[
     shifts = shift - first + earlier  # the first row's position once the padding is removed
     if not rule.chunk:
         return _band(rule, shifts, sq, counts)
-    if ((earlier + edge - first) % rule.chunk).any() or not (align := _alignment(shifts, sq, counts)):
+    if ((earlier + edge - first) % rule.chunk).any() or not (align := alignment(shifts, sq, counts)):
         return None
     return {"type": "chunked", "size": rule.chunk, "align": "top_left" if align == "t" else "bottom_right"}
 
 
 def _band(rule: MaskRule, shifts: Array, sq: int, counts: Array) -> str | None:
-    if align := _alignment(shifts, sq, counts):
+    if align := alignment(shifts, sq, counts):
         return window(align, rule)
     if (shifts != (shift := int(shifts[0]))).any():
         return None
@@ -104,7 +120,7 @@ def _band(rule: MaskRule, shifts: Array, sq: int, counts: Array) -> str | None:
     return f"g:{y},{x}"
 
 
-def _alignment(shifts: Array, sq: int, counts: Array) -> str | None:
+def alignment(shifts: Array, sq: int, counts: Array) -> str | None:
     return "b" if (shifts == counts - sq).all() else None if shifts.any() else "t"
 
 
@@ -115,11 +131,11 @@ def window(align: str, rule: MaskRule) -> str | None:
     return align if (left, right) == (-1, 0) else f"{align}:{left},{right}"
 
 
-def _evaluated(pattern: MaskPattern, sq: int, seen: Array) -> torch.Tensor:
+def _evaluated(pattern: MaskPattern, seen: Array, rows: slice) -> torch.Tensor:
     """Builds the boolean mask of a band rule, for a model that passed no mask tensor."""
     assert pattern.rule
     left, right = pattern.rule[:2]
-    distance = np.arange(seen.shape[1]) - np.arange(pattern.shift, pattern.shift + sq)[:, None]
+    distance = np.arange(seen.shape[1]) - pattern.shift - np.arange(rows.start, rows.stop)[:, None]
     band = (distance >= (-np.inf if left is None else -left)) & (
         distance <= (np.inf if right is None else right)
     )

@@ -1,8 +1,7 @@
 """The mask function that Transformers calls. It builds no [sq, sk] tensor unless the model needs one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,9 +21,19 @@ class MaskPattern:
     rule: MaskRule | None  # None if the mask has no known structure: then use `visible`
     shift: int  # the first row's position
     keys: Array | None  # [b, sk]: false for those that no row sees
-    visible: Callable[[], torch.Tensor] | None  # bool, broadcasts to [b, h, sq, sk]
+    visible: Callable[[slice], torch.Tensor] | None  # some rows as bool, which broadcasts to [b, h, rows, sk]
     is_padding: bool = True  # whether the hidden keys are padding, which no later step will see either
-    fitted: dict[tuple[int, int, int], Any] = field(default_factory=dict, init=False)  # by `fit_once`
+    # What the first layer of a forward pass has worked out from it, for the others.
+    fitted: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def from_row(self, first: int) -> "MaskPattern":
+        visible = self.visible
+        assert visible
+        return replace(
+            self,
+            shift=self.shift + first,
+            visible=lambda rows: visible(slice(first + rows.start, first + rows.stop)),
+        )
 
 
 class LazyMask(torch.Tensor):
@@ -32,27 +41,49 @@ class LazyMask(torch.Tensor):
 
     pattern: MaskPattern
     values: torch.Tensor | None  # type: ignore[assignment]
+    whole: "tuple[LazyMask, int] | None"  # if it is some rows of another: that one, and the first of them
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, pattern: MaskPattern, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Self:
         mask: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        mask.pattern, mask.values = pattern, None
+        mask.pattern, mask.values, mask.whole = pattern, None, None
         return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask({self.pattern.rule}, shape={list(self.shape)})"
 
+    def is_built(self) -> bool:
+        return self.whole[0].is_built() if self.whole else self.values is not None
+
+    def rows(self, start: int | None = None, stop: int | None = None) -> "LazyMask":
+        """Gemma 4's last layers take only the rows whose logits are wanted."""
+        rows = range(self.shape[2])[start:stop]
+        shape = *self.shape[:2], len(rows), self.shape[3]
+        part = LazyMask(self.pattern.from_row(rows.start), shape, self.dtype, self.device)
+        part.whole = self, rows.start
+        return part
+
     def built(self) -> torch.Tensor:
+        if self.whole:  # a view, so that a change to either shows in both
+            return self.whole[0].built().narrow(2, self.whole[1], self.shape[2])
         if self.values is None:
             assert self.pattern.visible
-            hidden = ~self.pattern.visible().expand(self.shape)
+            hidden = ~self.pattern.visible(slice(0, self.shape[2])).expand(self.shape)
             self.values = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.values.masked_fill_(hidden, torch.finfo(self.dtype).min)
         return self.values
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operator is torch.ops.aten.alias.default and not args[0].is_built():
+            return args[0].rows()
+        if operator is torch.ops.aten.slice.Tensor and not args[0].is_built():
+            mask, axis, start, stop, step = *args, *(0, None, None, 1)[len(args) - 1 :]
+            if step == 1 and axis % 4 == 2:
+                return mask.rows(start, stop)
+            if step == 1 and len(range(mask.shape[axis])[start:stop]) == mask.shape[axis]:
+                return mask.rows()
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
         return operator(*args, **kwargs)
 
@@ -74,7 +105,7 @@ def make_mask(
     **_: Any,
 ) -> LazyMask | None:
     q_offset, kv_offset = int(q_offset), int(kv_offset)  # a static cache passes tensors that it later mutates
-    rule, keys = rules.read(mask_function), None
+    rule, keys = rules.read(mask_function, slice(q_offset, q_offset + q_length)), None
     if rule and rule.origins is not None:
         rule = rule._replace(origins=rule.origins - kv_offset)
     if attention_mask is not None and attention_mask.ndim == 2:
@@ -86,13 +117,12 @@ def make_mask(
     if allow_is_bidirectional_skip and rule and rule.is_full and (keys is None or keys.all()):
         return None  # as for eager attention
 
-    @cache
-    def visible() -> torch.Tensor:
+    def visible(rows: slice) -> torch.Tensor:
         values: torch.Tensor = masking_utils.sdpa_mask(  # type: ignore[assignment]
             batch_size=batch_size,
-            q_length=q_length,
+            q_length=rows.stop - rows.start,
             kv_length=kv_length,
-            q_offset=q_offset,
+            q_offset=q_offset + rows.start,
             kv_offset=kv_offset,
             mask_function=mask_function,
             attention_mask=attention_mask,
@@ -110,7 +140,7 @@ def make_mask(
 def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[MaskPattern, torch.Tensor | None]:
     """Splits any mask tensor into a pattern and, if it holds more than 0 and -inf, an additive bias."""
     if isinstance(mask, LazyMask):
-        if mask.values is None and mask.shape == (batch, 1, sq, sk):  # else the model may have changed it
+        if not mask.is_built() and mask.shape == (batch, 1, sq, sk):  # else the model may have changed it
             return mask.pattern, None
         mask = mask.built()
     mask = mask[(None,) * (4 - mask.ndim)][..., :sk]
@@ -120,11 +150,15 @@ def read_mask(mask: torch.Tensor, batch: int, sq: int, sk: int) -> tuple[MaskPat
             return MaskPattern(MaskRule(), 0, None, None), mask
     else:
         visible = mask.bool()
+
+    def some_rows(rows: slice) -> torch.Tensor:
+        return visible[:, :, rows] if visible.shape[2] == sq else visible
+
     if visible.shape[0] in (1, batch) and visible.shape[2:] in ((1, sk), (sq, sk)):
         keys = visible.any(2, keepdim=True).any(1, keepdim=True)
         causal = torch.ones(sq, sk, dtype=torch.bool, device=mask.device).tril_(sk - sq)
         for rule, wanted in (MaskRule(), keys), (rules.CAUSAL, keys & causal):
             if (visible == wanted).all():
                 seen = np.broadcast_to(keys[:, 0, 0].cpu().numpy(), (batch, sk))
-                return MaskPattern(rule, sk - sq, seen, lambda: visible, is_padding=False), None
-    return MaskPattern(None, sk - sq, None, lambda: visible), None
+                return MaskPattern(rule, sk - sq, seen, some_rows, is_padding=False), None
+    return MaskPattern(None, sk - sq, None, some_rows), None

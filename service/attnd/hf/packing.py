@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 import attnd_kernels
+from attnd.hf import relative, sparse
 from attnd.hf.fitting import FittedMask
 from attnd.wire.tensors import Array
 from attnd_kernels.spec.sdpa import unbroadcast
@@ -21,7 +22,13 @@ def call(
     """`q` is [b, h, sq, d]. `kv` is the newest keys and values, or empty if a cache has them all."""
     batch, heads, sq, _ = q.shape
     options = options | {"mask": fit.mask, "mask_values": fit.mask_values}
-    for name in "bias_values", "mask_values":
+    by_table = relative.as_options(options.get("bias_values"), fit)
+    options |= by_table
+    if fit.key_ranges is not None:
+        options["key_ranges"] = fit.key_ranges.to(q.device)
+    if fit.keys is not None and "key_indices" in options:
+        options["key_indices"] = sparse.listed_among(options["key_indices"], fit.keys)
+    for name in ("mask_values",) if by_table else ("bias_values", "mask_values"):
         if (values := options.get(name)) is not None:
             values = unbroadcast(values).to(q.device)
             options[name] = values if fit.keys is None else _gathered(values, _order(fit.keys, q.device))

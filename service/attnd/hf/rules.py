@@ -27,8 +27,8 @@ class MaskRule(NamedTuple):
 CAUSAL = MaskRule(right=0)
 
 
-def read(function: Callable[..., Any]) -> MaskRule | None:
-    """The rule of a mask function, or None if it is not built from `masking_utils`' own parts."""
+def read(function: Callable[..., Any], rows: slice) -> MaskRule | None:
+    """The rule of a mask function for those rows, or None if it has none that `MaskRule` can state."""
     match _origin(function):
         case "causal_mask_function", _:
             return CAUSAL
@@ -43,14 +43,24 @@ def read(function: Callable[..., Any]) -> MaskRule | None:
         case "packed_sequence_mask_function", {"packed_sequence_mask": documents}:
             return MaskRule(documents=documents.cpu().numpy())
         case "and_masks", {"mask_functions": functions}:
-            return _all_of(functions)
+            return _all_of(functions, rows)
+        case "or_masks", {"mask_functions": (inner, overlay)} if _has_no_block(overlay, rows):
+            return read(inner, rows)
     return None
 
 
-def _all_of(functions: tuple[Callable[..., Any], ...]) -> MaskRule | None:
-    rules = [read(function) for function in functions]
+def _has_no_block(function: Any, rows: slice) -> bool:
+    """Whether it lets an image's tokens see each other, and those rows are all text."""
+    match _origin(function):
+        case "blockwise_overlay", {"block_sequence_ids": blocks}:
+            return bool((blocks[:, rows] < 0).all())
+    return False
+
+
+def _all_of(functions: tuple[Callable[..., Any], ...], rows: slice) -> MaskRule | None:
+    rules = [read(function, rows) for function in functions]
     if len(rules) == 2 and rules[1] and rules[1].documents is not None and rules[0] is None:
-        rules[0] = _within_documents(functions[0], rules[1].documents)
+        rules[0] = _within_documents(functions[0], rules[1].documents, rows)
     parts: list[Any] = [None] * len(MaskRule._fields)
     for rule in rules:
         if rule is None:
@@ -63,11 +73,11 @@ def _all_of(functions: tuple[Callable[..., Any], ...]) -> MaskRule | None:
     return MaskRule(*parts)
 
 
-def _within_documents(function: Any, documents: Array) -> MaskRule | None:
+def _within_documents(function: Any, documents: Array, rows: slice) -> MaskRule | None:
     """Remapping by `position_ids` leaves a band unchanged if they rise by one within each document."""
     match _origin(function):
         case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": positions}:
-            rule = read(inner)
+            rule = read(inner, rows)
             rises = (np.diff(positions.cpu().numpy()) == 1) | (np.diff(documents) != 0)
             return rule if rule and rule.chunk is None and rises.all() else None
     return None

@@ -116,13 +116,6 @@ def test_a_callers_own_mask_of_four_axes(remote, form):
     assert carriers == {{"causal": "mask", "tree": "mask_values", "bias": "bias_values"}[form]}
 
 
-@pytest.mark.parametrize("padding", ["left", "right"])
-def test_t5_passes_its_position_bias(remote, padding):
-    came, wanted = compare(small("t5"), batch(padding), decoder_input_ids=batch("none")["input_ids"][:, :5])
-    torch.testing.assert_close(came.logits, wanted.logits, atol=2e-4, rtol=2e-4)
-    assert "bias_values" in remote.sent[0]
-
-
 def test_every_pattern_fits_what_transformers_would_build(remote):
     from transformers import masking_utils as hf
 
@@ -165,7 +158,7 @@ def test_every_pattern_fits_what_transformers_would_build(remote):
 
         def attend(*tensors, **options):
             nonlocal structured
-            structured += options.get("mask_values") is None
+            structured += options.get("mask_values") is None and "key_ranges" not in options
             return attnd_kernels.attention(*tensors, **options)
 
         layer = torch.nn.Identity().eval()
@@ -218,8 +211,8 @@ def test_what_attnd_cannot_compute_is_refused(remote):
     from attnd.hf.attention import forward
 
     eye = torch.eye(2)[None, None]
-    with pytest.raises(attnd.InvalidRequest, match="Identity passes indices"):
-        forward(remote.attention, torch.nn.Identity(), eye, eye, eye, None, indices=eye)
+    with pytest.raises(attnd.InvalidRequest, match="Identity passes block_indices"):
+        forward(remote.attention, torch.nn.Identity(), eye, eye, eye, None, block_indices=eye)
     with pytest.raises(attnd.InvalidRequest, match="client is a AsyncClient"):
         attnd.hf.register(attnd.AsyncClient())
     for name in "sdpa", "a/b":

@@ -23,6 +23,7 @@ CLASSES = architectures.model_classes()
 KNOWN = {
     "llama": "matching, with a server cache too",
     "t5gemma": "matching, with a server cache too",
+    "deepseek_v32": "matching, and a server cache is refused",
     "moshi": "matching, and a server cache is refused",
     "deberta-v2": "warned",
     "gpt_neo": "warned",
