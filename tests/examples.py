@@ -15,6 +15,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 ADDRESS = "localhost:8000"
@@ -79,7 +80,8 @@ def run_console(text):
 
 
 def run_page(page, address):
-    namespace = {"__name__": "__main__"}
+    sys.modules["__main__"] = script = ModuleType("__main__")  # Dynamo finds a function's globals there
+    namespace = vars(script)
     for line, language, written in blocks(page):
         print(f"{page}:{line}", flush=True)
         text = written.replace(ADDRESS, address)
