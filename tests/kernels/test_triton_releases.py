@@ -13,7 +13,7 @@ from triton.backends.nvidia import driver as nvidia
 
 from attnd_kernels import InvalidRequest, dispatch
 from attnd_kernels.backends.cpu import CpuBackend
-from attnd_kernels.backends.gpu import triton_compat
+from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.hopper import backend as hopper
 from attnd_kernels.backends.hopper import self_test, self_test_cases, tuning
 from attnd_kernels.dispatch import CPU, Dispatcher
@@ -123,7 +123,7 @@ def test_descriptors_encoded_beforehand_are_what_tritons_launcher_would_pass(mon
     )
 
     def launched(*last):
-        arguments = (1, 2, 3), (0,) * 15, 4, 5, 6, *last
+        arguments = (1, 2, 3), (0,) * (table.OPERANDS + 1), 4, 5, 6, *last
         if triton_compat.VERSION < (3, 7):
             return launcher.launch(*range(13), *arguments)[13:]
         return tuple(launcher.launch(arguments)[-1])

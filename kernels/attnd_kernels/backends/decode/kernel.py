@@ -171,7 +171,7 @@ def _bases(sequence: tl.tensor) -> tl.tuple:
         _byte_offset(sequence, records.V_AT),
         tl.zeros((), tl.int64),
     )
-    return q, out, lse, none, none, none, new_k, new_v, none, none, none, none, none, none
+    return q, out, lse, none, none, none, new_k, new_v, none, none, none, none, none, none, none, none, none
 
 
 @triton.jit

@@ -72,7 +72,7 @@ class CompiledBackend(Backend, Generic[K]):
     def _make_kernels(self, variant: K) -> list[Kernel]: ...
 
     def kernels(self, variant: K) -> list[Kernel]:
-        """The variant's attention kernel, then those for `mask_values`, then the split-KV merge, if it has
+        """The variant's attention kernel, then those for tile lists, then the split-KV merge, if it has
         them.
         """
         with self._making:
@@ -98,6 +98,7 @@ class CompiledBackend(Backend, Generic[K]):
 class TritonBackend(CompiledBackend[V]):
     """A back end whose kernel reads the tables of `table.py`: `hopper` and `portable`."""
 
+    sparse_masks = frozenset({"key_ranges", "block_mask", "token_positions"})
     merge_uses_pdl = False  # whether the merge kernel uses programmatic dependent launch, which needs sm_90
 
     def __init__(self, device: torch.device, capability: int = 0) -> None:
@@ -145,7 +146,8 @@ class TritonBackend(CompiledBackend[V]):
     def _classify(self, batch: Sequence[GpuJob]) -> None:
         for job in batch:
             if job.mask:
-                self._classifier(*cast(V, job.variant).tile).launch(job.mask, self._stream())
+                tile = cast(V, job.variant).tile
+                self._classifier(tile.rows, tile.keys).launch(job.mask, self._stream())
 
     def _start(self, job: GpuJob, tables: Tables, bases: Bases, stream: int) -> None:
         kernel, *others = self._kernels(job.variant)
@@ -158,7 +160,7 @@ class TritonBackend(CompiledBackend[V]):
     def _make_kernels(self, variant: V) -> list[Kernel]:
         kernels = [self._make_kernel(variant)]
         if variant.masked:
-            kernels += self._classifier(*variant.tile).kernels
+            kernels += self._classifier(variant.tile.rows, variant.tile.keys).kernels
         if variant.split_kv:
             kernels.append(self._shared_kernel(self._make_merger, variant.dtype, variant.v_width))
         return kernels

@@ -15,7 +15,7 @@ from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import sequences, table
 from attnd_kernels.backends.gpu.mask_tiles import MaskTiles, allocate_mask
-from attnd_kernels.backends.gpu.operands import VECTOR_BYTES, Operand
+from attnd_kernels.backends.gpu.operands import VECTOR_BYTES, Operand, SparseTensors
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.forms import KEPT_FORMS
 from attnd_kernels.spec.problem import Form, Problem
@@ -27,13 +27,16 @@ _STRIDES = struct.Struct(f"<{table.AXES}q")  # of one operand
 _GAP = (table.OPERANDS - table.PAGES) * _STRIDES.size
 _FIELDS = struct.Struct(f"<6q{_STRIDES.size}x6q{_GAP}x{table.SCALE - table.PRESENT}qf4xf4x")
 _ALWAYS_PRESENT = 1 << table.Q | 1 << table.OUT | 1 << table.K | 1 << table.V
+MASK_TENSORS = frozenset({"mask_values", "key_ranges", "block_mask"})
 NO_ADDRESSES = (0,) * table.OPERANDS
+_ADDRESSES_AFTER_V = NO_ADDRESSES[table.PAGES :]
 _NO_ADDRESS_BYTES = bytes(_ADDRESSES.size)
 
 
 class Tile(NamedTuple):
     rows: int
     keys: int
+    pairs_heads: bool = False  # whether it can take half as many rows of two heads that share a key head
 
 
 class RowFormat(NamedTuple):
@@ -62,6 +65,8 @@ class JobRow:
     """Builds a row of the job table. Each kernel adds its own scratch and its form of `mask_values`."""
 
     bias_kind, bias_step, mask_step, reach = table.NO_BIAS, 1, 1, 0
+    sparse, by_key_head = SparseTensors(), 0
+    sparse_fields = (0,) * (table.SCALE - table.RANGE_COUNT)
     shares_bias = False  # whether all the sequences read one large bias
     # A tensor of slopes or buckets that an LRU cache owns. A CUDA graph that reads it must keep it alive.
     cached: torch.Tensor | None = None
@@ -81,6 +86,8 @@ class JobRow:
             self.operands[table.SINK_LOGITS] = forms.per_head(inputs["sink_logits"])
         if problem.bias != "none":
             self._add_bias(inputs)
+        if problem.sparse:
+            self._add_sparse(inputs)
 
     def _place(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
         """Notes where these and out lie. Returns whether their rows are all contiguous and aligned."""
@@ -92,22 +99,7 @@ class JobRow:
         out_sequence, out_head, out_row, _ = q_strides((*out.stride(), 0))
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         self.qkv = q, k, v
-        self.addresses = [
-            q_at,
-            out.data_ptr(),
-            0,
-            k_at,
-            v_at,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-        ]  # in `table`'s order
+        self.addresses = [q_at, out.data_ptr(), 0, k_at, v_at, *_ADDRESSES_AFTER_V]  # in `table`'s order
         self.strides = (  # bytes
             q_sequence * size, q_head * size, q_row * size,
             out_sequence * size, out_head * size, out_row * size,
@@ -133,6 +125,26 @@ class JobRow:
             operands[table.BIAS] = forms.broadcast(values)
             self.shares_bias = values.shape[0] < problem.batch and min(values.shape[1:3]) > 1
 
+    def _add_sparse(self, inputs: Tensors) -> None:
+        problem = self.problem
+        sparse = self.sparse = forms.sparse_tensors(problem, inputs)
+        for index, mask in (table.KEY_RANGES, sparse.key_ranges), (table.BLOCK_MASK, sparse.block_mask):
+            if mask is not None:
+                self.add_mask(index, mask)
+        earlier = low = high = 0
+        if sparse.token_positions is not None and problem.batch:
+            assert problem.sparse and problem.sparse.by_position
+            self.operands[table.POSITIONS] = forms.broadcast(sparse.token_positions)
+            earlier = sparse.token_positions.shape[3] - problem.rows
+            low, high = problem.sparse.by_position.low.item(0), problem.sparse.by_position.high.item(0)
+        self.sparse_fields = sparse.range_count, *sparse.block_size, earlier, low, high
+
+    def add_mask(self, index: int, mask: torch.Tensor) -> None:
+        """Adds an operand whose head axis may have an entry for each key head."""
+        self.operands[index] = forms.broadcast(mask)
+        if 1 < mask.shape[1] < self.problem.heads:
+            self.by_key_head |= 1 << index
+
     def pack(self) -> bytes:
         """The row after its addresses. It also completes `addresses`."""
         present = _ALWAYS_PRESENT
@@ -147,6 +159,8 @@ class JobRow:
             self.bias_step,
             self.mask_step,
             self.reach,
+            self.by_key_head,
+            *self.sparse_fields,
             self.problem.scale,
             self.problem.softcap,
         )
@@ -169,6 +183,7 @@ class GpuJob(Job):
     fields: bytes  # its row of the job table, after the addresses
     sequences: bytes  # its rows of the sequence table
     mask: MaskTiles | None
+    pack: int  # as `table.PACK`
 
     @property
     def row(self) -> bytes:
@@ -211,23 +226,18 @@ def make_job(
 ) -> GpuJob:
     """Makes a job for `hopper` or `portable`. `num_sms` is how many work tiles the GPU runs at once."""
     parts = JobRow(problem, inputs, paged)
-    operands, mask = parts.operands, None
-    if "mask_values" in inputs and is_masked(problem, inputs):
-        visible = inputs["mask_values"]
-        if paged and paged.masked_from:
-            visible = forms.over_all_keys(visible, problem, paged.masked_from)
-        mask = allocate_mask(*forms.tile_readable(visible, problem), problem.keys, *tile)
-        operands[table.MASK_TILES] = forms.broadcast(mask.lists)
-        operands[table.MASK_BITS] = forms.broadcast(mask.bits)
-        parts.mask_step = mask.key_step
+    operands = parts.operands
+    mask = _add_tile_lists(parts, inputs, tile, paged) if is_masked(problem, inputs) else None
 
-    pack, sms_to_fill, first_pages = 1, 0, None
+    pack, sms_to_fill, first_pages, group = 1, 0, None, problem.heads // problem.kv_heads
     if sequences.uses_split_kv(problem):
         sms_to_fill = 0 if "probs" in parts.outputs else num_sms
-        # A work tile has one list of `mask_values` tiles and one block of a dense bias, so either can rule
-        # out packed GQA.
-        if problem.bias != "elementwise" and (not mask or mask.lists.shape[1:3] == (1, 1)):
-            pack = problem.heads // problem.kv_heads
+        # A work tile has one tile list and one block of a dense bias, so either can rule out packed GQA.
+        shares_list = not mask or (mask.lists.shape[1] <= problem.kv_heads and mask.lists.shape[2] == 1)
+        if problem.bias != "elementwise" and shares_list:
+            pack = group
+    elif tile.pairs_heads and not group % 2:
+        pack = 2
     if paged:
         operands[table.PAGES], first_pages = forms.page_tables(paged, problem)
     rows, splits, split_rows = sequences.sequence_rows(problem, pack, tile.rows, sms_to_fill, first_pages)
@@ -235,13 +245,29 @@ def make_job(
         operands[table.PARTIAL], operands[table.STATS] = forms.split_scratch(
             problem, splits, split_rows, inputs["q"]
         )
-    job = GpuJob(problem, inputs, parts.outputs, backend, variant, variant, parts, parts.pack(), rows, mask)
+    fields = parts.pack()
+    job = GpuJob(problem, inputs, parts.outputs, backend, variant, variant, parts, fields, rows, mask, pack)
     job.paged = paged
     return job
 
 
+def _add_tile_lists(parts: JobRow, inputs: Tensors, tile: Tile, paged: Paged | None) -> MaskTiles:
+    problem, values = parts.problem, None
+    if (visible := inputs.get("mask_values")) is not None:
+        if paged and paged.masked_from:
+            visible = forms.over_all_keys(visible, problem, paged.masked_from)
+        values = forms.tile_readable(visible, problem)
+    mask = allocate_mask(problem, values, parts.sparse, tile.rows, tile.keys)
+    parts.add_mask(table.MASK_TILES, mask.lists)
+    if mask.values:
+        parts.operands[table.MASK_BITS] = forms.broadcast(mask.values.bits)
+        parts.mask_step = mask.values.key_step
+    return mask
+
+
 def is_masked(problem: Problem, inputs: Tensors) -> bool:
-    return "mask_values" in inputs and problem.batch * problem.rows * problem.keys > 0
+    """Whether the request needs the tile lists of `mask_tiles.py`."""
+    return not MASK_TENSORS.isdisjoint(inputs) and problem.batch * problem.rows * problem.keys > 0
 
 
 def row_from_bases(job: GpuJob) -> bytes:

@@ -28,7 +28,8 @@ class Tables(NamedTuple):
     work_count: int
     merges: table.Addresses
     merge_count: int
-    most_rows: int  # as in `Plan`
+    most_rows: int  # as in `Plan`, like the next
+    most_keys: int
     owner: object  # keeps their memory alive, unless that is a ring's
 
 
@@ -47,7 +48,9 @@ class Content(NamedTuple):
         work = table.Addresses(jobs, sequences, at_work)
         merges = table.Addresses(jobs, sequences, at_work - len(plan.merges))
         merge_count = len(plan.merges) // table.WORK_BYTES
-        return Tables(address, work, len(plan.work), merges, merge_count, plan.most_rows, owner)
+        return Tables(
+            address, work, len(plan.work), merges, merge_count, plan.most_rows, plan.most_keys, owner
+        )
 
 
 Bases = tuple[int, ...]  # what each operand's address in the job table counts from
@@ -97,7 +100,8 @@ def tables_in_slices(
     staging = Staging(content.data, device)
     tables = content.at(staging.address, staging)
     sequences, _ = read_sequences([job.sequences])
-    for first, stop in pairwise(cut_work(sequences, content.plan.work, tile, slices, num_sms)):
+    cuts = cut_work(sequences, content.plan.work, tile.rows, tile.keys, slices, num_sms)
+    for first, stop in pairwise(cuts):
         run = tables.work._replace(entries=tables.work.entries + first * table.WORK_BYTES)
         merge_count = tables.merge_count if stop == tables.work_count else 0
         yield (
@@ -124,7 +128,7 @@ def _plan_alone(job: GpuJob, tile_rows: int) -> Plan:
     rows = np.frombuffer(job.sequences, np.int32).reshape(-1, table.SEQUENCE_FIELDS)
     count, rows = len(rows), rows[0] if job.problem.shared_range and len(rows) else rows
     # Split-KV packs and merges single rows, so there the exact number of rows matters.
-    row_step = 1 if uses_split_kv(job.problem) else tile_rows
+    row_step = 1 if uses_split_kv(job.problem) else tile_rows // job.pack
     rounded_up, key_bytes = rows // _negated_steps(row_step), _key_bytes(job)
     key = rounded_up.tobytes(), count, row_step, tile_rows, key_bytes, job.parts.shares_bias
     plan = _plans.pop(key, None) or make_plan([job.sequences], tile_rows, key_bytes, job.parts.shares_bias)

@@ -16,9 +16,9 @@ from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.biases import default_slopes
 from attnd_kernels.spec.problem import Problem
-from attnd_kernels.spec.ranges import Ints
+from attnd_kernels.spec.ranges import Ints, KeyRanges
 from attnd_kernels.spec.relative import Relative
-from attnd_kernels.views import canonical, like_scores
+from attnd_kernels.views import canonical, like_scores, sparse_masks
 
 VECTOR_BYTES = 16
 WIDEST_TILE = 128  # keys
@@ -37,6 +37,19 @@ class RelativeBias(NamedTuple):
     values: Operand  # float32 [heads, 2 * (reach + RELATIVE_MARGIN) + 1], with distance 0 in the middle
     reach: int  # from here on the bias is constant, or there is no pair
     buckets: torch.Tensor  # what `values` was gathered by
+
+
+class SparseTensors(NamedTuple):
+    """As `views.SparseMasks`, with all that belongs to one row contiguous."""
+
+    key_ranges: torch.Tensor | None = None
+    block_mask: torch.Tensor | None = None
+    token_positions: torch.Tensor | None = None  # [b, 1, 1, n]
+    block_size: tuple[int, int] = (1, 1)
+
+    @property
+    def range_count(self) -> int:
+        return 0 if self.key_ranges is None else self.key_ranges.shape[3]
 
 
 def operand(tensor: torch.Tensor, layout: str) -> Operand:
@@ -137,9 +150,7 @@ def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor,
 
     The step is 0 where all keys have one value: a tile's width of it then serves for every tile.
     """
-    values = like_scores(values, problem)
-    if 0 in values.stride():  # what `expand` repeated is converted and copied once
-        values = values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
+    values = _unexpanded(like_scores(values, problem), 4)
     if values.is_floating_point() and values.dtype not in _DENSE_KINDS:
         values = narrowed(values, torch.float32)
     if values.shape[3] == 1:
@@ -148,6 +159,34 @@ def tile_readable(values: torch.Tensor, problem: Problem) -> tuple[torch.Tensor,
     if values.stride(3) == 1 and values.shape[3] % vector == 0 and _is_aligned(broadcast(values)):
         return values, 1
     return _padded(values, vector), 1
+
+
+def sparse_tensors(problem: Problem, inputs: Tensors) -> SparseTensors:
+    def readable(tensor: torch.Tensor | None, broadcast_axes: int) -> torch.Tensor | None:
+        if tensor is None:
+            return None
+        tensor = _unexpanded(tensor, broadcast_axes)
+        return tensor if tensor[:1, :1, :1].is_contiguous() else tensor.contiguous()
+
+    assert problem.sparse
+    key_ranges, block_mask, _, positions = sparse_masks(problem, inputs)
+    return SparseTensors(
+        readable(key_ranges, 3),
+        readable(block_mask, 3),
+        readable(None if positions is None else positions[:, None, None], 3),
+        problem.sparse.block_size or (1, 1),
+    )
+
+
+def kernel_ranges(problem: Problem) -> KeyRanges:
+    """The first fields of the sequence table.
+
+    With `token_positions`, each row's range is all the keys, whatever the chunk, the prefix and the sinks. So
+    those three fields carry the mask over positions.
+    """
+    if not (problem.sparse and (mask := problem.sparse.by_position)):
+        return problem.ranges
+    return problem.ranges._replace(chunk=mask.chunk, prefix=mask.prefix, sinks=mask.sinks)
 
 
 def page_tables(paged: Paged, problem: Problem) -> tuple[Operand, Ints]:
@@ -178,6 +217,14 @@ def strides_getter(layout: str) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
     it lacks. Packed sequences are indexed by token.
     """
     return itemgetter(*map(layout.find, "thtd" if "t" in layout else "bhsd"))
+
+
+def _unexpanded(tensor: torch.Tensor, axes: int) -> torch.Tensor:
+    """Undoes `expand` on the first axes, so that what it repeated is converted and copied once."""
+    strides = tensor.stride()[:axes]
+    return (
+        tensor[tuple(slice(None) if stride else slice(1) for stride in strides)] if 0 in strides else tensor
+    )
 
 
 def _is_aligned(found: Operand) -> bool:

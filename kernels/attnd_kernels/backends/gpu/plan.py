@@ -20,15 +20,21 @@ class Plan(NamedTuple):
     work: Table
     merges: bytes  # the rows to merge, as another work table
     most_rows: int  # of any sequence, counting the heads that packed GQA interleaves; only split-KV reads it
+    most_keys: int  # that any work tile visits, near enough
 
 
 def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head: bool = False) -> Plan:
     """`sequence_rows` has each job's rows of the sequence table. The rest is as for `order_work`."""
     sequences, jobs = read_sequences(sequence_rows)
     work = order_work(sequences, jobs, rows, key_bytes, by_head)
+    fields = sequences.T.astype(np.int64)
+    window = fields[table.HIGH] - fields[table.LOW] + fields[table.CHUNK] + rows
+    keys = np.minimum(np.maximum(window, fields[table.PREFIX]) + fields[table.SINKS], fields[table.SK])
     merges = list_merges(sequences, jobs).tobytes() if sequences[:, table.SPLIT].any() else b""
     most_rows = int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0))
-    return Plan(np.ascontiguousarray(work), merges, most_rows)
+    return Plan(
+        np.ascontiguousarray(work), merges, most_rows, int((keys // fields[table.SPLITS]).max(initial=0))
+    )
 
 
 def read_sequences(sequence_rows: Sequence[bytes]) -> tuple[Table, Ints]:
@@ -84,9 +90,10 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     return work
 
 
-def cut_work(sequences: Table, work: Table, tile: tuple[int, int], slices: int, num_sms: int) -> list[int]:
+def cut_work(
+    sequences: Table, work: Table, rows: int, tile_keys: int, slices: int, num_sms: int
+) -> list[int]:
     """The bounds of at most `slices` runs of about equal work, each a multiple of `num_sms` work tiles."""
-    rows, tile_keys = tile
     fields = sequences.T.astype(np.int64).take(work[:, table.SEQUENCE], axis=1)
     ranges, pack, row = KeyRanges(*fields[: table.INDEX]), fields[table.PACK], work[:, table.ROW]
     keys = np.maximum(ranges.stop((row + (rows - 1)) // pack) - ranges.start(row // pack), 0) + ranges.sinks

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu.operands import kernel_ranges
 from attnd_kernels.backends.gpu.plan import Table, count_up
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.ranges import Ints, OneRange
@@ -51,7 +52,7 @@ def describe(problem: Problem, pack: int) -> Table:
     """A row of the sequence table for each sequence, with its keys unsplit."""
     sequences = _without_ranges(problem.batch, problem.heads, problem.kv_heads, pack)
     fields = sequences.T
-    fields[: table.INDEX] = problem.ranges
+    fields[: table.INDEX] = kernel_ranges(problem)
     if problem.packed:
         lengths = fields[table.SQ : table.SK + 1]
         fields[table.Q_INDEX : table.K_INDEX + 1] = lengths.cumsum(axis=1, dtype=np.int32) - lengths

@@ -20,9 +20,10 @@ class Addresses(NamedTuple):
 Q, OUT, LSE = 0, 1, 2  # by Q_INDEX
 K, V, PAGES = 3, 4, 5  # by K_INDEX. With PAGES, a page table, K and V are those of the page at unit 0
 PARTIAL, STATS = 6, 7  # by PART: a split's unnormalised output; its row maximum and row sum
-PROBS, BIAS, SLOPES, SINK_LOGITS = 8, 9, 10, 11  # by INDEX, as are the next two
-MASK_TILES, MASK_BITS = 12, 13  # `mask_values`, as the tile lists and bitmasks of `mask_tiles.py`
-OPERANDS = 14
+PROBS, BIAS, SLOPES, SINK_LOGITS = 8, 9, 10, 11  # by INDEX, as are all the rest
+MASK_TILES, MASK_BITS = 12, 13  # the tile lists of `mask_tiles.py`; `mask_values` as its bitmasks
+KEY_RANGES, BLOCK_MASK, POSITIONS = 14, 15, 16
+OPERANDS = 17
 
 # A job is a row of int64. It starts with each operand's address, which counts from the launch's base
 # for that operand; then come each operand's strides in bytes, for sequence, head and row.
@@ -36,9 +37,15 @@ BIAS_KIND = PRESENT + 3
 BIAS_STEP = PRESENT + 4  # 1, or 0 where an elementwise bias is the same for every tile of keys
 MASK_STEP = PRESENT + 5  # likewise for `mask_values`
 REACH = PRESENT + 6  # the distance from which a relative bias is constant
-SCALE = PRESENT + 7  # float32 bits, like the next
-SOFTCAP = PRESENT + 8
-JOB_FIELDS = PRESENT + 9
+BY_KEY_HEAD = PRESENT + 7  # a bit for each operand whose head axis has an entry for each key head
+RANGE_COUNT = PRESENT + 8  # of each row's `key_ranges`
+BLOCK_ROWS, BLOCK_KEYS = PRESENT + 9, PRESENT + 10  # the size of a block of `block_mask`
+EARLIER_POSITIONS = PRESENT + 11  # how many entries of `token_positions` come before the first row's
+# With `token_positions`, a sequence's LOW and HIGH show all its keys, and the mask's own are here.
+POSITION_LOW, POSITION_HIGH = PRESENT + 12, PRESENT + 13
+SCALE = PRESENT + 14  # float32 bits, like the next
+SOFTCAP = PRESENT + 15
+JOB_FIELDS = PRESENT + 16
 
 NO_BIAS, ALIBI, RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16 = range(6)
 
@@ -58,6 +65,9 @@ SEQUENCE_BYTES = 4 * SEQUENCE_FIELDS
 JOB, SEQUENCE, HEAD, ROW = range(4)
 WORK_FIELDS = 4
 WORK_BYTES = 4 * WORK_FIELDS
+
+# The flags of a tile that a mask tensor hides in part: `mask_values`; `key_ranges` or `block_mask`.
+PARTIAL_VALUES, PARTIAL_SPARSE = 1, 2
 
 ALIGN = 8  # elements: rows of q, k, v and out are whole 16-byte vectors
 NO_KEY = 1 << 30  # past the end of every sequence

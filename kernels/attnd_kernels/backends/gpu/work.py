@@ -29,7 +29,9 @@ class HeadRow(NamedTuple):
 
 class KeyTile(NamedTuple):
     key: tl.tensor  # its first
-    is_partial: tl.tensor  # whether `mask_values` hides some of its pairs
+    partial: (
+        tl.tensor
+    )  # `table.PARTIAL_VALUES` and `table.PARTIAL_SPARSE`, for the masks that hide some of it
 
 
 class PageTable(NamedTuple):
@@ -52,7 +54,7 @@ class KeyTiles(NamedTuple):
     iterations: tl.tensor  # of the mainloop: one for each key tile of this split
     sink_tiles: tl.tensor  # how many lie before the gap
     gap: tl.tensor
-    mask_tiles: tl.tensor  # with `mask_values`, points at these rows' list from `mask_tiles.py`
+    mask_tiles: tl.tensor  # with a mask tensor, points at these rows' list from `mask_tiles.py`
 
 
 @triton.jit
@@ -118,6 +120,14 @@ def address(work: Work, operand: tl.constexpr, head: tl.tensor, row: tl.tensor) 
 
 
 @triton.jit
+def mask_address(work: Work, operand: tl.constexpr, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """As `address`, for an operand that may have an entry for each key head instead of each query head."""
+    if (job_int(work, table.BY_KEY_HEAD) & (1 << operand)) != 0:
+        head = head * 0 + key_head(work)
+    return address(work, operand, head, row)
+
+
+@triton.jit
 def key_head(work: Work) -> tl.tensor:
     return work.head // tl.load(work.sequence + table.GROUP)
 
@@ -163,7 +173,7 @@ def is_live(work: Work, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_span(
-    work: Work, offset: tl.constexpr, count: tl.constexpr, PACK_GQA: tl.constexpr
+    work: Work, offset: tl.tensor, count: tl.tensor, PACK_GQA: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first and last row indices among `count` rows of the tile, clipped to the sequence's end."""
     last = tl.minimum(locate(work, offset + count - 1, PACK_GQA).row, tl.load(work.sequence + table.SQ) - 1)
@@ -189,10 +199,15 @@ def key_stop(work: Work, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_key_tiles(
-    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT_KV: tl.constexpr, masked: tl.tensor
+    work: Work,
+    rows: tl.tensor,
+    KEYS: tl.constexpr,
+    SPLIT_KV: tl.constexpr,
+    masked: tl.tensor,
+    first_key: tl.tensor = 0,
 ) -> KeyTiles:
     """The key tiles of this work tile's split. A kernel with SPLIT_KV also has packed GQA."""
-    key_tiles = all_key_tiles(work, ROWS, KEYS, SPLIT_KV, masked)
+    key_tiles = all_key_tiles(work, rows, KEYS, SPLIT_KV, masked, first_key)
     if SPLIT_KV:
         key_tiles = split_key_tiles(
             key_tiles, tl.load(work.sequence + table.SPLIT), tl.load(work.sequence + table.SPLITS)
@@ -210,20 +225,26 @@ def split_key_tiles(key_tiles: KeyTiles, split: tl.tensor, splits: tl.tensor) ->
 
 @triton.jit
 def all_key_tiles(
-    work: Work, ROWS: tl.constexpr, KEYS: tl.constexpr, PACK_GQA: tl.constexpr, masked: tl.tensor
+    work: Work,
+    rows: tl.tensor,
+    KEYS: tl.constexpr,
+    PACK_GQA: tl.constexpr,
+    masked: tl.tensor,
+    first_key: tl.tensor = 0,
 ) -> KeyTiles:
-    """The key tiles of all splits together.
+    """The key tiles of all splits together, for a work tile of so many `rows`. Only sink tokens are visited
+    before `first_key`.
 
     Key ranges never move left as rows go down, so a tile's first and last rows bound all that it sees.
     """
-    first_row, last_row = row_span(work, 0, ROWS, PACK_GQA)
-    start, stop = key_start(work, first_row), key_stop(work, last_row)
+    first_row, last_row = row_span(work, 0, rows, PACK_GQA)
+    start, stop = tl.maximum(key_start(work, first_row), first_key), key_stop(work, last_row)
     end = (stop + (KEYS - 1)) // KEYS
     begin = tl.where(start < stop, start // KEYS, end)
     sink_tiles = tl.minimum((tl.load(work.sequence + table.SINKS) + (KEYS - 1)) // KEYS, begin)
     mask_tiles = work.sequence
-    if masked:  # from here on, indices count only the tiles that `mask_values` does not leave empty
-        mask_tiles = pointer(address(work, table.MASK_TILES, work.head, first_row // ROWS), tl.int32)
+    if masked:  # from here on, indices count only the tiles that the mask tensors do not leave empty
+        mask_tiles = pointer(mask_address(work, table.MASK_TILES, work.head, first_row // rows), tl.int32)
         sink_tiles = tl.load(mask_tiles + 2 * sink_tiles)
         begin = tl.load(mask_tiles + 2 * begin)
         end = tl.load(mask_tiles + 2 * end)
@@ -236,7 +257,7 @@ def key_tile(key_tiles: KeyTiles, iteration: tl.tensor, KEYS: tl.constexpr, mask
     """The key tile of one mainloop iteration. Where there are none to visit, its key is NO_KEY."""
     index = key_tiles.first + iteration
     index += tl.where(index < key_tiles.sink_tiles, 0, key_tiles.gap)
-    entry = index * 2
+    entry = index << 2
     if masked:
         entry = tl.load(key_tiles.mask_tiles + 2 * index + 1, mask=key_tiles.iterations > 0, other=0)
-    return KeyTile(tl.where(key_tiles.iterations > 0, (entry >> 1) * KEYS, table.NO_KEY), (entry & 1) != 0)
+    return KeyTile(tl.where(key_tiles.iterations > 0, (entry >> 2) * KEYS, table.NO_KEY), entry & 3)

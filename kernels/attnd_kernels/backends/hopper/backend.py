@@ -40,6 +40,7 @@ class RowShapes(NamedTuple):
 
 class HopperBackend(TritonBackend[Config]):
     name = "hopper"
+    sparse_masks = frozenset()
     merge_uses_pdl = True
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:

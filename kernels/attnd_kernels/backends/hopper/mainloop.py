@@ -180,7 +180,9 @@ def _look_ahead(work_tile: WorkTile, iteration: gl.tensor, C: gl.constexpr) -> g
         work_tile, gl.minimum(iteration, work_tile.key_tiles.iterations - 1) if C.masked else iteration, C
     )
     unmasked = (
-        (iteration < work_tile.key_tiles.iterations) & ~needs_range_mask(work_tile, key, C) & ~is_partial
+        (iteration < work_tile.key_tiles.iterations)
+        & ~needs_range_mask(work_tile, key, C)
+        & (is_partial == 0)
     )
     # Right of the diagonal each tile outscores the last, which would overflow a stale row maximum.
     if C.bias == table.ALIBI:

@@ -73,7 +73,7 @@ def apply_masks(
 ) -> gl.tensor:
     head, row = heads_and_rows(work_tile.work, accumulator(C.keys), C)
     if C.masked:  # noqa: SIM102 (this test is made at compile time, the next at run time)
-        if is_partial:
+        if is_partial != 0:
             scores = sc.apply_mask_values(
                 scores, work_tile.work, head, row, key, columns(C.keys, accumulator(C.keys))
             )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from attnd_kernels.backends.base import Tensors
 from attnd_kernels.backends.gpu.backend import SIGNATURE, TritonBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
-from attnd_kernels.backends.gpu.job import GpuJob, Tile
+from attnd_kernels.backends.gpu.job import MASK_TENSORS, GpuJob, Tile
 from attnd_kernels.backends.gpu.launch import Tables
 from attnd_kernels.backends.portable import tuning
 from attnd_kernels.backends.portable.kernel import portable_kernel
@@ -15,8 +15,9 @@ from attnd_kernels.spec.problem import Problem
 class PortableVariant(NamedTuple):
     dtype: str
     v_width: int  # the padded head size, of q and k as well
-    rich: bool  # takes softcap, biases, `mask_values`, `probs` and pages
+    rich: bool  # takes softcap, biases, mask tensors, `probs` and pages
     capability: int = 0  # of the GPU, such as 90
+    positions: bool = False  # has `token_positions`
 
     @property
     def settings(self) -> tuning.Settings:
@@ -55,11 +56,12 @@ class PortableBackend(TritonBackend[PortableVariant]):
         rich = (
             problem.bias != "none"
             or problem.softcap > 0
-            or "mask_values" in inputs
+            or not MASK_TENSORS.isdisjoint(inputs)
             or "probs" in problem.outputs
             or "k" not in inputs
         )
-        return PortableVariant(problem.dtype, width, rich, self._capability)
+        positions = "token_positions" in inputs
+        return PortableVariant(problem.dtype, width, rich or positions, self._capability, positions)
 
     def _make_kernel(self, variant: PortableVariant) -> Kernel:
         settings = variant.settings
@@ -69,6 +71,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
             "KEYS": settings.keys,
             "WIDTH": variant.v_width,
             "RICH": variant.rich,
+            "POSITIONS": variant.positions,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no tensor cores
         }
         return Kernel(

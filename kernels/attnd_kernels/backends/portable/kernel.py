@@ -1,14 +1,14 @@
 """FlashAttention-2's forward pass: one program for each work tile, with an online softmax over its key tiles.
 
-A RICH kernel also takes softcap, biases, `mask_values`, `probs` and pages. The job switches each on at run
+A RICH kernel also takes softcap, biases, mask tensors, `probs` and pages. The job switches each on at run
 time, so requests that use different ones share a launch.
 """
 
 import triton
 import triton.language as tl
 
+from attnd_kernels.backends.gpu import positions, sparse, table
 from attnd_kernels.backends.gpu import scores as sc
-from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
 from attnd_kernels.backends.gpu.work import KeyTiles, Work
@@ -24,6 +24,7 @@ def portable_kernel(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     RICH: tl.constexpr,
+    POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     work = wk.read_work(tables, bases, tl.program_id(0))
@@ -32,16 +33,23 @@ def portable_kernel(
     q_pointers = sc.tile_pointers(work, table.Q, head, row, dim, DTYPE)
     q = tl.load(q_pointers, mask=live[:, None] & sc.within(work, table.HEAD_DIM, dim), other=0.0)
     masked = wk.has(work, table.MASK_TILES) if RICH else False
-    key_tiles = wk.find_key_tiles(work, ROWS, KEYS, True, masked)
+    if POSITIONS:
+        first_key, unmasked_start, unmasked_stop = positions.find_spans(work, row)
+        unmasked = tiles.KeySpan(unmasked_start, unmasked_stop)
+    else:
+        first_key, unmasked = 0, tiles.unmasked_keys(work, ROWS)
+    key_tiles = wk.find_key_tiles(work, ROWS, KEYS, True, masked, first_key)
     k_rows = tiles.key_rows(work, table.K, table.HEAD_DIM, dim)
     v_rows = tiles.key_rows(work, table.V, table.V_HEAD_DIM, dim)
     pages = wk.find_pages(work) if RICH else wk.PageTable(work.sequence, False, 0, 0)
-    rows = q, head, row, wk.job_float(work, table.SCALE), tiles.unmasked_keys(work, ROWS), pages
+    rows = q, head, row, wk.job_float(work, table.SCALE), unmasked, pages
 
     row_max, row_sum = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     for iteration in range(key_tiles.iterations):
-        key, place, scores = _scores(work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, PRECISION)
+        key, place, scores = _scores(
+            work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, POSITIONS, PRECISION
+        )
         weights, rescale, row_max, row_sum = tiles.online_softmax(scores, row_max, row_sum)
         out = tiles.accumulate_pv(
             out, weights, rescale, tiles.load_keys(v_rows, key, place, KEYS, DTYPE), PRECISION
@@ -65,7 +73,7 @@ def portable_kernel(
                 probs = wk.pointer(wk.address(work, table.PROBS, head, row), tl.float32)[:, None]
                 for iteration in tl.range(key_tiles.iterations, num_stages=1):
                     key, _, scores = _scores(
-                        work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, PRECISION
+                        work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, POSITIONS, PRECISION
                     )
                     keys = key + tl.arange(0, KEYS)[None, :]
                     inside = live[:, None] & (keys < tl.load(work.sequence + table.SK))
@@ -84,16 +92,19 @@ def _scores(
     masked: tl.tensor,
     KEYS: tl.constexpr,
     RICH: tl.constexpr,
+    POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """An iteration's first key, that key's location, and the tile's scores after the bias and masks."""
     q, head, row, scale, unmasked, pages = rows
-    key, is_partial = wk.key_tile(key_tiles, iteration, KEYS, masked)
+    key, partial = wk.key_tile(key_tiles, iteration, KEYS, masked)
     column, place = tl.arange(0, KEYS)[None, :], wk.find_key(pages, key, True)
     k = tiles.load_keys(k_rows, key, place, KEYS, q.dtype)
     scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
     if RICH:
-        scores = tiles.apply_softcap_and_bias(scores, work, head, row, key, column)
-        if is_partial:
+        scores = tiles.apply_softcap_and_bias(scores, work, head, row, key, column, POSITIONS)
+        if (partial & table.PARTIAL_VALUES) != 0:
             scores = sc.apply_mask_values(scores, work, head, row, key, column)
-    return key, place, tiles.apply_range_mask(scores, work, row, key, column, unmasked, KEYS)
+        if (partial & table.PARTIAL_SPARSE) != 0:
+            scores = sparse.apply_sparse_masks(scores, work, head, row, key, column, KEYS)
+    return key, place, tiles.apply_range_mask(scores, work, row, key, column, unmasked, KEYS, POSITIONS)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnd_kernels.backends.gpu import positions, table
 from attnd_kernels.backends.gpu import scores as sc
-from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, NEG_INF
 from attnd_kernels.backends.gpu.work import Work
@@ -48,14 +48,20 @@ def unmasked_keys(work: Work, ROWS: tl.constexpr) -> KeySpan:
 
 @triton.jit
 def apply_softcap_and_bias(
-    scores: tl.tensor, work: Work, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
+    scores: tl.tensor,
+    work: Work,
+    head: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    column: tl.tensor,
+    POSITIONS: tl.constexpr = False,
 ) -> tl.tensor:
     cap = wk.job_float(work, table.SOFTCAP)
     if cap != 0:
         scores = _softcap(scores, cap)
     kind = wk.job_int(work, table.BIAS_KIND)
     if kind != table.NO_BIAS:
-        scores += _bias(work, kind, head, row, key, column)
+        scores += _bias(work, kind, head, row, key, column, POSITIONS)
     return scores
 
 
@@ -68,12 +74,16 @@ def apply_range_mask(
     column: tl.tensor,
     unmasked: KeySpan,
     KEYS: tl.constexpr,
+    POSITIONS: tl.constexpr = False,
 ) -> tl.tensor:
     """Applies the structured mask and the sequence's end, unless the tile lies among the `unmasked` keys."""
     if (key < unmasked.start) | (key + KEYS > unmasked.stop):
-        keys, sinks = key + column, tl.load(work.sequence + table.SINKS)
-        start, stop = wk.key_start(work, row)[:, None], wk.key_stop(work, row)[:, None]
-        scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, NEG_INF)
+        if POSITIONS:
+            scores = positions.apply_mask(scores, work, row, key, column)
+        else:
+            keys, sinks = key + column, tl.load(work.sequence + table.SINKS)
+            start, stop = wk.key_start(work, row)[:, None], wk.key_stop(work, row)[:, None]
+            scores = tl.where((keys < stop) & ((keys >= start) | (keys < sinks)), scores, NEG_INF)
     return scores
 
 
@@ -114,9 +124,18 @@ def _softcap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias(
-    work: Work, kind: tl.tensor, head: tl.tensor, row: tl.tensor, key: tl.tensor, column: tl.tensor
+    work: Work,
+    kind: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    key: tl.tensor,
+    column: tl.tensor,
+    POSITIONS: tl.constexpr,
 ) -> tl.tensor:
-    distance = (key - row - tl.load(work.sequence + table.SHIFT))[:, None] + column
+    if POSITIONS:
+        distance = positions.distances(work, row, key, column)
+    else:
+        distance = (key - row - tl.load(work.sequence + table.SHIFT))[:, None] + column
     if kind == table.ALIBI:
         bias = -sc.per_head(work, table.SLOPES, head)[:, None] * tl.abs(distance).to(tl.float32)
     elif kind == table.RELATIVE:
