@@ -154,7 +154,7 @@ async def _send_cache(engine: EngineSession, cache_id: str, scope: Scope, _: Rec
     snapshot: Description = await engine.ask(fork)
     try:
         text, header = cache_file.write_header(
-            cache_file.Cache(*snapshot.shape, snapshot.ttl_seconds, snapshot.lengths)
+            cache_file.Cache(*snapshot.shape[:4], snapshot.ttl_seconds, snapshot.lengths)
         )
         block, size = _take_block(engine, header), len(text) + header.data_bytes
         headers = [
