@@ -129,19 +129,22 @@ class Rows:
     def sees(self, keys: Tensor) -> Tensor:
         """Whether all the masks but `key_indices` show these keys, which must exist."""
         masks, position = self._masks, self.key_positions(keys)
-        seen = (position < self._stop) & ((position >= self._start) | (position < self._sinks))
+        seen: Tensor = (position < self._stop) & ((position >= self._start) | (position < self._sinks))
         if masks.key_ranges is not None:
             start, stop = (end.split(1, -1) for end in self._key_ranges(masks.key_ranges))
             inside = [(first <= keys) & (keys < end) for first, end in zip(start, stop, strict=True)]
             seen = seen & reduce(torch.logical_or, inside)
         if (blocks := masks.block_mask) is not None:
-            seen = (
-                seen & blocks[(*self.leading(blocks), self.row // masks.block_rows, keys // masks.block_keys)]
-            )
+            seen = seen & blocks[(*self.leading(blocks), self._block_row(), keys // masks.block_keys)]
         if (values := masks.mask_values) is not None and values.shape[3]:
             column = keys - self._masked_from
             seen = seen & (self.entries(values, column.clamp(0, values.shape[3] - 1)) | (column < 0))
         return seen
+
+    def _block_row(self) -> Tensor:
+        """The rows of `block_mask`; or on a CPU, where it costs no wait to tell, the one that all lie in."""
+        rows = self.row // self._masks.block_rows
+        return rows[:1, :1] if rows.is_cpu and rows.min() == rows.max() else rows
 
     def _key_ranges(self, key_ranges: Tensor) -> Runs:
         each = torch.arange(key_ranges.shape[3], device=key_ranges.device)

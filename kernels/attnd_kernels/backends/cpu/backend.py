@@ -86,8 +86,7 @@ class _Attention(JobTensors):
 
     def __init__(self, job: Job, sliced: bool) -> None:
         super().__init__(job)
-        problem, self.sliced = self.problem, sliced
-        self.fusable = not problem.softcap and self.probs is None and self.sinks is None
+        self.sliced = sliced
         self.mask_only = self.fusable and not self.changes
         # The flash operator sums bfloat16 in float32. It does float16 too, but slower than float32.
         native = self.fusable and self.q.dtype == torch.bfloat16 and self.changes.dtype == torch.float32

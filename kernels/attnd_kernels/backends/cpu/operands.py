@@ -42,6 +42,7 @@ class JobTensors:
         self.changes = ScoreChanges(problem, inputs, torch.float64 if wide else torch.float32, masked_from)
         if "sink_logits" in inputs:
             self.sinks = narrowed(inputs["sink_logits"], self.changes.dtype)[:, None, None]
+        self.fusable = not problem.softcap and self.probs is None and self.sinks is None
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
