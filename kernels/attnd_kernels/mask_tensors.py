@@ -15,8 +15,13 @@ def normalise(problem: Problem, inputs: dict[str, torch.Tensor]) -> None:
     if problem.v_from_k and "k" in inputs:
         inputs["v"] = inputs["k"].narrow(problem.layout.index("d"), 0, problem.v_from_k)
     for name in problem.sparse.tensors if problem.sparse else ():
-        tensor = as_bool(inputs[name], name) if name == "block_mask" else as_int32(inputs[name])
+        tensor = converted(name, inputs[name])
         inputs[name] = _checked_positions(tensor, problem) if name == "token_positions" else tensor
+
+
+def converted(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse mask or `token_positions`, or any part of one, in the dtype that back ends read."""
+    return as_bool(tensor, name) if name == "block_mask" else as_int32(tensor)
 
 
 def as_bool(mask_values: torch.Tensor, name: str = "mask_values") -> torch.Tensor:

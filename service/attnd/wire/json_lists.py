@@ -83,6 +83,11 @@ def integers(name: str, node: simdjson.Array) -> Array:
         return floats(name, listed, _INTEGERS_ALLOWED)
 
 
+def holds_flag(node: simdjson.Array) -> bool:
+    text = _text(node)
+    return b"true" in text or b"false" in text
+
+
 def _length(node: simdjson.Array) -> int:
     length = len(node)
     return length if length < _SATURATED else sum(1 for _ in node)

@@ -2,7 +2,6 @@
 
 import binascii
 import math
-import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,8 +18,6 @@ MEDIA_TYPE = "application/json"
 MAX_BYTES = 256 << 20
 
 Form = Literal["nested", "flat", "base64"]
-
-_FLAG = re.compile(b"true|false")
 
 
 @dataclass(slots=True)
@@ -53,7 +50,7 @@ def read(
         if node is None:
             continue
         if name in floats or name in integers:
-            if name in indices and isinstance(node, simdjson.Array) and _FLAG.search(node.mini):
+            if name in indices and isinstance(node, simdjson.Array) and json_lists.holds_flag(node):
                 raise invalid(f"{name} holds true or false, but may hold only integers")
             as_floats = name in floats and not (name in integers and _starts_with_flag(node))
             document.tensors[name], document.forms[name] = reader.tensor(name, node, as_floats)

@@ -136,6 +136,16 @@ def test_max_flops_counts_the_tiles_visited(cramped):
     assert_near(listed, tensors["v"][:, :, scattered[:, 0, 0]].double())
 
 
+def test_large_lists_of_int64_sent_or_resident(client):
+    tensors = random_qkv(512, heads=1, dim=8)
+    lists = torch.full((512, 2048), 2**40)
+    lists[:, -1] = torch.arange(512).flip(0)
+    resident = client.upload(lists)
+    for given in lists, resident:
+        assert_near(client.attention(**tensors, key_indices=given), tensors["v"].flip(2).double())
+    client.drop(resident)
+
+
 def test_a_long_job_under_a_block_mask(server):
     """A byte for each pair would take 1 GiB."""
     tensors = random_qkv(2**15, heads=1, dim=8)

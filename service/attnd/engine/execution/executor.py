@@ -18,7 +18,7 @@ from attnd.engine.client_memory.binding import RegionBinding
 from attnd.engine.client_memory.registry import RegionRegistry
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner
-from attnd.engine.execution.sparse_cost import Cost, sparse_cost
+from attnd.engine.execution.sparse_cost import Cost, converted_in_pieces, sparse_cost
 from attnd.engine.execution.templates import BoundRequest, Replay
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.kv_cache.resident_tensors import ResidentTensor
@@ -194,7 +194,7 @@ class Executor:
         device = self._dispatcher.device_for(problem)
         costs, is_cpu = COST_MODELS[device.type], device.type == "cpu"
         if problem.sparse:
-            flops, estimate = yield from self._sparse_cost(request, problem, inputs)
+            inputs, (flops, estimate) = yield from self._read_sparse_masks(request, problem, inputs)
         else:
             flops, estimate = problem.flops, costs.job_seconds(problem, key_bytes, problem.work)
         size = sum(tensor.nbytes for tensor in inputs.sent.values()) + sum(s.size for s in outputs.values())
@@ -235,16 +235,28 @@ class Executor:
             yield from binding.store(job.outputs)
         return Computed(inputs.seconds + perf_counter() - began, seconds, job.backend, flops)
 
-    def _sparse_cost(self, request: BoundRequest, problem: Problem, inputs: Inputs) -> TaskCoroutine[Cost]:
+    def _read_sparse_masks(
+        self, request: BoundRequest, problem: Problem, inputs: Inputs
+    ) -> TaskCoroutine[tuple[Inputs, Cost]]:
+        """Gives the inputs with those masks in the dtypes that back ends read, and the request's cost."""
+        assert problem.sparse
         device, message = self._dispatcher.device_for(problem), request.message
         if inputs.resident:
             yield from self._pool.wait_for_compaction(0)
         with self._pool.immovable([], inputs.resident.values(), 0):
-            tensors, costs = self.tensors(inputs, device, problem), COST_MODELS[device.type]
+            found, costs, copies = self.tensors(inputs, device), COST_MODELS[device.type], {}
+            for name in problem.sparse.tensors:
+                tensor = yield from converted_in_pieces(name, found[name], costs.piece_bytes // 8)
+                if tensor is not found[name]:
+                    copies[name] = tensor
+            resident = {name: held for name, held in inputs.resident.items() if name not in copies}
+            inputs = inputs._replace(sent=inputs.sent | copies, resident=resident)
+            tensors = self.tensors(inputs, device, problem)
             check = partial(self._raise_if_cancelled, message.flags)
-            return (
-                yield from sparse_cost(problem, tensors, costs, token_bytes(problem), message.max_work, check)
+            cost = yield from sparse_cost(
+                problem, tensors, costs, token_bytes(problem), message.max_work, check
             )
+        return inputs, cost
 
     def _prepare(
         self,

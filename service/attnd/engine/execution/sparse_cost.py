@@ -8,6 +8,7 @@ import torch
 from attnd.engine.cost_model import CostModel
 from attnd.engine.task import PAUSE, TaskCoroutine
 from attnd.errors import too_large
+from attnd_kernels.mask_tensors import converted
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.views import sparse_masks
 from attnd_kernels.visibility import TILE, count_pairs
@@ -16,6 +17,18 @@ from attnd_kernels.visibility import TILE, count_pairs
 class Cost(NamedTuple):
     flops: int  # of the pairs that the masks show
     seconds: float  # an estimate, from the pairs that the kernels visit
+
+
+def converted_in_pieces(name: str, tensor: torch.Tensor, piece_bytes: int) -> TaskCoroutine[torch.Tensor]:
+    """As `mask_tensors.converted`, which on a large tensor would hold up other requests."""
+    flat, step = tensor.reshape(-1), max(piece_bytes // tensor.itemsize, 1)
+    if len(flat) <= step or (dtype := converted(name, flat[:0]).dtype) == tensor.dtype:
+        return converted(name, tensor)
+    whole = torch.empty_like(flat, dtype=dtype)
+    for first in range(0, len(flat), step):
+        whole[first : first + step] = converted(name, flat[first : first + step])
+        yield PAUSE
+    return whole.view(tensor.shape)
 
 
 def sparse_cost(
