@@ -75,7 +75,14 @@ def timed_out(timeout_ms: float) -> ServiceError:
     return ServiceError("timed_out", message)
 
 
-def cache_not_found(ids: list[str]) -> ServiceError:
+def cache_not_found(ids: list[str], recovered: dict[str, list[int]] | None = None) -> ServiceError:
+    """`recovered` has the lengths of those that a crash has left with a prefix of their tokens."""
+    if recovered:
+        message = (
+            f"the cache {_first(list(recovered))} may have lost its newest tokens in a crash: see recovered "
+            'for its lengths, and truncate it with "recovered": true to go on from there'
+        )
+        return ServiceError("cache_not_found", message, ids=ids, recovered=recovered)
     cause = "it was deleted, stood idle past its ttl_seconds, or was lost in a restart"
     return ServiceError("cache_not_found", f"there is no cache {_first(ids)}: {cause}", ids=ids)
 

@@ -1,10 +1,20 @@
 """How a server is configured."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from attnd_kernels.cgroups import usable_cores as usable_cores
 
 DEFAULT_MAX_FLOPS = {"cuda": 1 << 50, "cpu": 1 << 42}
+
+
+class TierSettings(NamedTuple):
+    """The part of `Settings` that says where caches go besides the device."""
+
+    host_cache_bytes: int = 0
+    state_dir: str | None = None
+    state_bytes: int | None = None
+    sync_seconds: float = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +41,15 @@ class Settings:
     tenants: str | None = None  # the path of the file
     admin_key: str | None = field(default=None, repr=False)
     max_ttl_seconds: float | None = None
+    host_cache_bytes: int = 0
+    state_dir: str | None = None
+    state_bytes: int | None = None  # by default, most of what that disk has free or the folder holds
+    sync_seconds: float = 5
+    drain_for: str = "unsaved"
+
+    @property
+    def tiers(self) -> TierSettings:
+        return TierSettings(self.host_cache_bytes, self.state_dir, self.state_bytes, self.sync_seconds)
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]

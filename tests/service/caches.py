@@ -3,10 +3,12 @@
 A sequence's q, k and v are `[tokens, heads, head size]` here, whatever layout they travel in.
 """
 
+import itertools
 import json
 import math
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -26,6 +28,23 @@ class Shape(NamedTuple):
     head_dim: int = 64
     v_head_dim: int = 64
     dtype: str = "float16"
+    window: int | tuple | None = None
+    sink_tokens: int = 0
+
+    def window_of(self, layer):
+        return self.window[layer] if isinstance(self.window, tuple) else self.window
+
+    def widest_mask(self, layer):
+        """For rows that have just been appended."""
+        if (window := self.window_of(layer)) is None:
+            return "causal"
+        return {
+            "type": "window",
+            "left": window,
+            "right": 0,
+            "sink_tokens": self.sink_tokens,
+            "align": "bottom_right",
+        }
 
     @property
     def torch_dtype(self):
@@ -35,6 +54,12 @@ class Shape(NamedTuple):
     def page_bytes(self):
         width = sum(8 * math.ceil(size / 8) for size in (self.head_dim, self.v_head_dim))
         return 4096 * math.ceil(PAGE * self.kv_heads * width * self.torch_dtype.itemsize / 4096)
+
+
+def plain(dtype, layers):
+    """What a description says of a cache with no option, on a server with no tiers."""
+    windows = {"window": None, "sink_tokens": 0, "starts": [0] * layers}
+    return windows | {"v_from_k": None, "storage_dtype": dtype, "tier": "device", "durable": False}
 
 
 class Pool:
@@ -90,7 +115,7 @@ class Cache:
 
     def __init__(self, pool, shape, created):
         assert created.status_code == 201, created.text
-        self.pool, self.shape, self.http = pool, shape, pool.server.http
+        self.pool, self.shape, self.starts = pool, shape, [0] * shape.layers
         self.id = created.json()["id"]
         self.path = f"/v1/caches/{self.id}"
         pool.paths.add(self.path)
@@ -98,6 +123,18 @@ class Cache:
             [torch.empty(0, shape.kv_heads, size, dtype=shape.torch_dtype)] * shape.layers
             for size in (shape.head_dim, shape.v_head_dim)
         )
+
+    @property
+    def http(self):
+        return self.pool.server.http  # which a test may replace, as it restarts a server
+
+    @property
+    def tier(self):
+        return self.try_get().json()["tier"]
+
+    def kept(self, layer):
+        """The positions that the layer still has."""
+        return [n for n in range(len(self.k[layer])) if n < self.shape.sink_tokens or n >= self.starts[layer]]
 
     @property
     def lengths(self):
@@ -121,7 +158,7 @@ class Cache:
     def fork(self, response=None):
         response = response or self.try_fork()
         fork = Cache(self.pool, self.shape, response)
-        fork.k, fork.v = list(self.k), list(self.v)
+        fork.k, fork.v, fork.starts = list(self.k), list(self.v), list(self.starts)
         assert fork.id != self.id
         fork.assert_described(response, 201)
         return fork
@@ -131,6 +168,8 @@ class Cache:
         self.k, self.v = (
             [torch.cat([tokens[:length], tokens[keep or []]]) for tokens in part] for part in (self.k, self.v)
         )
+        if length <= self.shape.sink_tokens:
+            self.starts = [0] * self.shape.layers
         self.assert_described(response)
 
     def delete(self, response=None):
@@ -139,8 +178,17 @@ class Cache:
 
     def assert_described(self, response, status=200):
         assert response.status_code == status, response.text
-        wanted = self.shape._asdict() | {"id": self.id, "lengths": self.lengths}
+        wanted = json.loads(json.dumps(self.shape._asdict()))
+        wanted |= {"id": self.id, "lengths": self.lengths, "starts": self.starts}
         assert {name: response.json()[name] for name in wanted} == wanted
+
+    def assert_exported(self):
+        """Every kept token, bit for bit."""
+        response = self.http.get(f"{self.path}/export")
+        assert response.status_code == 200, response.text
+        tensors = safetensors.torch.load(response.content)
+        for layer, part in itertools.product(range(self.shape.layers), "kv"):
+            assert torch.equal(tensors[f"{part}.{layer}"], getattr(self, part)[layer][self.kept(layer)])
 
     def assert_gone(self):
         assert_error(self.try_get(), 404, "cache_not_found", ids=[self.id])
@@ -155,9 +203,8 @@ class Step:
 
     def __init__(self, caches, new=None, rows=None, *, layer=0, group=2, layout="thd", padding=0, **options):
         self.caches, self.new, self.layer, self.layout, self.padding = caches, new, layer, layout, padding
-        self.options = {"mask": "causal", "return_lse": True} | options
         pool, shape = caches[0].pool, caches[0].shape
-        self.server = pool.server
+        self.options = {"mask": shape.widest_mask(layer), "return_lse": True} | options
 
         def random(lengths, heads, size):
             return [pool.random(n, heads, size, dtype=shape.torch_dtype) for n in lengths]
@@ -166,6 +213,10 @@ class Step:
         self.q = random(self.rows, shape.kv_heads * group, shape.head_dim)
         self.k = random(new or [0] * len(caches), shape.kv_heads, shape.head_dim)
         self.v = random(new or [0] * len(caches), shape.kv_heads, shape.v_head_dim)
+
+    @property
+    def server(self):
+        return self.caches[0].pool.server
 
     def fields(self):
         fields = {"caches": [cache.id for cache in self.caches], "layer": self.layer, "layout": self.layout}
@@ -190,6 +241,8 @@ class Step:
         """Follows the append, and holds the answer to the reference."""
         assert response.status_code == 200, response.text
         for cache, k, v in zip(self.caches, self.k, self.v, strict=True):
+            if len(k) and (window := cache.shape.window_of(self.layer)) is not None:
+                cache.starts[self.layer] = max(cache.starts[self.layer], cache.lengths[self.layer] - window)
             cache.k[self.layer] = torch.cat([cache.k[self.layer], k])
             cache.v[self.layer] = torch.cat([cache.v[self.layer], v])
         return self.check(response)
@@ -254,7 +307,9 @@ def assert_intact(*caches):
     """Reads back every token. A row that sees only its own key shows v in `out`, and k in `lse`."""
     for cache in caches:
         cache.assert_described(cache.try_get())
-    for shape in dict.fromkeys(cache.shape for cache in caches):
+        if cache.shape.window is not None:
+            cache.assert_exported()
+    for shape in dict.fromkeys(cache.shape for cache in caches if cache.shape.window is None):
         for layer in range(shape.layers):
             if alike := [cache for cache in caches if cache.shape == shape and cache.lengths[layer]]:
                 rows = [cache.lengths[layer] for cache in alike]

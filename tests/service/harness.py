@@ -317,7 +317,7 @@ def assert_error(response, status, code, *fragments, **fields):
     assert response.headers["x-request-id"] and response.headers["x-attnd-replica"]
     assert ("retry-after" in response.headers) == (status in (429, 503))
     answer = response.json()
-    assert answer.keys() == {"error", "code", *ERROR_FIELDS.get(code, ())}
+    assert answer.keys() == {"error", "code", *ERROR_FIELDS.get(code, ()), *fields}
     assert answer["code"] == code
     assert {name: answer[name] for name in fields} == fields
     assert len(answer["error"]) < 400

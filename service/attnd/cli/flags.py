@@ -40,9 +40,18 @@ FLAGS = {
         integer(0, 1 << 42),
         "memory for caches and resident tensors (half of what is free on a GPU, a quarter on a CPU)",
     ),
+    "host_cache_bytes": Flag(integer(0, 1 << 42), "host memory that takes idle caches when that is full (0)"),
+    "state_dir": Flag(
+        matching(r".+", "a folder's path"),
+        "a folder that takes them next, and keeps all across restarts (none)",
+    ),
+    "state_bytes": Flag(
+        integer(1, 1 << 50), "most that all caches may hold together (80%% of that disk's room)"
+    ),
+    "sync_seconds": Flag(number(0.05, 86400), "a change reaches --state-dir within this long (5)"),
     "replica": Flag(
         matching(r"[A-Za-z0-9_-]{1,128}", "1 to 128 letters, digits, hyphens and underscores"),
-        "this server's name in X-Attnd-Replica (the host's name, a hyphen and the port)",
+        "this server's name in X-Attnd-Replica (that of --state-dir; else the host's name and the port)",
     ),
     "api_key": Flag(api_key, "require 'Authorization: Bearer API_KEY' (none)"),
     "api_key_file": Flag(key_from_file, "the same, with the key in this file"),
@@ -61,6 +70,10 @@ FLAGS = {
     ),
     "drain_cache_seconds": Flag(
         number(0, 86400), "after SIGTERM, take requests for up to this long while caches are left (0)"
+    ),
+    "drain_for": Flag(
+        one_of("unsaved", "all"),
+        "the caches that it waits for: those that no --state-dir keeps, or all (unsaved)",
     ),
     "shared_memory": Flag(
         one_of("off", "system", "cuda", "all"),

@@ -117,6 +117,8 @@ def parse_settings(
             commands.choices[command].error(f"the {called} is given twice: {advice}")
         if f"{key}_file" in values:
             values[key] = values.pop(f"{key}_file")
+    if "state_dir" not in values and (needless := sorted(values.keys() & {"state_bytes", "sync_seconds"})):
+        commands.choices[command].error(f"--{needless[0].replace('_', '-')} came, but --state-dir did not")
     if command not in ("serve", "bench"):
         return Invocation(command, values)
     return Settings(**values) if serving else BenchOptions(**values)

@@ -82,7 +82,8 @@ engine.messages       ipc.messages ipc.control compat.embedding RegionSlot=Regio
                       Refused=StartupFailed
 engine.pace           engine.cost_model Pace=CostModel
 engine.peers          ipc.channel Peer=WorkerConnection
-engine.pool           engine.kv_cache.block_pool Pool=BlockPool Holding=BlockTable
+engine.pool           engine.kv_cache.block_pool engine.kv_cache.page_registry Pool=BlockPool
+                      Holding=BlockTable
 engine.probe          supervisor.self_test
 engine.pulse          engine.heartbeat
 engine.queue          compat.embedding ipc.admission
@@ -96,6 +97,7 @@ engine.tasks          engine.task Ran=LaunchTimes Until=WaitUntil dropped=cancel
                       commit=commit_or_raise
 engine.tickets        ipc.request_flags issue=reset abandon=try_cancel commit=try_commit
 engine.vigil          supervisor.watchdog Vigil=Watchdog
+wire.cache_file       parsing.cache_file
 """
 
 

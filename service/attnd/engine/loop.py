@@ -5,9 +5,10 @@ import gc
 import os
 import select
 import sys
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,15 +17,16 @@ from attnd.engine import heartbeat
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.kv_cache.block_pool import BlockPool, reserve_memory
 from attnd.engine.scheduler import Scheduler
-from attnd.engine.task import Arrival
+from attnd.engine.task import Arrival, TaskCoroutine
+from attnd.engine.tiers.sync import StateSync
 from attnd.ipc.admission import AdmissionController
 from attnd.ipc.channel import WorkerConnection
-from attnd.ipc.control import Status, WorkerDrained
+from attnd.ipc.control import CachesSaved, Status, StoredTenants, TenantNames, WorkerDrained
 from attnd.ipc.messages import InvokeTemplate, OutputsResized
 from attnd.ipc.process import ParentLink
 from attnd.ipc.shared_state import CACHE_BYTES, ENGINE, SharedState, now
 from attnd.metrics import Metrics
-from attnd.settings import spin_seconds_for, usable_cores
+from attnd.settings import TierSettings, spin_seconds_for, usable_cores
 from attnd_kernels.dispatch import Dispatcher
 
 HEARTBEAT_MILLISECONDS = 100
@@ -37,6 +39,7 @@ class EngineLoop:
         device: str,
         cache_bytes: int | None = None,
         spin_seconds: float | None = None,
+        tiers: Sequence[Any] = (),  # the fields of `TierSettings`
     ) -> None:
         self._parent, self._shared = parent, SharedState(parent.arena)
         self._device = open_device(device)
@@ -44,16 +47,18 @@ class EngineLoop:
         self._spin_ns, self._spin_until = int(1e9 * spin_seconds_for(spin_seconds, str(self._device))), 0
         self._exchange_ns = int(1e9 * COST_MODELS[self._device.type].slice_seconds)
         publish_used = partial(self._shared.server.__setitem__, CACHE_BYTES)
-        self._pool = BlockPool(
-            *reserve_memory(self._device, cache_bytes), publish_used, self._shared.cache_bytes
-        )
+        self._pool = BlockPool(*reserve_memory(self._device, cache_bytes), publish_used)
+        tier_settings = TierSettings(*tiers)
+        # The sync's timers are looked at whenever the loop wakes.
+        self._sleep_milliseconds = min(HEARTBEAT_MILLISECONDS, tier_settings.sync_seconds * 1000 / 16)
+        self._tenant_names: list[str] = []
         self._workers: dict[int, WorkerConnection] = {}  # by file descriptor
         self._gone: list[WorkerConnection] = []  # disconnected during this pass
         self._draining: list[WorkerConnection] = []  # disconnected, with requests that have yet to end
         self._woken, self._wake = os.pipe()  # for side threads to wake the loop
         os.set_blocking(self._wake, False)
         self._poll = select.poll()  # `select.select` fails on a descriptor past 1023
-        for descriptor in self._woken, parent.handoff.fileno():
+        for descriptor in self._woken, parent.handoff.fileno(), parent.socket.fileno():
             self._poll.register(descriptor, select.POLLIN)
         metrics = Metrics(AdmissionController(parent.arena, 0, 0, ENGINE))
         self._scheduler = Scheduler(
@@ -63,11 +68,13 @@ class EngineLoop:
             metrics,
             self._wake_up,
             lambda: self._report(warm=True),
+            tier_settings,
         )
 
     def run(self) -> NoReturn:
         self._report(warm=False)
         self._dispatcher.warm_up()
+        self._scheduler.tiers.load(self._name_tenants)  # only now, since its caches' idle time starts to run
         threads = min(torch.get_num_threads(), usable_cores())  # torch does not see a container's quota
         # On a GPU the threads run only float64, which must leave cores for serving.
         torch.set_num_threads(max(threads // 2, 1) if self._device.type == "cuda" else threads)
@@ -91,7 +98,7 @@ class EngineLoop:
 
     def _receive(self) -> list[Arrival]:
         """All that the workers have sent, oldest first. It waits only if there is nothing to run."""
-        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else HEARTBEAT_MILLISECONDS
+        timeout = 0 if now() <= self._spin_until or self._scheduler.has_work() else self._sleep_milliseconds
         arrivals: list[Arrival] = []
         until = 0
         # A socket holds about 200 KB. At that much for each pass, a large message would hold up the rest.
@@ -99,7 +106,7 @@ class EngineLoop:
             timeout = 1
         return sorted(arrivals, key=attrgetter("sent_at")) if len(arrivals) > 1 else arrivals
 
-    def _exchange(self, milliseconds: int, arrivals: list[Arrival]) -> bool:
+    def _exchange(self, milliseconds: float, arrivals: list[Arrival]) -> bool:
         """Reads and writes each socket that is ready, once. Returns whether one is midway in a message."""
         workers, is_midway = self._workers, False
         for worker in workers.values():
@@ -115,6 +122,8 @@ class EngineLoop:
                 is_midway |= worker.is_midway
             elif fd == self._woken:
                 os.read(self._woken, 1 << 16)
+            elif fd == self._parent.socket.fileno():
+                self._read_parent()
             else:
                 worker = WorkerConnection(*self._parent.receive_socket())
                 workers[worker.socket.fileno()] = worker
@@ -134,6 +143,26 @@ class EngineLoop:
             self._poll.unregister(worker.socket)
             self._workers.pop(worker.socket.fileno()).socket.close()
             self._gone.append(worker)
+
+    def _read_parent(self) -> None:
+        sync = self._scheduler.tiers.sync
+        for message in self._parent.receive():
+            if isinstance(message, TenantNames):
+                self._tenant_names[:] = message.by_id
+            elif sync and message.is_last:
+                self._scheduler.run_in_background(self._save_and_report(sync))
+            elif sync:
+                sync.hurry()
+
+    def _save_and_report(self, sync: StateSync) -> TaskCoroutine[None]:
+        self._parent.send(CachesSaved((yield from sync.close())))
+
+    def _name_tenants(self, stored: set[str]) -> list[str]:
+        """Every tenant's name by its id, those included. A reload changes the list in place."""
+        self._parent.send(StoredTenants(stored))
+        while not (self._tenant_names and stored.issubset(self._tenant_names)):
+            self._read_parent()
+        return self._tenant_names
 
     def _report_drained(self) -> None:
         for worker in [worker for worker in self._draining if not self._scheduler.serves(worker)]:

@@ -4,6 +4,8 @@
 2. A round: short requests are launched together, in batches.
 3. A slice: one long request gets one launch, and then waits again.
 
+Before those, the state folder's background tasks get a moment.
+
 Every part is bounded by the clock, so the loop soon comes back to its sockets and its heartbeat, whatever
 clients have asked for.
 """
@@ -18,6 +20,7 @@ from operator import attrgetter
 from time import perf_counter, thread_time
 from typing import Any
 
+from attnd.engine.background import BackgroundTask
 from attnd.engine.command_handler import CommandHandler
 from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner, error_for_client
@@ -28,6 +31,7 @@ from attnd.engine.fair_share import FairShare, TenantQueue
 from attnd.engine.kv_cache.block_pool import BlockPool
 from attnd.engine.kv_cache.cache import KVCache
 from attnd.engine.kv_cache.manager import KVCacheManager
+from attnd.engine.kv_cache.page_registry import PageRegistry
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.task import (
     PAUSE,
@@ -41,6 +45,7 @@ from attnd.engine.task import (
     WaitUntil,
     cancelled,
 )
+from attnd.engine.tiers.assembly import Tiers
 from attnd.errors import ServiceError
 from attnd.ipc import request_flags
 from attnd.ipc.arena import Arena
@@ -51,6 +56,7 @@ from attnd.ipc.request_flags import CANCELLED, COMMITTING
 from attnd.ipc.shared_state import SharedState
 from attnd.logs import request_id
 from attnd.metrics import Metrics
+from attnd.settings import TierSettings
 from attnd.tenants import ADMIN
 from attnd_kernels import InvalidRequest
 from attnd_kernels.dispatch import Dispatcher
@@ -74,18 +80,22 @@ class Scheduler:
         metrics: Metrics,
         wake: Callable[[], None],
         on_compiled: Callable[[], None],
+        tier_settings: TierSettings,
     ) -> None:
         self._costs = costs = COST_MODELS[dispatcher.device.type]
         self._memory, self._wake, self._metrics, shared = arena.memory, wake, metrics, SharedState(arena)
         self._tenants = FairShare(costs.round_seconds, shared.device_nanoseconds)
         self._templates = PreparedRequestCache()
         self._runner = runner = BatchRunner(dispatcher, arena, costs.round_seconds)
-        pool_manager = PoolManager(pool, runner.is_idle, costs.piece_bytes, shared.max_cache_bytes)
+        registry = PageRegistry(pool, shared.cache_bytes)
+        pool_manager = PoolManager(registry, runner.is_idle, costs.piece_bytes, shared.max_cache_bytes)
         self._caches = KVCacheManager(pool_manager, self._is_busy, shared)
+        self.tiers = tiers = Tiers(tier_settings, pool_manager, self._caches, shared, metrics)
+        self._background = [BackgroundTask(coroutine, wake) for coroutine in tiers.background]
         self._executor = executor = Executor(dispatcher, arena, runner, pool_manager, on_compiled)
-        self._cached = CachedAttention(dispatcher, arena, executor, self._caches)
+        self._cached = CachedAttention(dispatcher, arena, executor, pool_manager, self._caches, tiers)
         self._commands = CommandHandler(
-            arena, pool_manager, self._caches, executor.transfers, executor.regions
+            arena, pool_manager, self._caches, tiers, executor.transfers, executor.regions
         )
         self._fast_path = None
         if dispatcher.decodes:
@@ -107,8 +117,12 @@ class Scheduler:
             any(map(TenantQueue.has_work, self._tenants.busy.values()))
             or bool(self._resumed)
             or self._caches.is_expiry_due()
+            or any(task.is_ready() for task in self._background)
             or any(until.is_true() for _, until in self._blocked)
         )
+
+    def run_in_background(self, coroutine: TaskCoroutine[None]) -> None:
+        self._background.append(BackgroundTask(coroutine, self._wake))
 
     def submit(self, arrivals: list[Arrival]) -> None:
         for tenant, run in itertools.groupby(arrivals, attrgetter("tenant")):
@@ -144,6 +158,9 @@ class Scheduler:
         while self._resumed:
             task, future = self._resumed.popleft()
             self._tenants.activate(task.tenant).ready.append((task, future))
+        for background in self._background:
+            if background.is_ready():
+                background.step(self._costs.slice_seconds / 4)
         self._take_arrivals()
         self._caches.expire(self._costs.slice_seconds / 2)  # after the arrivals, which count as a use
         if self._tasks:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from mmap import mmap
+from time import monotonic
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from attnd.errors import ServiceError
@@ -81,6 +82,11 @@ class Task:
     blockers: int = 0  # how many of its caches an earlier task is queued on
     is_retry: bool = False  # it failed in a batch, and has started again alone
     resize: Future[dict[str, TensorRef]] | None = None  # the worker's reply to `ResizeOutputs`
+
+
+def sleep(seconds: float) -> WaitUntil:
+    until = monotonic() + seconds
+    return WaitUntil(lambda: monotonic() >= until)
 
 
 def cancelled() -> ServiceError:

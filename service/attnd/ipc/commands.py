@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from attnd.ipc.arena import TensorRef
 from attnd_kernels.spec.cached import CacheShape
+from attnd_kernels.spec.kv_layout import PartName
 
 MAX_LAYERS = 1024
 MAX_CACHES = MAX_TENSORS = 65536
@@ -15,6 +16,20 @@ MAX_REGIONS = 1024
 CUDA_HANDLE_BYTES = 64
 
 RegionKind = Literal["system", "cuda"]
+Tier = Literal["device", "host", "disk"]
+
+
+class Windows(NamedTuple):
+    """What a cache's layers keep: their first `sink_tokens`, and a window of their last tokens."""
+
+    window: int | list[int | None] | None = None  # for all layers, or for each; None keeps all
+    sink_tokens: int = 0
+
+    def of_layer(self, layer: int) -> int | None:
+        return self.window[layer] if isinstance(self.window, list) else self.window
+
+
+NO_WINDOWS = Windows()
 
 
 class Description(NamedTuple):
@@ -28,6 +43,10 @@ class Description(NamedTuple):
     bytes: int  # of its pages and block tables, whether or not a fork shares them
     idle_seconds: float
     tenant: int
+    windows: Windows
+    starts: list[int]  # for each layer: where its window starts
+    tier: Tier
+    is_recovered: bool
 
 
 class Listing(NamedTuple):
@@ -44,6 +63,8 @@ class Create(NamedTuple):
     lengths: list[int]
     name: str | None = None
     is_import: bool = False  # then the name must be free, but is not yet taken
+    windows: Windows = NO_WINDOWS
+    starts: list[int] | None = None  # of an import's windows
 
 
 class ListCaches(NamedTuple):
@@ -84,15 +105,16 @@ class Truncate(NamedTuple):
     id: str
     length: int
     keep: list[int]  # strictly ascending, from `length` on
+    takes_recovered: bool = False
 
 
 class TokenSpan(NamedTuple):
-    """A layer's keys or values from the token `start` on, and their place in the arena."""
+    """One stored part of a layer's kept tokens, from the `start`-th on, and its place in the arena."""
 
     layer: int
-    part: Literal["k", "v"]
+    part: PartName
     start: int
-    tokens: TensorRef  # [count, kv_heads, head size]
+    tokens: TensorRef  # [count, kv_heads, the part's width]
 
 
 class ReadTokens(NamedTuple):

@@ -32,6 +32,30 @@ class StartupFailed(NamedTuple):
     reason: str
 
 
+class StoredTenants(NamedTuple):
+    """From the engine, at start: the state folder has caches of these. `TenantNames` answers it."""
+
+    names: set[str]
+
+
+class TenantNames(NamedTuple):
+    """To the engine, also after each reload. The state folder knows tenants by name, since ids change."""
+
+    by_id: list[str]
+
+
+class SaveCaches(NamedTuple):
+    """To the engine, at shutdown: once at the signal, and for the last time when no request is left."""
+
+    is_last: bool
+
+
+class CachesSaved(NamedTuple):
+    """From the engine, for the last `SaveCaches`."""
+
+    unsaved: int  # caches that the disk would not take whole
+
+
 class WorkerConfig(NamedTuple):
     """A worker's first message. The settings hold the API key, so they cannot go on its command line."""
 

@@ -16,6 +16,12 @@ NO_QUOTA = 2**62
 
 # Indices into `SharedState.server`. A retiring server takes requests but no new caches; then it drains.
 READY, DRAINING, SLOTS_IN_USE, CACHE_BYTES, CACHE_CAPACITY, REFUSED_AT, RETIRING, CACHES = range(8)
+# More of them, for the tiers. UNSAVED_SINCE is when the oldest unsaved change was made, or 0.
+HOST_BYTES, HOST_CAPACITY, DISK_BYTES, DISK_CAPACITY, UNSAVED_SINCE, STATE_FAILING, RECOVERED_CACHES = range(
+    8, 15
+)
+# Those that describe what an engine holds, and so end with it.
+ENGINE_GAUGES = CACHE_BYTES, CACHES, HOST_BYTES, UNSAVED_SINCE, STATE_FAILING, RECOVERED_CACHES
 
 _ROW_BYTES, _FIXED_ROWS = 8 * max(SLOTS, MAX_TENANTS), 32
 STATE_BYTES = SLOTS * SERIES_BYTES + (_FIXED_ROWS + 2 * MAX_TENANTS) * _ROW_BYTES

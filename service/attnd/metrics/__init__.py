@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from attnd import __version__
+from attnd.ipc import shared_state
 from attnd.ipc.admission import AdmissionController
+from attnd.ipc.commands import Tier
 from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, READY, SLOTS_IN_USE
 from attnd.metrics import shared_series
 from attnd.tenants import ADMIN
@@ -48,7 +50,11 @@ _KINDS = {
     "engine_restarts": Kind("Times that the engine was started again."),
     "worker_restarts": Kind("Times that an HTTP worker was started again."),
     "tenants_reloads": Kind("Times that SIGHUP read --tenants again.", ("result",)),
+    "tier_copied_bytes": Kind("Bytes of pages copied from one tier to another.", ("source", "target")),
+    "state_errors": Kind("Failed reads and writes of --state-dir, and damage found in it.", ("kind",)),
 }
+
+StateError = Literal["write", "read", "damaged"]
 
 
 class Counter(NamedTuple):
@@ -99,6 +105,17 @@ class Metrics:
 
     def count_reload(self, result: Literal["ok", "refused"], times: int = 1) -> None:
         self._counter("tenants_reloads", result)[0] += times
+
+    def count_copy(self, source: Tier, target: Tier, size: int) -> None:
+        self._counter("tier_copied_bytes", source, target)[0] += size
+
+    def count_state_error(self, kind: StateError, times: int = 1) -> None:
+        self._counter("state_errors", kind)[0] += times
+
+    def start_state_errors(self) -> None:
+        """At zero, so that an alert sees the first one as an increase."""
+        for kind in get_args(StateError):
+            self.count_state_error(kind, 0)
 
     def count_stages(self, seconds: tuple[float, ...]) -> None:
         """`seconds` follows STAGES."""
@@ -152,11 +169,45 @@ class Metrics:
             ("backend_fallback", "1 if the fastest back end for the device is off.", self._has_fallen_back),
         ):
             yield GaugeMetricFamily(f"attnd_{name}", text, value)
+        yield from self._collect_tiers()
         yield from self._collect_tenants()
         build = GaugeMetricFamily("attnd_build_info", "Always 1.", labels=["version", "device", "backend"])
         if self._build:
             build.add_metric(self._build, 1)
         yield build
+
+    def _collect_tiers(self) -> Iterator[Metric]:
+        server = self._shared.server
+        held = GaugeMetricFamily("attnd_tier_bytes", "Bytes that each tier holds.", labels=["tier"])
+        most = GaugeMetricFamily("attnd_tier_capacity_bytes", "Each tier's budget.", labels=["tier"])
+        for tier, used, capacity in (
+            ("device", CACHE_BYTES, CACHE_CAPACITY),
+            ("host", shared_state.HOST_BYTES, shared_state.HOST_CAPACITY),
+            ("disk", shared_state.DISK_BYTES, shared_state.DISK_CAPACITY),
+        ):
+            held.add_metric([tier], server[used])
+            most.add_metric([tier], server[capacity])
+        yield from (held, most)
+        since, in_memory = (
+            server[shared_state.UNSAVED_SINCE],
+            server[shared_state.HOST_CAPACITY] + server[CACHE_CAPACITY],
+        )
+        for name, text, value in (
+            ("cache_total_bytes", "Bytes held in all tiers, each page once.", sum(self._shared.cache_bytes)),
+            (
+                "cache_total_capacity_bytes",
+                "The most that may be.",
+                server[shared_state.DISK_CAPACITY] or in_memory,
+            ),
+            (
+                "state_lag_seconds",
+                "The age of the oldest change that --state-dir may lack.",
+                max(shared_state.now() - since, 0) / 1e9 if since else 0,
+            ),
+            ("state_failing", "1 while --state-dir cannot be written.", server[shared_state.STATE_FAILING]),
+            ("recovered_caches", "Caches that a crash cut short.", server[shared_state.RECOVERED_CACHES]),
+        ):
+            yield GaugeMetricFamily(f"attnd_{name}", text, value)
 
     def _collect_tenants(self) -> Iterator[Metric]:
         shared = self._shared

@@ -52,7 +52,7 @@ NOTHING = RouteSchema((), NoOptions, "{} or no body")
 OPTION_NAMES = ATTENTION.option_names
 
 # The spec reads a mask object's JSON text itself.
-_STRINGS = ("layout", "v_layout", "dtype", "mask", "bias", "mask_span")
+_STRINGS = ("layout", "v_layout", "dtype", "storage_dtype", "mask", "bias", "mask_span")
 _VERBATIM = ("name", "after")  # with their spaces and quotes, and even "null"
 _FRACTIONS = ("scale", "softcap", "timeout_ms", "ttl_seconds")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -153,7 +153,7 @@ def validate(given: dict[str, Any], schema: RouteSchema[M] = ATTENTION) -> M:  #
 
 
 def _value(name: str, text: str) -> Any:
-    if name.startswith("return_"):
+    if name.startswith("return_") or name == "recovered":
         return _FLAGS.get(text.lower(), text)
     if name in _STRINGS and not text.startswith('"'):
         return text

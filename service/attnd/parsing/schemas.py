@@ -199,6 +199,10 @@ class ListOptions(NameOptions):
     after: str | None = Field(None, max_length=MAX_ID_LENGTH, description="the next of an earlier page")
 
 
+Tokens = Annotated[int, Field(ge=0, le=2**30)]
+StorageDtype = FloatDtype | Literal["float8_e4m3fn"]
+
+
 class CacheRequest(Strict):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"layers": 1, "kv_heads": 8, "head_dim": 128, "dtype": "bfloat16"}]}
@@ -206,7 +210,11 @@ class CacheRequest(Strict):
 
     layers: PositiveInt | None = Field(None, description="an integer from 1 (the default) to 1024")
     kv_heads: int = Field(ge=1, le=2**22, description="an integer from 1 to 4194304: the heads of k and v")
-    head_dim: int = Field(ge=1, le=512, description="an integer from 1 to 512: the head size of q and k")
+    head_dim: int = Field(
+        ge=1,
+        le=576,
+        description="an integer from 1 to 512, or to 576 with v_from_k: the head size of q and k",
+    )
     v_head_dim: int | None = Field(
         None, ge=1, le=512, description="an integer from 1 to 512; the default is head_dim"
     )
@@ -215,6 +223,21 @@ class CacheRequest(Strict):
         None, gt=0, description="a finite number above 0: how long the cache may stand idle, by default 600"
     )
     name: Name = None
+    v_from_k: int | None = Field(
+        None,
+        ge=1,
+        le=512,
+        description="an integer from 1 to 512: v is not stored, but is k's first values",
+    )
+    storage_dtype: StorageDtype | None = Field(None, description="float8_e4m3fn, or by default the dtype")
+    window: Tokens | Annotated[list[Tokens | None], Field(max_length=1024, fail_fast=True)] | None = Field(
+        None,
+        description="an integer from 0 to 2^30: the tokens kept before an append; or a list with one, "
+        "or null to keep all, for each layer",
+    )
+    sink_tokens: Tokens | None = Field(
+        None, description="an integer from 0 (the default) to 2^30: the first tokens, which no window drops"
+    )
 
 
 class TruncateRequest(Strict):
@@ -222,6 +245,7 @@ class TruncateRequest(Strict):
     keep: Lengths | None = Field(
         None, description="an ascending list of integers from length on: the tokens that then follow"
     )
+    recovered: bool | None = Field(None, description="true or false: whether to take up a recovered cache")
 
 
 NonFinite = Annotated[str, Field(pattern=r"^([+-]?[Ii][Nn][Ff]([Ii][Nn][Ii][Tt][Yy])?|[Nn][Aa][Nn])$")]
@@ -380,6 +404,15 @@ class CacheAnswer(BaseModel):
     name: str | None
     bytes: int = Field(description="Its pages and block tables, whether or not a fork shares them.")
     idle_seconds: float = Field(description="Since its last use. Every call but a listing is a use.")
+    v_from_k: int | None
+    storage_dtype: StorageDtype
+    window: int | list[int | None] | None
+    sink_tokens: int
+    starts: list[int] = Field(description="Each layer keeps its sink tokens, and every token from here on.")
+    tier: Literal["device", "host", "disk"] = Field(description="The lowest that holds a part of it.")
+    durable: bool = Field(
+        description="Whether the server has a state folder, and so keeps it across restarts."
+    )
 
     @field_serializer("ttl_seconds")
     def _as_integer_if_whole(self, seconds: float) -> Any:
@@ -388,6 +421,7 @@ class CacheAnswer(BaseModel):
 
 class ListedCache(CacheAnswer):
     tenant: str
+    recovered: bool = Field(description="A crash cut it short, and no truncate has taken it up since.")
 
 
 class CacheList(BaseModel):
@@ -439,3 +473,7 @@ class ErrorAnswer(Model):
     ids: list[str] | None = Field(None, description="With cache_not_found and ref_not_found: the missing.")
     lengths: list[int] | None = Field(None, description="With position_mismatch: each cache's true length.")
     id: str | None = Field(None, description="With name_taken: the cache that has the name.")
+    recovered: dict[str, list[int]] | None = Field(
+        None,
+        description="With cache_not_found: by id, each layer's length in the caches that a crash cut short.",
+    )

@@ -10,16 +10,24 @@ from typing import NoReturn
 from attnd.errors import StartupError
 from attnd.ipc.admission import AdmissionController
 from attnd.ipc.commands import MAX_CACHES, MAX_REGIONS
-from attnd.ipc.control import StartupFailed, Status, WorkerDrained
+from attnd.ipc.control import (
+    CachesSaved,
+    SaveCaches,
+    StartupFailed,
+    Status,
+    StoredTenants,
+    TenantNames,
+    WorkerDrained,
+)
 from attnd.ipc.engine_client import EngineClient
 from attnd.ipc.process import ChildProcess
-from attnd.ipc.shared_state import CACHE_BYTES, CACHE_CAPACITY, CACHES, ENGINE, NO_QUOTA, READY, SUPERVISOR
+from attnd.ipc.shared_state import CACHE_CAPACITY, ENGINE, ENGINE_GAUGES, NO_QUOTA, READY, SUPERVISOR
 from attnd.metrics import Metrics
 from attnd.parsing.tenants_file import load_tenants
 from attnd.settings import Settings
 from attnd.supervisor import self_test
 from attnd.supervisor.watchdog import Watchdog, run_with_restarts
-from attnd.tenants import Tenants
+from attnd.tenants import MAX_TENANTS, Tenants
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +43,7 @@ class EngineManager(EngineClient):
         super().__init__(admission)
         self.on_start: Callable[[], None] = lambda: None  # a new engine needs a link to each worker
         self.on_status: Callable[[Status], None] = lambda status: None
+        self.on_tenants: Callable[[Tenants], None] = lambda tenants: None  # the state folder has added names
         self.on_drained: Callable[[int], None] = lambda slot: None  # that worker's link has closed
         self._device, self._settings = device, settings or Settings()
         self._shared, self._metrics = admission.shared, metrics
@@ -42,6 +51,8 @@ class EngineManager(EngineClient):
         self._drained: dict[int, asyncio.Event] = {}  # by slot, for each open link
         self._compiles = 0  # of the current process
         self._has_passed = False  # the self-test
+        self._is_warm = False  # the current process
+        self._saved: asyncio.Future[int | None] | None = None
         self.set_tenants(load_tenants(self._settings))
 
     def set_tenants(self, tenants: Tenants) -> None:
@@ -53,6 +64,21 @@ class EngineManager(EngineClient):
             shared.max_caches[tenant.id] = even_share if tenant.max_caches is None else tenant.max_caches
             shared.max_cache_bytes[tenant.id] = NO_QUOTA if tenant.cache_bytes is None else tenant.cache_bytes
             shared.max_regions[tenant.id] = MAX_REGIONS // with_regions if tenant.shared_memory else 0
+        if self._child:
+            self._child.send(TenantNames(tenants.names))
+
+    def start_saving(self) -> None:
+        if self._child:
+            self._child.send(SaveCaches(is_last=False))
+
+    def finish_saving(self) -> asyncio.Future[int | None]:
+        """Call it once no request is left. It gives how many are unsaved, or None if the engine died."""
+        self._saved = asyncio.get_running_loop().create_future()
+        if self._child and self._is_warm and self._settings.state_dir is not None:
+            self._child.send(SaveCaches(is_last=True))
+        else:  # an engine that is starting holds nothing that the folder lacks
+            self._saved.set_result(0)
+        return self._saved
 
     def open_link(self, slot: int) -> socket.socket | None:
         """Returns the worker's end of a new socket to the engine, or None while there is no engine."""
@@ -77,7 +103,7 @@ class EngineManager(EngineClient):
         # A restart must not turn `auto` from a lost GPU to the CPU.
         device, settings = self.status.device if self.status else self._device, self._settings
         self._shared.open_slot(ENGINE)
-        arguments = device, *map(json.dumps, (settings.cache_bytes, settings.spin_seconds))
+        arguments = device, *map(json.dumps, (settings.cache_bytes, settings.spin_seconds, settings.tiers))
         self._child = child = await ChildProcess.start(
             "attnd.engine.main", self._arena, *arguments, computes=True
         )
@@ -93,28 +119,47 @@ class EngineManager(EngineClient):
             while True:
                 match await child.receive():
                     case Status() as status:
+                        self._is_warm |= status.warm
                         self._publish(status)
                         if status.warm and len(tasks) == 1:
                             tasks.append(asyncio.create_task(self._run_self_test(child, status)))
                     case WorkerDrained(slot):
                         self._drained.pop(slot).set()
                         self.on_drained(slot)
+                    case StoredTenants(names):
+                        self._add_tenant_names(names)
+                    case CachesSaved(unsaved):
+                        self._end_saving(unsaved)
                     case StartupFailed(reason):
                         raise StartupError(reason)
         except EOFError:
             pass
         finally:
-            self._shared.server[READY], self._child = False, None
+            self._shared.server[READY], self._child, self._is_warm = False, None, False
+            self._end_saving(None)
             for task in tasks:
                 task.cancel()
             exit_status = await child.stop()
-            self._shared.server[CACHE_BYTES] = self._shared.server[CACHES] = 0
+            for gauge in ENGINE_GAUGES:
+                self._shared.server[gauge] = 0
             for tenant_id in range(len(self.tenants.names)):
                 self._shared.cache_bytes[tenant_id] = self._shared.caches[tenant_id] = 0
             while self._drained:
                 self._drained.popitem()[1].set()
         log.error("the engine died with status %d", exit_status)
         return self._has_passed
+
+    def _add_tenant_names(self, stored: set[str]) -> None:
+        """A tenant that has left the file keeps its stored caches until they expire, as after a reload."""
+        names = self.tenants.names + sorted(stored.difference(self.tenants.names))
+        if len(names) > MAX_TENANTS:
+            raise StartupError(f"--tenants and the caches in --state-dir have over {MAX_TENANTS - 2} tenants")
+        self.set_tenants(self.tenants._replace(names=names))
+        self.on_tenants(self.tenants)
+
+    def _end_saving(self, unsaved: int | None) -> None:
+        if self._saved and not self._saved.done():
+            self._saved.set_result(unsaved)
 
     def _update_readiness(self, silent_seconds: float) -> None:
         self._shared.server[READY] = self._has_passed and silent_seconds < self._settings.hang_seconds / 2

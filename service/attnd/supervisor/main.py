@@ -12,18 +12,20 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import uvloop
 
 from attnd.errors import StartupError
 from attnd.ipc.admission import AdmissionController
 from attnd.ipc.allocator import ChunkHeap, create_arena
-from attnd.ipc.shared_state import CACHES, DRAINING, RETIRING, SharedState
+from attnd.ipc.shared_state import CACHES, DRAINING, RETIRING, STATE_FAILING, SharedState
 from attnd.logs import configure_logging
 from attnd.metrics import Metrics
 from attnd.offload.pool import OffloadPool
 from attnd.settings import Settings, usable_cores
 from attnd.supervisor.engine_manager import EngineManager
+from attnd.supervisor.state_folder import claimed
 from attnd.supervisor.workers import WorkerManager
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,11 @@ def serve(settings: Settings) -> None:
     configure_logging(settings.log_level)
     with contextlib.suppress(ValueError, OSError):  # the usual 1024 is fewer than --max-queue-requests
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with _listen(settings.host, settings.port) as listener:
-        uvloop.run(_serve(settings, listener))
+    with _listen(settings.host, settings.port) as listener, contextlib.ExitStack() as stack:
+        default = _default_replica(listener.getsockname()[1])
+        if settings.state_dir is not None:
+            default = stack.enter_context(claimed(Path(settings.state_dir), settings.replica, default))
+        uvloop.run(_serve(replace(settings, replica=settings.replica or default), listener))
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
@@ -47,7 +52,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
 
     host, port = listener.getsockname()[:2]
     count = settings.workers or min(max(usable_cores() // 2, 1), 8)
-    settings = replace(settings, replica=settings.replica or _default_replica(port), workers=count)
+    settings = replace(settings, workers=count)
     admission = _create_admission(settings)
     metrics, heap, offload = Metrics(admission), ChunkHeap(admission.arena), OffloadPool(admission.arena)
     engine = EngineManager(settings.device, admission, metrics, settings)
@@ -62,7 +67,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
 
     loops = [
         _release_idle_pages(heap),
-        _drain(signals, settings, admission.shared, workers),
+        _drain(signals, settings, admission.shared, workers, engine),
         engine.supervise(),
     ]
     loops += [workers.accept_connections(listener), *(workers.supervise_one() for _ in range(count))]
@@ -80,15 +85,24 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
 
 
 async def _drain(
-    signals: asyncio.Queue[int], settings: Settings, shared: SharedState, workers: WorkerManager
+    signals: asyncio.Queue[int],
+    settings: Settings,
+    shared: SharedState,
+    workers: WorkerManager,
+    engine: EngineManager,
 ) -> None:
     """After a signal, waits for the admitted requests. Stalls and hangs time out, so it needs no deadline."""
     await signals.get()
     began = time.monotonic()
+    engine.start_saving()
+
+    def waits_for_caches() -> bool:
+        will_survive = settings.state_dir is not None and not shared.server[STATE_FAILING]
+        return shared.server[CACHES] > 0 and (settings.drain_for == "all" or not will_survive)
 
     def is_retiring() -> bool:
         seconds = time.monotonic() - began
-        has_caches = shared.server[CACHES] > 0 and seconds < settings.drain_cache_seconds
+        has_caches = waits_for_caches() and seconds < settings.drain_cache_seconds
         return has_caches or seconds < settings.drain_notice_seconds
 
     async def wait_while(condition: Callable[[], int]) -> None:
@@ -102,12 +116,19 @@ async def _drain(
         log.info("retiring: %d caches are left, and a second signal ends them", shared.server[CACHES])
         await wait_while(is_retiring)
     shared.server[DRAINING] = True
-    if shared.server[CACHES]:
+    if shared.server[CACHES] and settings.state_dir is None:
         log.warning("%d caches are left, and will be lost", shared.server[CACHES])
     log.info("draining: %d requests are left, and a second signal ends them", shared.total(shared.requests))
     await wait_while(lambda: shared.total(shared.requests))
+    saved = engine.finish_saving()
     workers.shut_down()
     await wait_while(workers.count_serving)  # a response's last bytes are sent after its lease has ended
+    await wait_while(lambda: not saved.done())
+    if (unsaved := saved.result()) != 0:
+        cause = "the engine died" if unsaved is None else f"{unsaved} could not be written"
+        raise StartupError(f"not every cache is whole in --state-dir, since {cause}: see the log")
+    if settings.state_dir is not None:
+        log.info("every cache is saved in --state-dir")
 
 
 async def _release_idle_pages(heap: ChunkHeap) -> None:

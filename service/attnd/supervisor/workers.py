@@ -55,6 +55,7 @@ class WorkerManager:
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_shutting_down = False
         engine.on_start, engine.on_status, engine.on_drained = self._link_all, self._broadcast, self._kill
+        engine.on_tenants = self._broadcast
 
     async def accept_connections(self, listener: socket.socket) -> NoReturn:
         listener.setblocking(False)

@@ -11,7 +11,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-from attnd.wire import cache_file
+from attnd.parsing import cache_file
+from tests.service.caches import plain
 from tests.service.harness import (
     SAFETENSORS,
     Server,
@@ -153,7 +154,7 @@ def test_the_stored_file_of_version_1_still_imports(server, kept):
             "ttl_seconds": "90.5",
         }
     cache = kept(send(server, file))
-    added = {"id": cache["id"], "name": None, "bytes": 25100, "idle_seconds": 0}
+    added = {"id": cache["id"], "name": None, "bytes": 25100, "idle_seconds": 0} | plain("float16", 3)
     assert cache == described(tensors, 90.5) | added | {"lengths": STORED_LENGTHS}
     assert_holds(export(server, cache["id"]), tensors)
     assert export(server, cache["id"]) == file
@@ -283,7 +284,7 @@ FAULTS = {
     "trailing": (GOOD + b"\0", 400, "trailing bytes"),
     "json": (b'{"layers": 1}', 400, "not a cache file"),
     "safetensors": (pack(TINY), 422, "not a cache file"),
-    "newer": (write_file(TINY, version=2), 422, "version 2, which is newer"),
+    "newer": (write_file(TINY, version=3), 422, "version 3, which is newer"),
     "newer and unlike": (
         pack({"pages": torch.zeros(4, dtype=torch.float8_e4m3fn)}, format="attnd-cache", version="10")[:-1],
         422,

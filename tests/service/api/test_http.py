@@ -219,6 +219,8 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
         *("attnd_cache_bytes", "attnd_cache_capacity_bytes", "attnd_caches"),
         *("attnd_queue_capacity_requests", "attnd_queue_capacity_bytes"),
         *("attnd_ready", "attnd_backend_fallback", "attnd_tenant_cache_bytes", "attnd_tenant_caches"),
+        *("attnd_tier_bytes", "attnd_tier_capacity_bytes", "attnd_cache_total_bytes", "attnd_state_failing"),
+        *("attnd_cache_total_capacity_bytes", "attnd_state_lag_seconds", "attnd_recovered_caches"),
     }
     assert not any("12345" in sample.labels.get("route", "") for sample in samples)
     for route in "unmatched", "/v1/caches/{id}", "/v1/caches/{id}/export":

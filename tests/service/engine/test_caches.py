@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.service.caches import DTYPES, PAGE, TABLE_BYTES, Shape, Step, assert_intact, encode
+from tests.service.caches import DTYPES, PAGE, TABLE_BYTES, Shape, Step, assert_intact, encode, plain
 from tests.service.harness import assert_answer, assert_error, assert_near, tensors_of, wait_until
 
 HEADS = 4  # of a step on a cache of the default shape
@@ -227,7 +227,7 @@ def test_a_cache_from_first_to_last(pool):
     assert created.status_code == 201
     name = created.json()["id"]
     pool.paths.add(path := f"/v1/caches/{name}")
-    defaults = {"v_head_dim": 128, "ttl_seconds": 600, "name": None}
+    defaults = {"v_head_dim": 128, "ttl_seconds": 600, "name": None} | plain("bfloat16", 2)
     assert created.json() == fields | defaults | {
         "id": name,
         "lengths": [0, 0],

@@ -8,6 +8,7 @@ import torch
 
 from attnd.engine.kv_cache.block_pool import BlockPool
 from attnd.engine.kv_cache.manager import KVCacheManager
+from attnd.engine.kv_cache.page_registry import PageRegistry
 from attnd.engine.kv_cache.pool_manager import PoolManager
 from attnd.engine.task import WaitUntil
 from attnd.ipc.allocator import create_arena
@@ -34,7 +35,7 @@ def make(units, piece_units=4):
     shared = SharedState(create_arena(0))
     shared.max_caches[0] = shared.max_cache_bytes[0] = NO_QUOTA
     pool = BlockPool(torch.zeros(units * UNIT, dtype=torch.uint8), units * UNIT, lambda used: None)
-    pool_manager = PoolManager(pool, lambda: True, piece_units * UNIT, shared.max_cache_bytes)
+    pool_manager = PoolManager(PageRegistry(pool), lambda: True, piece_units * UNIT, shared.max_cache_bytes)
     return pool_manager, KVCacheManager(pool_manager, lambda cache: False, shared)
 
 
@@ -42,8 +43,8 @@ def test_thousands_of_deep_forks_share_their_tables_and_expire_a_few_at_a_time()
     pool_manager, caches = make(1 << 18)
     source, _ = finish(caches.create(0, Create("source", NARROW, 1e-3, [1] * 1024)))
     for number in range(1000):
-        caches.fork(source, Fork("source", str(number)))
-    assert len(pool_manager.pool.tables) == 1024
+        finish(caches.fork(source, Fork("source", str(number))))
+    assert {blocks.holders for blocks in source.tables()} == {1001}
     time.sleep(0.01)
     counts = []
     while caches.is_expiry_due():
@@ -53,10 +54,13 @@ def test_thousands_of_deep_forks_share_their_tables_and_expire_a_few_at_a_time()
     assert pool_manager.pool.used == 0
 
 
-def fragmented(pool):
+def fragmented(pool_manager):
     """Every other unit is in use, and holds its own number."""
-    tables = [pool.add_table(*pool.take([(1, 1)]), 1) for _ in range(len(pool.memory) // UNIT)]
-    pool.release(tables[1::2])
+    pool, registry = pool_manager.pool, pool_manager.registry
+    tables = [
+        registry.add_table(registry.create_on_device(np.array([1])), 1) for _ in range(pool.capacity // UNIT)
+    ]
+    registry.release(tables[1::2])
     for number, blocks in enumerate(tables[::2]):
         pool.block(blocks.table.item(), 1).fill_(number)
     return tables[::2]
@@ -69,20 +73,20 @@ def assert_numbered(pool, tables):
 
 def test_a_compaction_goes_in_pieces():
     pool_manager, _ = make(200)
-    kept = fragmented(pool_manager.pool)
+    kept = fragmented(pool_manager)
     (taken,), pauses = finish(pool_manager.take(0, [(81, 1)], 0, "the test"))
-    pool_manager.pool.block(taken.item(), 81).fill_(255)
+    pool_manager.pool.block(pool_manager.pool.starts[taken.item()], 81).fill_(255)
     assert pauses >= 80 // 4
     assert_numbered(pool_manager.pool, kept)
 
 
 def test_a_compaction_goes_round_the_pages_of_a_long_job_or_waits_for_it():
     pool_manager, _ = make(200)
-    kept = fragmented(pool_manager.pool)
+    kept = fragmented(pool_manager)
     pinned = [blocks.table for blocks in kept[:50]]
     with pool_manager.immovable(pinned, [], 10):
         (taken,), _ = finish(pool_manager.take(0, [(40, 1)], 0, "the test"))
-        pool_manager.pool.add_table(taken, 40)
+        pool_manager.registry.add_table(taken, 40)
         assert np.array_equal(pinned, [blocks.table for blocks in kept[:50]])
         stuck = pool_manager.take(0, [(40, 1)], 0, "the test")
         with pytest.raises(AssertionError):

@@ -19,9 +19,9 @@ from attnd.api.routes import explain
 from attnd.api.templates import TemplateCache
 from attnd.errors import STATUS, ServiceError
 from attnd.ipc.arena import Arena, Block
-from attnd.parsing import options, requests
+from attnd.parsing import cache_file, options, requests
 from attnd.parsing.body import parse_fields, room_needed
-from attnd.wire import cache_file, json_reader, json_text, json_writer, tensor_ids
+from attnd.wire import json_reader, json_text, json_writer, tensor_ids
 from tests.service.harness import EXAMPLE, pack, random_qkv
 
 ARENA = Arena.create(1 << 24)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.service.caches import plain
 from tests.service.harness import EXAMPLE, EXAMPLE_OUT, assert_answer, assert_error
 
 
@@ -135,7 +136,7 @@ def test_cache_routes_read_their_fields_as_attention_does(server):
     path = f"/v1/caches/{cache.pop('id')}"
     sizes = {"layers": 1, "kv_heads": 2, "head_dim": 8, "v_head_dim": 8}
     state = {"lengths": [0], "name": None, "bytes": 0, "idle_seconds": 0}
-    assert cache == sizes | state | {"dtype": "float16", "ttl_seconds": 60.5}
+    assert cache == sizes | state | {"dtype": "float16", "ttl_seconds": 60.5} | plain("float16", 1)
     assert server.http.post(f"{path}/truncate?length={10**30}").json()["lengths"] == [0]
     for method, target, sent, status, fragment in [
         ("POST", "/v1/caches", b"", 400, "empty"),

@@ -14,7 +14,7 @@ from attnd.api import cache_ids, openapi
 from attnd.api.http.body import body_message
 from attnd.api.http.compression import open_body
 from attnd.api.http.connection import connection_of
-from attnd.api.routes.caches import respond_created, shape_of, ttl_of
+from attnd.api.routes.caches import respond_created, shape_of, ttl_of, windows_of
 from attnd.api.routes.dependencies import (
     AsgiResponse,
     CacheId,
@@ -28,11 +28,11 @@ from attnd.errors import ServiceError, too_large
 from attnd.ipc.admission import Lease
 from attnd.ipc.arena import Block, TensorRef
 from attnd.ipc.commands import Create, Description, FinishImport, Fork, ReadTokens, TokenSpan, WriteTokens
-from attnd.parsing import options
+from attnd.parsing import cache_file, options
 from attnd.parsing.body import PARSE_FACTOR
+from attnd.parsing.cache_file import CHECKSUM, Header
 from attnd.parsing.schemas import CacheAnswer, NameOptions
-from attnd.wire import cache_file, safetensors
-from attnd.wire.cache_file import CHECKSUM, Header
+from attnd.wire import safetensors
 from attnd.wire.safetensors import PREFIX_BYTES
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
@@ -76,16 +76,18 @@ async def import_cache(request: Request, engine: Engine) -> CacheAnswer:
     upload = _BodyReader(Request(request.scope, receive).stream())
     header = await upload.header(size, engine.lease)
     fields = header.cache._asdict()
-    lengths = fields.pop("lengths")
+    lengths, starts = fields.pop("lengths"), fields.pop("starts")
     asked = options.validate(fields | {"layers": len(lengths)}, options.CREATE)
-    shape, ttl_seconds = shape_of(asked), ttl_of(asked, engine.state.settings)
+    shape, windows, ttl_seconds = shape_of(asked), windows_of(asked), ttl_of(asked, engine.state.settings)
     if max(lengths) >= LENGTH_LIMIT:
         raise too_large(
             f"the cache file has a layer of {max(lengths)} tokens, but must have under {LENGTH_LIMIT}"
         )
 
     new_id = cache_ids.new_id(engine.state.replica)
-    await engine.ask(Create(new_id, shape, STALL_SECONDS, lengths, name, is_import=True))
+    await engine.ask(
+        Create(new_id, shape, STALL_SECONDS, lengths, name, is_import=True, windows=windows, starts=starts)
+    )
     try:
         await _receive_tensors(engine, upload, new_id, header)
         new = await engine.ask(FinishImport(new_id, ttl_seconds, name))
@@ -153,8 +155,9 @@ async def _send_cache(engine: EngineSession, cache_id: str, scope: Scope, _: Rec
     fork = Fork(cache_id, cache_ids.new_id(engine.state.replica), STALL_SECONDS)
     snapshot: Description = await engine.ask(fork)
     try:
+        fields = snapshot._asdict() | snapshot.shape._asdict() | snapshot.windows._asdict()
         text, header = cache_file.write_header(
-            cache_file.Cache(*snapshot.shape[:4], snapshot.ttl_seconds, snapshot.lengths)
+            cache_file.Cache(*map(fields.__getitem__, cache_file.Cache._fields))
         )
         block, size = _take_block(engine, header), len(text) + header.data_bytes
         headers = [

@@ -21,6 +21,7 @@ from attnd.ipc.commands import (
     ListCaches,
     Listing,
     Truncate,
+    Windows,
 )
 from attnd.parsing import options
 from attnd.parsing.schemas import (
@@ -34,6 +35,8 @@ from attnd.parsing.schemas import (
 )
 from attnd.settings import Settings
 from attnd_kernels.spec.cached import CacheShape
+from attnd_kernels.spec.kv_layout import FP8
+from attnd_kernels.spec.layouts import MAX_HEAD_DIM
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
 DEFAULT_TTL_SECONDS = 600.0
@@ -54,7 +57,8 @@ async def create_cache(request: Request, engine: Engine) -> CacheAnswer:
     asked = await read_fields(request, engine, options.CREATE)
     shape, lengths = shape_of(asked), [0] * (asked.layers or 1)
     ttl_seconds = ttl_of(asked, engine.state.settings)
-    command = Create(cache_ids.new_id(engine.state.replica), shape, ttl_seconds, lengths, asked.name)
+    new_id = cache_ids.new_id(engine.state.replica)
+    command = Create(new_id, shape, ttl_seconds, lengths, asked.name, windows=windows_of(asked))
     return await respond_created(request, engine, await engine.ask(command))
 
 
@@ -73,7 +77,9 @@ async def list_caches(request: Request, engine: Engine) -> CacheList:
     page: Listing = await engine.ask(ListCaches(asked.name, asked.after or "", asked.limit or DEFAULT_LIMIT))
     names = dict(enumerate(engine.state.tenants.names))  # a reload may have yet to reach this worker
     caches = [
-        ListedCache.model_validate(_fields(cache) | {"tenant": names.get(cache.tenant, "")})
+        ListedCache.model_validate(
+            _fields(engine, cache) | {"tenant": names.get(cache.tenant, ""), "recovered": cache.is_recovered}
+        )
         for cache in page.caches
     ]
     return CacheList(caches=caches, next=caches[-1].id if page.has_more else None)
@@ -81,9 +87,9 @@ async def list_caches(request: Request, engine: Engine) -> CacheList:
 
 @router.get("/{id}", responses=openapi.errors("cache_not_found"))
 async def describe_cache(request: Request, engine: Engine, id: CacheId) -> CacheAnswer:
-    """Like every use of a cache, this restarts its idle time."""
+    """Like every use of a cache, this restarts its idle time. It leaves the cache in its tier."""
     await read_fields(request, engine, options.NOTHING)
-    return _as_model(await engine.ask(Describe(id)))
+    return _as_model(engine, await engine.ask(Describe(id)))
 
 
 @router.delete(
@@ -126,14 +132,40 @@ async def truncate_cache(request: Request, engine: Engine, id: CacheId) -> Cache
             raise invalid(f"keep holds {shown(token)} after {shown(before)}, but must be strictly ascending")
     if keep and keep[-1] >= LENGTH_LIMIT:
         raise invalid(f"keep holds {shown(keep[-1])}, but must list tokens that every layer holds")
-    return _as_model(await engine.ask(Truncate(id, min(asked.length, LENGTH_LIMIT), keep)))
+    command = Truncate(id, min(asked.length, LENGTH_LIMIT), keep, bool(asked.recovered))
+    return _as_model(engine, await engine.ask(command))
 
 
 def shape_of(asked: CacheRequest) -> CacheShape:
-    """Refuses too many layers."""
+    """Refuses too many layers, and fields that do not go together."""
     if (asked.layers or 1) > MAX_LAYERS:
         raise too_large(f"layers is {shown(asked.layers)}, but a cache may have at most {MAX_LAYERS}")
-    return CacheShape(asked.kv_heads, asked.head_dim, asked.v_head_dim or asked.head_dim, asked.dtype)
+    head_dim, v_from_k, storage_dtype = asked.head_dim, asked.v_from_k, asked.storage_dtype
+    if v_from_k and v_from_k > head_dim:
+        raise invalid(f"v_from_k is {v_from_k}, but must be at most head_dim, {head_dim}")
+    if v_from_k and asked.v_head_dim not in (None, v_from_k):
+        raise invalid(f"v_head_dim is {asked.v_head_dim}, but must be v_from_k, {v_from_k}, or absent")
+    if head_dim > MAX_HEAD_DIM and not v_from_k:
+        raise invalid(
+            f"head_dim is {head_dim}, but must be an integer from 1 to {MAX_HEAD_DIM} without v_from_k"
+        )
+    if storage_dtype not in (None, asked.dtype, FP8):
+        raise invalid(f"storage_dtype is {storage_dtype}, but must be {FP8} or the dtype, {asked.dtype}")
+    if storage_dtype == FP8 and asked.dtype == "float64":
+        raise invalid(f"storage_dtype is {FP8}, so dtype must not be float64")
+    sizes = asked.kv_heads, head_dim, v_from_k or asked.v_head_dim or head_dim
+    return CacheShape(*sizes, asked.dtype, v_from_k, FP8 if storage_dtype == FP8 else None)
+
+
+def windows_of(asked: CacheRequest) -> Windows:
+    window = asked.window
+    if isinstance(window, list):
+        if len(window) != (layers := asked.layers or 1):
+            raise invalid(f"window lists {len(window)} counts, but must list {layers}, one for each layer")
+        window = window if any(count is not None for count in window) else None
+    if window is None and asked.sink_tokens:
+        raise invalid("sink_tokens came, but no layer has a window, and so every token is kept: drop it")
+    return Windows(window, asked.sink_tokens or 0)
 
 
 def ttl_of(asked: CacheRequest, settings: Settings) -> float:
@@ -148,12 +180,19 @@ async def respond_created(request: Request, engine: EngineSession, new: Descript
     if connection_of(request.scope).lost:
         await engine.discard(new.id)
         raise ClientDisconnect
-    return _as_model(new)
+    return _as_model(engine, new)
 
 
-def _as_model(cache: Description) -> CacheAnswer:
-    return CacheAnswer(**_fields(cache))
+def _as_model(engine: EngineSession, cache: Description) -> CacheAnswer:
+    return CacheAnswer(**_fields(engine, cache))
 
 
-def _fields(cache: Description) -> dict[str, Any]:
-    return cache._asdict() | cache.shape._asdict() | {"layers": len(cache.lengths)}
+def _fields(engine: EngineSession, cache: Description) -> dict[str, Any]:
+    return {
+        **cache._asdict(),
+        **cache.shape._asdict(),
+        **cache.windows._asdict(),
+        "layers": len(cache.lengths),
+        "storage_dtype": cache.shape.storage_dtype or cache.shape.dtype,
+        "durable": engine.state.settings.state_dir is not None,
+    }

@@ -20,7 +20,8 @@ from attnd.engine.cost_model import COST_MODELS
 from attnd.engine.execution.batch_runner import BatchRunner
 from attnd.engine.execution.templates import DecodeGroup, PreparedRequest, PreparedRequestCache
 from attnd.engine.fair_share import FairShare, TenantQueue
-from attnd.engine.kv_cache.manager import KVCacheManager, LayerUpdate, ReservedUpdate
+from attnd.engine.kv_cache.cache import LayerUpdate
+from attnd.engine.kv_cache.manager import KVCacheManager, ReservedUpdate
 from attnd.engine.task import Arrival, cancelled
 from attnd.engine.transfers import Transfers
 from attnd.ipc import request_flags
@@ -34,7 +35,7 @@ from attnd_kernels.backends.decode.backend import DecodeJob
 from attnd_kernels.backends.decode.records import GRAIN, PLACES
 from attnd_kernels.decode_steps import step_kind
 from attnd_kernels.dispatch import Dispatcher, is_out_of_memory
-from attnd_kernels.pages import GAP, NO_GAP, Pages
+from attnd_kernels.pages import GAP, Pages
 from attnd_kernels.spec.cached import CachedProblem
 from attnd_kernels.spec.ranges import LENGTH_LIMIT
 
@@ -124,6 +125,8 @@ class DecodeFastPath:
             return None
         if cache_id in busy or cache_id in passed or (cache_id, layer) in pending.layers:
             return None
+        if not cache.is_pinned:
+            return None
 
         # The kernel takes its template, and can use its tensors where they lie.
         prepared, pages = self._templates.get(template), cache.pages
@@ -143,13 +146,20 @@ class DecodeFastPath:
         seconds = _STEP_SECONDS + pairs * pair_seconds + keys * key_seconds
         if seconds > self._costs.slice_seconds or pairs * pair_work > max_work:
             return None
-        if not (found := self._caches.try_reserve(LayerUpdate(cache, layer, start, stop))):
+        if cache.is_whole and kind.new_keys:  # its answer must wait for a mark on the disk
+            return None
+        update = cache.appending(layer, start, stop)
+        if update.window_start and _may_see_dropped_tokens(prepared.template, update):
+            return None
+        if not (found := self._caches.try_reserve(update)):
             return None
 
         (reserved, table), batch = found, pending.batches[job.batch_key]
         if not job.records:
             batch.jobs.append(job)
-        job.records.append((outline, PLACES.pack(q, k, v, out, lse) + GAP.pack(*NO_GAP) + table.tobytes()))
+        job.records.append(
+            (outline, PLACES.pack(q, k, v, out, lse) + GAP.pack(*update.gap) + table.tobytes())
+        )
         batch.arrivals.append(arrival)
         batch.reserved.append(reserved)
         batch.flops += pairs * pair_flops
@@ -240,3 +250,12 @@ class DecodeFastPath:
                 dropped.append(arrival)
         self._caches.commit(committed, is_append=True)
         return finished, dropped
+
+
+def _may_see_dropped_tokens(template: Template, update: LayerUpdate) -> bool:
+    """Judged by the first row, which sees furthest back. The general path decides the other cases."""
+    cached = template.problem
+    assert isinstance(cached, CachedProblem)
+    _, _, _, low, _, chunk, _, sinks = cached.mask.one_range(cached.new.rows, update.stop)
+    kept_sinks, first_key = update.cache.windows.sink_tokens, max(low, 0) // chunk * chunk
+    return update.window_start > kept_sinks and (first_key < update.window_start or sinks > kept_sinks)

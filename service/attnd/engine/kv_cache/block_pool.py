@@ -1,23 +1,19 @@
-"""The block pool: the device memory of caches and resident tensors, under the one budget --cache-bytes.
+"""A block pool: one tier's memory, under one budget. Each block holds a page, or a resident tensor.
 
-Blocks are reference counted, so that forks share pages. They come in any size, since caches differ in shape.
-If the free space is too fragmented for one, the pool is compacted, so no shape is refused while its bytes are
-free. No allocator library can move blocks, which is why this one is written by hand.
+Blocks come in any size, since caches differ in shape. If the free space is too fragmented for one, the pool
+is compacted, so no shape is refused while its bytes are free. No allocator library can move blocks, which is
+why this one is written by hand.
 """
 
 import mmap
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate, groupby, pairwise
-from operator import itemgetter
 
 import numpy as np
 import torch
 
+from attnd.engine.kv_cache.columns import ABSENT, Flags, Ids, extended
 from attnd.errors import StartupError
-from attnd.tenants import DEFAULT, MAX_TENANTS
 from attnd_kernels.cgroups import usable_memory
 from attnd_kernels.pages import UNIT, Pages, PageTable
 from attnd_kernels.spec.ranges import Ints
@@ -53,6 +49,18 @@ class FreeList:
         self.starts, self.stops = self.starts[left], self.stops[left]
         return blocks
 
+    def take_each(self, units: Ints) -> Ints | None:
+        """As `take`, for a block of each of those sizes."""
+        if len(sizes := set(units.tolist())) == 1:
+            return self.take(sizes.pop(), len(units))
+        starts = np.full(len(units), ABSENT, np.int64)
+        for size in sorted(sizes, reverse=True):
+            if (blocks := self.take(size, int((units == size).sum()))) is None:
+                self.give_back(starts[units > size], (starts + units)[units > size])
+                return None
+            starts[units == size] = blocks
+        return starts
+
     def give_back(self, starts: Ints, stops: Ints) -> None:
         if not len(starts):
             return
@@ -87,104 +95,48 @@ class FreeList:
         self.give_back(np.array([stop - size]), np.array([stop]))
 
 
-@dataclass(slots=True, eq=False)
-class Relocation:
-    """What one compaction moved. A table catches up when it is next read, since there may be millions."""
+class BlockPool:
+    """`on_used` is told `used` whenever that changes."""
 
-    edges: Ints | None = (
-        None  # of the runs that moved; None in the newest record, until a compaction fills it
-    )
-    distances: PageTable | None = None  # for each gap between the edges, and for either side
-    next: "Relocation | None" = None
-
-
-@dataclass(slots=True, eq=False)
-class BlockTable:
-    """A reference to each of some blocks of one size. It never changes, so forks share it whole."""
-
-    _table: PageTable
-    units: int  # of each block
-    tenant: int
-    _relocation: Relocation  # the first that `_table` does not reflect
-    holders: int = 1
+    def __init__(self, memory: torch.Tensor, capacity: int, on_used: Callable[[int], None]) -> None:
+        self.memory, self.capacity, self.used, self._on_used = memory, capacity, 0, on_used
+        self.pages = lru_cache(256)(partial(Pages, memory))
+        self.starts: PageTable = np.empty(0, np.int32)  # by page id: the unit where it lies, or ABSENT
+        self.compactions = 0
+        self._free_list = FreeList(len(memory) // UNIT)
+        self._owners = np.zeros(len(memory) // UNIT, np.int32)  # at each block's first unit: its page id + 1
 
     @property
-    def table(self) -> PageTable:
-        """Where each block starts, in units."""
-        while (relocation := self._relocation).next:
-            assert relocation.edges is not None and relocation.distances is not None
-            self._table = (
-                self._table - relocation.distances[relocation.edges.searchsorted(self._table, "right")]
-            )
-            self._relocation = relocation.next
-        return self._table
+    def room(self) -> int:
+        return self.capacity - self.used
 
+    def cover(self, page_ids: int) -> None:
+        """Lets `starts` be read for that many ids."""
+        if len(self.starts) < page_ids:
+            self.starts = extended(self.starts, page_ids, ABSENT)
 
-class BlockPool:
-    """`on_used` is told `used` whenever that changes. `used_by` holds each tenant's part of it."""
+    def holds(self, ids: Ids) -> Flags:
+        return self.starts[ids] >= 0
 
-    def __init__(
-        self,
-        memory: torch.Tensor,
-        capacity: int,
-        on_used: Callable[[int], None],
-        used_by: memoryview | None = None,
-    ) -> None:
-        self.memory, self.capacity, self.used, self._on_used = memory, capacity, 0, on_used
-        self.used_by = used_by or [0] * MAX_TENANTS
-        self.pages = lru_cache(256)(partial(Pages, memory))
-        self._free_list = FreeList(len(memory) // UNIT)
-        self._references = np.zeros(len(memory) // UNIT, np.int32)  # tables, at each block's first unit
-        self.tables: set[BlockTable] = set()
-        self._relocation = Relocation()
+    def place(self, ids: Ids, units: Ints) -> bool:
+        """Gives each of those pages a block of its size, or none of them. False asks for `compact`."""
+        if (starts := self._free_list.take_each(units)) is None:
+            return False
+        self.starts[ids], self._owners[starts] = starts, ids + 1
+        self.charge(int(units.sum()) * UNIT)
+        return True
 
-    def take(self, wanted: Sequence[tuple[int, int]], tenant: int = DEFAULT) -> list[PageTable] | None:
-        """Allocates `count` blocks for each `(units, count)`, for `add_table`. None asks for `compact`."""
-        taken: list[Ints] = []
-        for units, run in groupby(wanted, itemgetter(0)):  # most are of one size, and are taken together
-            counts = [count for _, count in run]
-            blocks = self._free_list.take(units, sum(counts)) if any(counts) else np.empty(0, np.int64)
-            if blocks is None:
-                ends = [starts + size for starts, (size, _) in zip(taken, wanted, strict=False)]
-                if taken:
-                    self._free_list.give_back(np.concatenate(taken), np.concatenate(ends))
-                return None
-            taken += [blocks[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
-        self.charge(tenant, sum(units * count for units, count in wanted) * UNIT)
-        return [blocks.astype(np.int32) for blocks in taken]
+    def remove(self, ids: Ids, units: Ints) -> None:
+        """Frees the blocks of those pages that have one here."""
+        starts = self.starts[ids].astype(np.int64)
+        starts, units = starts[starts >= 0], units[starts >= 0]
+        self.starts[ids], self._owners[starts] = ABSENT, 0
+        self._free_list.give_back(starts, starts + units)
+        self.charge(-int(units.sum()) * UNIT)
 
-    def add_table(self, table: PageTable, units: int, tenant: int = DEFAULT) -> BlockTable:
-        blocks = BlockTable(table, units, tenant, self._relocation)
-        self._references[table] += 1
-        self.tables.add(blocks)
-        return blocks
-
-    def release(self, tables: Iterable[BlockTable]) -> None:
-        """Drops one holder of each table, and frees the blocks that no table then refers to."""
-        dropped: defaultdict[tuple[int, int], list[PageTable]] = defaultdict(list)
-        for blocks in tables:
-            blocks.holders -= 1
-            if not blocks.holders:
-                self.tables.remove(blocks)
-                dropped[blocks.tenant, blocks.units].append(blocks.table)
-        starts, stops = [], []
-        for (tenant, units), its_tables in dropped.items():
-            found = np.concatenate(its_tables)
-            np.subtract.at(self._references, found, np.int32(1))
-            if len(freed := found[self._references[found] == 0]):
-                starts.append((np.unique(freed) if len(its_tables) > 1 else freed).astype(np.int64))
-                stops.append(starts[-1] + units)
-                self.charge(tenant, -len(starts[-1]) * units * UNIT)
-        if starts:
-            self._free_list.give_back(np.concatenate(starts), np.concatenate(stops))
-
-    def charge(self, tenant: int, size: int) -> None:
+    def charge(self, size: int) -> None:
         self.used += size
-        self.used_by[tenant] += size
         self._on_used(self.used)
-
-    def is_shared(self, start: int) -> bool:
-        return self._references.item(start) > 1
 
     def block(self, start: int, units: int) -> torch.Tensor:
         return self.memory[start * UNIT : (start + units) * UNIT]
@@ -211,19 +163,19 @@ class BlockPool:
         sources = target + np.arange((stops - starts).sum()) + distances.repeat(stops - starts)
         self._move_down(sources, target)
 
-        references = self._references[sources]
-        self._references[sources] = 0
-        self._references[target : target + len(sources)] = references
+        owners = self._owners[sources]
+        self._owners[sources] = 0
+        self._owners[target : target + len(sources)] = owners
+        (firsts,) = owners.nonzero()
+        self.starts[owners[firsts] - 1] = target + firsts
         free.join(first, count, int(stops[-1]))
-        done, self._relocation = self._relocation, Relocation()
-        done.edges, done.next = np.append(starts, stops[-1]), self._relocation
-        done.distances = np.concatenate([[0], distances, [0]]).astype(np.int32)
+        self.compactions += 1
         return True
 
     def _next_block(self, start: int, stop: int) -> int:
         """Where the first block from `start` on begins, or `stop`. A block always moves whole."""
         for first in range(start, stop, _SCAN_UNITS):
-            if len(found := np.flatnonzero(self._references[first : min(first + _SCAN_UNITS, stop)])):
+            if len(found := np.flatnonzero(self._owners[first : min(first + _SCAN_UNITS, stop)])):
                 return first + int(found[0])
         return stop
 
@@ -238,7 +190,9 @@ class BlockPool:
             target += len(piece)
 
 
-def reserve_memory(device: torch.device, cache_bytes: int | None) -> tuple[torch.Tensor, int]:
+def reserve_memory(
+    device: torch.device, cache_bytes: int | None, flag: str = "--cache-bytes"
+) -> tuple[torch.Tensor, int]:
     """The pool's memory and its budget. A GPU's is taken now; the host's only as it is written."""
     if cache_bytes is None:
         cache_bytes = (
@@ -250,4 +204,4 @@ def reserve_memory(device: torch.device, cache_bytes: int | None) -> tuple[torch
             return torch.empty(size, dtype=torch.uint8, device=device), cache_bytes
         return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8), cache_bytes
     except (torch.OutOfMemoryError, OSError):
-        raise StartupError(f"--cache-bytes is {cache_bytes}, but {device} has not that much free") from None
+        raise StartupError(f"{flag} is {cache_bytes}, but {device} has not that much free") from None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from attnd.engine.kv_cache.cache import KVCache
 from attnd.errors import ServiceError, shown
-from attnd.ipc.commands import MAX_CACHES, ListCaches, Listing
+from attnd.ipc.commands import MAX_CACHES, Description, ListCaches, Listing
 from attnd.ipc.shared_state import CACHES, SharedState
 from attnd.tenants import ADMIN
 
@@ -59,7 +59,9 @@ class CacheDirectory:
             self._deadlines = [entry for entry in self._deadlines if entry[1] in self.by_id]
             heapq.heapify(self._deadlines)
 
-    def listing(self, tenant: int, asked: ListCaches) -> Listing:
+    def listing(
+        self, tenant: int, asked: ListCaches, describe: Callable[[KVCache, float], Description]
+    ) -> Listing:
         ids = self._listed[tenant]
         if asked.name is not None:
             owners = list(self._listed) if tenant == ADMIN else [tenant]
@@ -67,7 +69,7 @@ class CacheDirectory:
         first, layers, now = bisect_right(ids, asked.after), 0, time.monotonic()
         described = []
         for cache in map(self.by_id.__getitem__, ids[first : first + asked.limit]):
-            described.append(cache.describe(now - cache.used))
+            described.append(describe(cache, now - cache.used))
             if (layers := layers + cache.layer_count) >= MAX_LISTED_LAYERS:
                 break
         return Listing(described, first + len(described) < len(ids))

@@ -1,12 +1,14 @@
 """Tensors that stay on the device between requests, for as long as nothing else needs their room."""
 
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from attnd.engine.kv_cache.block_pool import BlockPool, BlockTable
+from attnd.engine.kv_cache.page_registry import BlockTable, PageRegistry
 from attnd.errors import ref_not_found
 from attnd_kernels.pages import UNIT
 
@@ -20,13 +22,15 @@ class ResidentTensor:
     dtype: torch.dtype
     pins: int = 0
     listed: bool = False  # can be found by its id; once it cannot, its last `unpin` frees it
+    used: float = field(default_factory=time.monotonic)
 
 
 class ResidentTensors:
     """Each tenant has its own, even where the ids are equal."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool = pool
+    def __init__(self, registry: PageRegistry) -> None:
+        self._registry = registry
+        self.bytes = 0
         self._listed: OrderedDict[Key, ResidentTensor] = OrderedDict()  # the least recently used first
 
     def __contains__(self, key: Key) -> bool:
@@ -42,6 +46,7 @@ class ResidentTensors:
         for tensor_id in ids:
             self._listed.move_to_end((tenant, tensor_id))
             self._listed[tenant, tensor_id].pins += 1
+            self._listed[tenant, tensor_id].used = time.monotonic()
         return [self._listed[tenant, tensor_id] for tensor_id in ids]
 
     def unpin(self, residents: Iterable[ResidentTensor]) -> None:
@@ -51,8 +56,13 @@ class ResidentTensors:
 
     def tensor(self, resident: ResidentTensor) -> torch.Tensor:
         """A view of the pool, which a compaction makes stale."""
-        block = self._pool.block(resident.blocks.table.item(0), resident.blocks.units)
+        block = self._registry.device.block(resident.blocks.table.item(0), resident.blocks.units)
         return block.view(resident.dtype)[: resident.shape.numel()].view(resident.shape)
+
+    def wrap(self, blocks: BlockTable, like: torch.Tensor) -> ResidentTensor:
+        """A pinned tensor in that block. Fill it, and then `add` it."""
+        self.bytes += blocks.units * UNIT
+        return ResidentTensor(blocks, like.shape, like.dtype, pins=1)
 
     def add(self, key: Key, resident: ResidentTensor) -> None:
         resident.listed = self._listed.setdefault(key, resident) is resident
@@ -77,10 +87,21 @@ class ResidentTensors:
                 size -= resident.blocks.units * UNIT
         if size > 0 or len(leaving) < count:
             return False
-        residents = [self._listed.pop(key) for key in leaving]
-        self._pool.release([resident.blocks for resident in residents])
+        self._free([self._listed.pop(key) for key in leaving])
         return True
+
+    def evict_oldest(self, before: float = math.inf) -> int:
+        """Frees the least recently used one, if it was last used before then. Returns its bytes, or 0."""
+        key = next((key for key, resident in self._listed.items() if not resident.pins), None)
+        if key is None or self._listed[key].used >= before:
+            return 0
+        self._free([resident := self._listed.pop(key)])
+        return resident.blocks.units * UNIT
 
     def _free_if_unused(self, resident: ResidentTensor) -> None:
         if not resident.pins and not resident.listed:
-            self._pool.release([resident.blocks])
+            self._free([resident])
+
+    def _free(self, residents: list[ResidentTensor]) -> None:
+        self.bytes -= sum(resident.blocks.units for resident in residents) * UNIT
+        self._registry.release([resident.blocks for resident in residents])
