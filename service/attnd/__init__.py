@@ -26,6 +26,7 @@ __all__ = [  # noqa: F405
     "Cache",
     "CacheFull",
     "CacheNotFound",
+    "CacheRecovered",
     "Client",
     "ConnectionFailed",
     "EngineFault",

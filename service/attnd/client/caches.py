@@ -3,15 +3,16 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
 from attnd.client import computing
-from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
+from attnd.client.errors import AttndError, CacheNotFound, ConnectionFailed, InvalidRequest, Unavailable
 from attnd.client.io_drivers import Blocking, IoCall, undone_if_cancelled
 from attnd.client.options import as_text
 from attnd.client.positions import LayerLock, TrackedCache, layout_name
+from attnd.client.response import HttpResponse
 from attnd.client.streams import Path, Sink
 from attnd.client.tensors import Tensor, as_array, plain
 from attnd.client.transport import HttpRequest, Transport
@@ -30,7 +31,7 @@ class _Owner(Protocol):
 
 class BaseCache(TrackedCache):
     def __init__(self, client: _Owner, description: dict[str, Any]) -> None:
-        super().__init__(description["id"], description["lengths"])
+        super().__init__(description["id"], description["lengths"], description.get("durable", False))
         self.client = client
         self.layers: int = description["layers"]
         self.kv_heads: int = description["kv_heads"]
@@ -38,7 +39,12 @@ class BaseCache(TrackedCache):
         self.v_head_dim: int = description["v_head_dim"]
         self.dtype: str = description["dtype"]
         self.ttl_seconds: float = description["ttl_seconds"]
-        self.name: str | None = description.get("name")  # an older server sends none
+        self.name: str | None = description.get("name")  # an older server sends none of these
+        self.v_from_k: int | None = description.get("v_from_k")
+        self.storage_dtype: str = description.get("storage_dtype", self.dtype)
+        self.window: int | list[int | None] | None = description.get("window")
+        self.sink_tokens: int = description.get("sink_tokens", 0)
+        self.durable: bool = description.get("durable", False)
         self._is_deleted = False
 
     def __repr__(self) -> str:
@@ -47,8 +53,11 @@ class BaseCache(TrackedCache):
     def _call(self, method: str, action: str = "", **fields: Any) -> IoCall[dict[str, Any]]:
         body = [as_text(action[1:], fields).encode()] if fields else []
         request = HttpRequest(method, path_of(self.id) + action, body, self.replica, JSON if body else "")
-        response = yield from self.client._transport.call(request)
+        response = yield from self._send(request)
         return {} if response.status == 204 else response.json()
+
+    def _send(self, request: HttpRequest) -> IoCall[HttpResponse]:
+        return self.client._transport.call(request._replace(waits_for_restart=self._waits_for_restart))
 
 
 def path_of(cache_id: str) -> str:
@@ -78,15 +87,16 @@ def attention(self: BaseCache, q: Tensor, k: Tensor = None, v: Tensor = None, **
 
 
 def append(
-    self: BaseCache, k: Tensor, v: Tensor, *, layer: int = 0, layout: str | None = None
+    self: BaseCache, k: Tensor, v: Tensor = None, *, layer: int = 0, layout: str | None = None
 ) -> IoCall[None]:
-    """Appends tokens, and computes nothing."""
+    """Appends tokens, and computes nothing. A cache with `v_from_k` takes no `v`."""
     k, named = as_array("k", k, self.dtype), layout_name(layout)
     axes = named.replace("t", "s") if named else "s".rjust(k.ndim - 1)
     q = k[tuple(slice(0 if axis == "s" else None) for axis in axes[: k.ndim])]  # a query with zero rows
     lengths = {"q_lens": [0], "kv_lens": k.shape[:1]} if named == "thd" else {}
+    v, scale = None if v is None else as_array("v", v, self.dtype), 1 if self.v_from_k else None
     try:
-        yield from attention(self, q, k, as_array("v", v, self.dtype), layer=layer, layout=layout, **lengths)
+        yield from attention(self, q, k, v, layer=layer, layout=layout, scale=scale, **lengths)
     except InvalidRequest as error:
         error.args = (re.sub(r"\bq\b", "k", str(error)),)  # the user passed no q: ours was cut from k
         raise
@@ -97,6 +107,11 @@ def refresh(self: BaseCache) -> IoCall[list[int]]:
     with _lock_all_layers(self):
         self._lengths = (yield from self._call("GET"))["lengths"]
     return self.lengths
+
+
+def describe(self: BaseCache) -> IoCall[dict[str, Any]]:
+    """The server's description, with `tier`, `starts` and `bytes`. It also restarts `ttl_seconds`."""
+    return self._call("GET")
 
 
 def fork(self: BaseCache, name: str | None) -> IoCall[Any]:
@@ -110,10 +125,19 @@ def _fork(self: BaseCache, name: str | None) -> IoCall[Any]:
     return self.client._cache_type(self.client, description | {"lengths": lengths})
 
 
-def truncate(self: BaseCache, length: int, keep: Sequence[int] | Tensor | None = None) -> IoCall[None]:
-    """Cuts every layer to at most `length` tokens. Those at the ascending positions `keep` then follow."""
+def truncate(
+    self: BaseCache, length: int, keep: Sequence[int] | Tensor | None = None, *, recovered: bool = False
+) -> IoCall[None]:
+    """Cuts every layer to at most `length` tokens. Those at the ascending positions `keep` then follow.
+
+    With `recovered`, it takes up a cache that has raised `CacheRecovered`, with the server's `lengths`.
+    """
     length, keep = plain(length), plain(keep)
     with _lock_all_layers(self):
+        if recovered:
+            cut = yield from self._call("POST", "/truncate", length=length, keep=keep, recovered=True)
+            self._lengths = cut["lengths"]
+            return
         try:
             yield from self._call("POST", "/truncate", length=length, keep=keep)
         except InvalidRequest as error:
@@ -131,7 +155,7 @@ def export(self: BaseCache, target: Path | IO[bytes]) -> IoCall[None]:
 
     def write(sink: Sink) -> IoCall[Any]:
         request = HttpRequest("GET", f"{path_of(self.id)}/export", replica=self.replica, sink=sink)
-        return self.client._transport.call(request)
+        return self._send(request)
 
     if not isinstance(target, str | os.PathLike):
         yield from write(Sink(target, is_ours=False))
@@ -162,12 +186,25 @@ def delete(self: BaseCache) -> IoCall[None]:
 def delete_all(caches: Sequence[BaseCache], raised: BaseException | None = None) -> IoCall[None]:
     """`raised` is an exception in flight, if any. A failure to delete becomes a note on it."""
     try:
-        for cache in caches:
-            yield from delete(cache)
+        with impatient(caches if isinstance(raised, ConnectionFailed | Unavailable) else ()):
+            for cache in caches:
+                yield from delete(cache)
     except AttndError as error:
         if raised is None:
             raise
         raised.add_note(f"A cache was not deleted, and stays for its ttl_seconds: {error}")
+
+
+@contextlib.contextmanager
+def impatient(caches: Sequence[BaseCache]) -> Iterator[None]:
+    """No call on them waits for a restart inside: for a clean-up after a call that has waited in vain."""
+    for cache in caches:
+        cache._waits_for_restart = False
+    try:
+        yield
+    finally:
+        for cache in caches:
+            cache._waits_for_restart = cache.durable
 
 
 def _lock_all_layers(cache: BaseCache) -> LayerLock:

@@ -47,6 +47,7 @@ class Cache(caches.BaseCache):
     truncate = _blocking(caches.truncate)
     export = _blocking(caches.export)
     refresh = _blocking(caches.refresh)
+    describe = _blocking(caches.describe)
     delete = _blocking(caches.delete)
 
     def fork(self, *, name: str | None = None) -> "Cache":
@@ -69,6 +70,7 @@ class AsyncCache(caches.BaseCache):
     truncate = _awaited(caches.truncate)
     export = _awaited(caches.export)
     refresh = _awaited(caches.refresh)
+    describe = _awaited(caches.describe)
     delete = _awaited(caches.delete)
 
     async def fork(self, *, name: str | None = None) -> "AsyncCache":

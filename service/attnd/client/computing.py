@@ -32,7 +32,7 @@ def attention(transport: Transport, q: Tensor, k: Tensor, v: Tensor, given: Mapp
     if "caches" in options:
         new = body.shape_of("k")
         with AppendLock(options, replica, new is not None) as lock:
-            response = yield from body.post(transport, "/v1/attention", lock.replica)
+            response = yield from body.post(transport, "/v1/attention", lock.replica, lock.waits_for_restart)
             results = decode(response, *_outputs(options))
             lock.advance(new)
     else:
@@ -94,7 +94,9 @@ class _Body:
         described = describe(self._options.get("refs", {}).get(name) or "")
         return described[0] if described else None
 
-    def post(self, transport: Transport, path: str, replica: str | None) -> IoCall[HttpResponse]:
+    def post(
+        self, transport: Transport, path: str, replica: str | None, waits_for_restart: bool = False
+    ) -> IoCall[HttpResponse]:
         if unknown := self._options.keys() - _KNOWN:
             # Let the server word the error: it knows other libraries' names, and which of ours to suggest.
             query = urlencode(dict.fromkeys(unknown, 1))
@@ -102,8 +104,9 @@ class _Body:
             raise InvalidRequest(f"{min(unknown)} is not an option that this client knows")
         metadata = {name: as_text(name, value) for name, value in self._options.items()}
         parts = encode(self._arrays, metadata)
+        request = HttpRequest("POST", path, parts, replica, BINARY, None, waits_for_restart)
         try:
-            return (yield from transport.call(HttpRequest("POST", path, parts, replica, BINARY)))
+            return (yield from transport.call(request))
         except RefNotFound as error:
             missing = {
                 name: held.array for name, held in self._residents.items() if held.id in (error.ids or ())
@@ -113,7 +116,7 @@ class _Body:
             if len(missing) < len(self._residents):  # resend to this replica, which has the other residents
                 replica = replica or error.replica
         parts = encode(self._arrays | missing, metadata)
-        return (yield from transport.call(HttpRequest("POST", path, parts, replica, BINARY)))
+        return (yield from transport.call(request._replace(body=parts, replica=replica)))
 
 
 def _refuse_common_mistakes(options: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import io
 import math
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import IO, Any, Generic, NotRequired, TypedDict, TypeVar, Unpack
 from urllib.parse import quote, urlencode
@@ -22,6 +22,7 @@ from attnd.client.transport import HttpRequest, Transport
 
 T = TypeVar("T")
 
+MAX_LENGTH = 2**30  # which no layer reaches
 MAX_TIMEOUT_SECONDS = 2e6  # `poll` takes 31 bits of milliseconds
 
 
@@ -34,6 +35,10 @@ class NewCache(TypedDict):
     layers: NotRequired[int | None]
     v_head_dim: NotRequired[int | None]
     ttl_seconds: NotRequired[float | None]
+    v_from_k: NotRequired[int | None]
+    storage_dtype: NotRequired[Any]
+    window: NotRequired[int | Sequence[int | None] | None]
+    sink_tokens: NotRequired[int | None]
 
 
 class BaseClient(Generic[C]):
@@ -48,14 +53,20 @@ class BaseClient(Generic[C]):
         retries: int = 4,
         headers: Mapping[str, str] | None = None,
         ssl_context: ssl.SSLContext | None = None,
+        restart_seconds: float = 180.0,
     ) -> None:
-        """`timeout` is the seconds that the server may be silent. Nothing is sent until the first call."""
+        """`timeout` is the seconds that the server may be silent. Nothing is sent until the first call.
+
+        A call on a cache waits up to `restart_seconds` for its server, if that has a state folder.
+        """
         if not isinstance(url, str):
             raise InvalidRequest(f"url is a {type(url).__name__}, but must be text")
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidRequest(f"timeout is {timeout!r}, but must be seconds above 0, or None")
         if type(retries) is not int or retries < 0:
             raise InvalidRequest(f"retries is {retries!r}, but must be an integer from 0 up")
+        if not (isinstance(restart_seconds, int | float) and restart_seconds >= 0):
+            raise InvalidRequest(f"restart_seconds is {restart_seconds!r}, but must be seconds from 0 up")
         for name, value, kind in (
             ("api_key", api_key, str),
             ("headers", headers, Mapping),
@@ -69,9 +80,13 @@ class BaseClient(Generic[C]):
         if (timeout or math.inf) > MAX_TIMEOUT_SECONDS:
             timeout = None
         self._settings = dict[str, Any](
-            timeout=timeout, retries=retries, headers=headers, ssl_context=ssl_context
+            timeout=timeout,
+            retries=retries,
+            headers=headers,
+            ssl_context=ssl_context,
+            restart_seconds=restart_seconds,
         )
-        self._transport = Transport(self.url, headers, timeout, retries, ssl_context)
+        self._transport = Transport(self.url, headers, timeout, retries, ssl_context, restart_seconds)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -174,7 +189,10 @@ def create_cache(
 
     `list_caches` finds it by its `name`. One that is in use on that replica raises `NameTaken`.
     """
-    named = {**fields, "dtype": dtype_name(fields["dtype"]) if fields.get("dtype") is not None else None}
+    named: dict[str, Any] = {"dtype": None, **fields}
+    named |= {
+        each: dtype_name(named[each]) for each in ("dtype", "storage_dtype") if named.get(each) is not None
+    }
     body = as_text("a cache", named | caches.name_field(name)).encode()
     request = HttpRequest("POST", "/v1/caches", [body], replica, JSON)
     return undone_if_cancelled(_cache(self, request), caches.delete)
@@ -199,11 +217,18 @@ def create_caches(self: BaseClient[C], count: int, replica: str | None, fields: 
     return made
 
 
-def cache(self: BaseClient[C], cache_id: str) -> IoCall[C]:
-    """The cache with this id, which another client may have made."""
+def cache(self: BaseClient[C], cache_id: str, *, recovered: bool = False) -> IoCall[C]:
+    """The cache with this id, which another client may have made.
+
+    With `recovered`, one that a crash has cut short is taken up as it is, and raises no `CacheRecovered`.
+    """
     if not (isinstance(cache_id, str) and "." in cache_id and cache_id.isascii()):
         raise InvalidRequest(f"cache_id is {cache_id!r}, but must be a replica's name, a dot and a secret")
-    return _cache(self, HttpRequest("GET", caches.path_of(cache_id), replica=cache_id.partition(".")[0]))
+    path, replica = caches.path_of(cache_id), cache_id.partition(".")[0]
+    if recovered:
+        body = as_text("a truncate", {"length": MAX_LENGTH, "recovered": True}).encode()
+        return _cache(self, HttpRequest("POST", f"{path}/truncate", [body], replica, JSON))
+    return _cache(self, HttpRequest("GET", path, replica=replica))
 
 
 def list_caches(

@@ -49,6 +49,12 @@ class CacheNotFound(NotFound):
     """The caches in `ids` were deleted, stood idle for too long, or were lost in a restart."""
 
 
+class CacheRecovered(CacheNotFound):
+    """A crash has left a prefix of some caches. `truncate(length, recovered=True)` takes one up again."""
+
+    recovered: dict[str, list[int]]  # by id: each layer's length
+
+
 class RefNotFound(NotFound):
     """The server does not hold the resident tensors in `ids`."""
 

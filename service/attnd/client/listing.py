@@ -21,6 +21,8 @@ class BaseListedCache(BaseCache):
         self.tenant: str = description["tenant"]
         self.bytes: int = description["bytes"]
         self.idle_seconds: float = description["idle_seconds"]
+        self.tier: str = description.get("tier", "device")
+        self.recovered: bool = description.get("recovered", False)
 
     def __repr__(self) -> str:
         facts = (

@@ -12,8 +12,9 @@ from attnd.client.tensors import plain
 
 
 class TrackedCache:
-    def __init__(self, cache_id: str, lengths: list[int]) -> None:
+    def __init__(self, cache_id: str, lengths: list[int], is_durable: bool = False) -> None:
         self.id = cache_id
+        self._waits_for_restart = is_durable
         self.replica = cache_id.partition(".")[0]
         self._lengths = lengths
         self._locks: dict[int, object] = {}  # the `LayerLock` that holds each layer, by layer index
@@ -55,6 +56,7 @@ class AppendLock(LayerLock):
         self._options, self._caches = options, _listed(options["caches"])
         self._layer = layer = plain(options.get("layer", 0))
         self.replica = replica
+        self.waits_for_restart = any(cache._waits_for_restart for cache in self._caches)
         for cache in self._caches:
             if type(layer) is not int or not 0 <= layer < len(cache._lengths):
                 raise InvalidRequest(

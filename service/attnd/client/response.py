@@ -6,7 +6,15 @@ from typing import Any
 
 import orjson
 
-from attnd.client.errors import BY_CODE, BY_STATUS, AttndError, BadAnswer, NameTaken
+from attnd.client.errors import (
+    BY_CODE,
+    BY_STATUS,
+    AttndError,
+    BadAnswer,
+    CacheNotFound,
+    CacheRecovered,
+    NameTaken,
+)
 
 
 class HttpResponse:
@@ -38,6 +46,9 @@ class HttpResponse:
         code, message = fields.get("code"), fields.get("error")
         if isinstance(code, str) and isinstance(message, str):
             error = BY_CODE.get(code, AttndError)(message)  # type: ignore[call-overload]
+            if isinstance(error, CacheNotFound) and fields.get("recovered"):
+                error = CacheRecovered(message)
+                error.recovered = fields["recovered"]
             error.code, error.ids, error.lengths = code, fields.get("ids"), fields.get("lengths")
             if isinstance(error, NameTaken):
                 error.id = fields["id"]

@@ -28,6 +28,7 @@ from attnd.client.streams import Sink, Source
 
 IDLE_SECONDS = 30.0  # below the idle timeouts of the server, proxies and NAT gateways
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.1, 5.0
+RESTART_BACKOFF_SECONDS = 0.5  # short, so that a call goes on soon after its server is back
 MAX_RETRY_AFTER_SECONDS = 60.0  # a longer Retry-After raises at once
 
 _NAME, _VALUE = re.compile(r"[A-Za-z0-9_.-]+"), re.compile(r"[\t -~]*")
@@ -45,6 +46,7 @@ class HttpRequest(NamedTuple):
     replica: str | None = None
     headers: str = ""  # complete lines, each ending in CRLF
     sink: Sink | None = None
+    waits_for_restart: bool = False  # it is for a cache that the server keeps across one
 
 
 class Transport:
@@ -57,9 +59,10 @@ class Transport:
         timeout: float | None,
         retries: int,
         tls: ssl.SSLContext | None,
+        restart_seconds: float = 0,
     ) -> None:
         self._address, host, self._prefix = _split(url, tls)
-        self._timeout, self._retries = timeout, retries
+        self._timeout, self._retries, self._restart_seconds = timeout, retries, restart_seconds
         lines = {"host": host, "user-agent": f"attnd/{__version__}"}
         for name, value in headers.items():
             if name.lower() in _OWN_HEADERS:
@@ -77,6 +80,7 @@ class Transport:
         """Sends a request, with retries and backoff. An error response is raised as its exception."""
         retries = self._retries if retries is None else retries
         request_id, tries, may_have_run = os.urandom(8).hex(), 0, False
+        gives_up_at: float | None = None
         while True:
             try:
                 response = yield from self._attempt(request, request_id)
@@ -89,9 +93,14 @@ class Transport:
                 may_have_run |= isinstance(error, ConnectionFailed)
                 if isinstance(error, NameTaken):
                     error.may_be_ours = may_have_run
-                if tries >= retries or not _is_retryable(error) or not _rewind(request):
+                is_waiting = False
+                if request.waits_for_restart and isinstance(error, ConnectionFailed | Unavailable):
+                    gives_up_at = gives_up_at or time.monotonic() + self._restart_seconds
+                    is_waiting = time.monotonic() < gives_up_at
+                if (tries >= retries and not is_waiting) or not _is_retryable(error) or not _rewind(request):
                     raise
-                backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(tries, 16), MAX_BACKOFF_SECONDS)
+                most = RESTART_BACKOFF_SECONDS if is_waiting else MAX_BACKOFF_SECONDS
+                backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(tries, 16), most)
                 seconds = (error.retry_after or 0) + backoff * _jitter.uniform(0.5, 1)
             tries += 1
             yield Sleep(seconds)
@@ -127,7 +136,7 @@ class Transport:
     def _exchange(
         self, connection: Connection, request: HttpRequest, request_id: str
     ) -> IoCall[HttpResponse]:
-        method, path, body, replica, headers, sink = request
+        method, path, body, replica, headers, sink, _ = request
         try:
             if replica:
                 headers += _pin(replica) if isinstance(replica, str) else _line("x-attnd-replica", replica)

@@ -35,16 +35,28 @@ class _Closing:
 
 
 class ServerCache(Cache, _Closing, steps.Transactional):
-    """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one."""
+    """For a decoder whose `attn_implementation` is attnd. `client` defaults to the registered one.
+
+    With `windows`, a sliding or chunked layer drops its old tokens, and `crop` can then go back only so far.
+    """
 
     layers: list[Any]  # a `CacheLayer` for each that has keys and values, and else Transformers' own
 
     def __init__(
-        self, config: PreTrainedConfig, client: Client | None = None, *, ttl_seconds: float | None = None
+        self,
+        config: PreTrainedConfig,
+        client: Client | None = None,
+        *,
+        ttl_seconds: float | None = None,
+        windows: bool = False,
     ) -> None:
+        if not isinstance(windows, bool):
+            raise InvalidRequest(
+                f"windows is {windows!r:.60}, but must be True or False: config has their sizes"
+            )
         if getattr(config, "is_encoder_decoder", False):
             raise InvalidRequest("the model has an encoder and a decoder: use EncoderDecoderServerCache")
-        self._begin(_sequences(config, client, ttl_seconds), config)
+        self._begin(_sequences(config, client, ttl_seconds, windows), config)
 
     @classmethod
     def from_dynamic(
@@ -55,11 +67,12 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         *,
         attention_mask: torch.Tensor | None = None,
         ttl_seconds: float | None = None,
+        windows: bool = False,
     ) -> Self:
         """Uploads `cache`, and leaves it unchanged. The padding in `attention_mask` is not sent."""
         if not isinstance(cache, DynamicCache):
             raise InvalidRequest(f"cache is a {type(cache).__name__}, but must be a DynamicCache")
-        with cls(config, client, ttl_seconds=ttl_seconds)._closed_on_error() as made:
+        with cls(config, client, ttl_seconds=ttl_seconds, windows=windows)._closed_on_error() as made:
             made._shortest = dynamic.upload(cache, made.layers, attention_mask)
         return made
 
@@ -166,6 +179,22 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         for index, state in states.items():
             self.layers[index] = state
 
+    def recover(self) -> int:
+        """After `CacheRecovered`, goes back to the tokens that the server still has, and returns how many.
+
+        `generate`, given the whole conversation, then computes the rest again.
+        """
+        layers = {n: layer for n, layer in on_server(self.layers).items() if layer.shape}
+        shapes = {layer.shape for layer in layers.values() if layer.shape}
+        held = self._sequences.recover({s: [n for n in layers if layers[n].shape == s] for s in shapes})
+        stored = self._stored_mask()
+        length = int((stored.cumsum(1) <= np.array(held)[:, None]).all(0).sum())
+        if length < stored.shape[1] and (not length or length < self._shortest or self._local_states()):
+            self.reset()  # a hybrid model's own state cannot go back
+            return 0
+        self.crop(length)
+        return length
+
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
@@ -180,7 +209,10 @@ class ServerCache(Cache, _Closing, steps.Transactional):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks every sequence. The copy shares the server's pages until either cache appends."""
         own = self._sequences
-        fork = self._wrap(SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds), self._config)
+        fork = self._wrap(
+            SequenceCaches(own.client, own.layers, own.windows, own.ttl_seconds, own.drops_tokens),
+            self._config,
+        )
         fork._select(self, list(range(len(self._stored_mask()))))
         return fork
 
@@ -260,7 +292,9 @@ class EncoderDecoderServerCache(EncoderDecoderCache, _Closing, steps.Transaction
         return roll_back
 
 
-def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None) -> SequenceCaches:
+def _sequences(
+    config: PreTrainedConfig, client: Client | None, ttl_seconds: float | None, drops_tokens: bool = False
+) -> SequenceCaches:
     if not isinstance(config, PreTrainedConfig):
         raise InvalidRequest(
             f"config is a {type(config).__name__}, but must be the model's: pass model.config"
@@ -284,4 +318,4 @@ def _sequences(config: PreTrainedConfig, client: Client | None, ttl_seconds: flo
     # T5's config counts the encoder's layers as `num_hidden_layers`.
     count = getattr(config, "num_decoder_layers", None) or len(layers)
     windows = {n: layer.sliding_window for n, layer in enumerate(layers) if hasattr(layer, "sliding_window")}
-    return SequenceCaches(client, count, windows, ttl_seconds)
+    return SequenceCaches(client, count, windows, ttl_seconds, drops_tokens)

@@ -4,6 +4,7 @@ Transformers appends to a cache, and then attends to what the cache returned. Th
 call. So `update` only buffers the new tokens, and returns `RemoteTensor`s for the attention function.
 """
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,6 @@ from attnd.client import InvalidRequest
 from attnd.hf import packing
 from attnd.hf.fitting import fit
 from attnd.hf.masks import MaskPattern
-from attnd.hf.rules import MaskRule
 from attnd.hf.sequences import KVShape, SequenceCaches
 from attnd.wire.tensors import Array
 
@@ -55,7 +55,7 @@ class RemoteTensor(torch.Tensor):
 
 
 class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
-    """Keeps every token, even in a sliding-window layer: the mask applies the window."""
+    """It counts every token, even in a sliding-window layer: the mask applies the window."""
 
     is_sliding, is_croppable, supports_early_init = False, True, False
 
@@ -139,7 +139,7 @@ class CacheLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def attend(self, q: torch.Tensor, pattern: MaskPattern, options: dict[str, Any]) -> packing.Result:
         (batch, old), sk = self.stored.shape, self.get_seq_length()
         if (window := self._sequences.windows.get(self._index)) and old >= window:
-            _require_window(pattern.rule, window)
+            pattern = _within_window(pattern, self.stored.shape[0], sk, old - (window - 1))
         stored = np.ones((batch, sk), bool)
         if pattern.keys is not None and pattern.is_padding:
             stored[:, old:] = pattern.keys[:, old:]
@@ -168,13 +168,15 @@ def on_server(layers: list[Any]) -> dict[int, CacheLayer]:
     return {index: layer for index, layer in enumerate(layers) if isinstance(layer, CacheLayer)}
 
 
-def _require_window(rule: MaskRule | None, window: int) -> None:
-    """Moshi's mask is plainly causal: it counts on its cache to drop the tokens before the window."""
-    if rule and (rule.left, rule.right, rule.chunk) == (None, 0, None):
-        raise InvalidRequest(
-            f"the model leaves its sliding window of {window} tokens to its cache, but a ServerCache keeps "
-            "every token: past that length, use a DynamicCache"
-        )
+def _within_window(pattern: MaskPattern, batch: int, sk: int, first: int) -> MaskPattern:
+    """Moshi's mask is plainly causal: it counts on its cache to have dropped the keys before `first`."""
+    rule = pattern.rule
+    if not rule or (rule.left, rule.right, rule.chunk) != (None, 0, None):
+        return pattern
+    keys = np.ones((batch, sk), bool) if pattern.keys is None else pattern.keys
+    if pattern.shift == sk - 1:  # for one row, that is a sliding window
+        return replace(pattern, rule=replace(rule, left=pattern.shift - first), visible=None)
+    return replace(pattern, keys=keys & (np.arange(sk) >= first), visible=None)
 
 
 def _require_hidden(visible: torch.Tensor, absent: Array) -> None:

@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 
 from attnd.client import AttndError, Cache, Client, InvalidRequest
+from attnd.client.caches import impatient
 from attnd.client.clients import Caches
 
 log = logging.getLogger("attnd.hf")
+
+ROLLBACK_TOKENS = 128  # kept beyond a window, so that assisted generation can take back its drafts
 
 
 class KVShape(NamedTuple):
@@ -26,10 +29,16 @@ class SequenceCaches:
     """Owns the server's caches, and deletes any that are left when it is garbage collected."""
 
     def __init__(
-        self, client: Client, layers: int, windows: dict[int, int], ttl_seconds: float | None
+        self,
+        client: Client,
+        layers: int,
+        windows: dict[int, int],
+        ttl_seconds: float | None,
+        drops_tokens: bool = False,
     ) -> None:
         self.client, self.layers, self.ttl_seconds = client, layers, ttl_seconds
         self.windows = windows  # by layer, where Transformers' own cache would drop the older tokens
+        self.drops_tokens = drops_tokens  # whether the server's caches have those windows too
         self.by_shape: dict[KVShape, list[Cache]] = {}  # several only if the layers differ in shape
         self._owed: dict[Cache, list[int]] = {}  # lengths that a rollback has yet to restore on the server
         weakref.finalize(self, _collect, self.by_shape, os.getpid())
@@ -45,12 +54,22 @@ class SequenceCaches:
                 v_head_dim=v_head_dim,
                 dtype=dtype,
                 ttl_seconds=self.ttl_seconds,
+                window=self._server_windows(),
             )
         return self.by_shape[shape]
+
+    def _server_windows(self) -> list[int | None] | None:
+        """Transformers counts a row's own token in its window, and the server does not."""
+        if not (self.drops_tokens and self.windows):
+            return None
+        return [
+            self.windows[n] - 1 + ROLLBACK_TOKENS if n in self.windows else None for n in range(self.layers)
+        ]
 
     def adopt(self, cache: Cache) -> KVShape:
         """Takes over `cache`, as the next sequence of its shape."""
         shape = KVShape(cache.kv_heads, cache.head_dim, cache.v_head_dim, getattr(torch, cache.dtype))
+        self.drops_tokens |= cache.window is not None
         self.by_shape.setdefault(shape, []).append(cache)
         return shape
 
@@ -71,10 +90,32 @@ class SequenceCaches:
         _delete(unused)
 
     def truncate(self, lengths: Sequence[int]) -> None:
-        for caches in self.by_shape.values():
-            for cache, length in zip(caches, lengths, strict=True):
-                if max(cache.lengths) > length:
-                    cache.truncate(length)
+        pairs = (pair for caches in self.by_shape.values() for pair in zip(caches, lengths, strict=True))
+        cuts = [(cache, length) for cache, length in pairs if max(cache.lengths) > length]
+        for cache, length in cuts:
+            if cache.window is not None and length:
+                self._require_window(cache.describe()["starts"], length)
+        for cache, length in cuts:
+            cache.truncate(length)
+
+    def _require_window(self, starts: list[int], length: int) -> None:
+        for layer, window in self.windows.items():
+            if starts[layer] and length - (window - 1) < starts[layer]:
+                raise InvalidRequest(
+                    f"that leaves {length} tokens, but layer {layer} starts at {starts[layer]}, "
+                    f"too late for its window of {window}: make the cache without windows=True"
+                )
+
+    def recover(self, filled: dict[KVShape, list[int]]) -> list[int]:
+        """Takes up the caches after a crash. Returns each sequence's shortest `filled` layer."""
+        self._owed.clear()
+        for cache in _each(self.by_shape):
+            cache.truncate(max(cache.lengths), recovered=True)
+        by_shape = [
+            [min(cache.lengths[layer] for layer in layers) for cache in self.by_shape[shape]]
+            for shape, layers in filled.items()
+        ]
+        return [min(lengths) for lengths in zip(*by_shape, strict=True)]
 
     def lengths(self) -> dict[Cache, list[int]]:
         return {cache: cache.lengths for cache in _each(self.by_shape)}
@@ -84,7 +125,7 @@ class SequenceCaches:
         self._owed = dict(lengths)
         for shape in [shape for shape, caches in self.by_shape.items() if not lengths.keys() >= set(caches)]:
             _delete(self.by_shape.pop(shape))
-        with contextlib.suppress(AttndError):
+        with contextlib.suppress(AttndError), impatient(list(lengths)):
             self.settle()
 
     def settle(self) -> None:
@@ -120,4 +161,5 @@ def _each(by_shape: dict[KVShape, list[Cache]]) -> Iterable[Cache]:
 
 def _collect(by_shape: dict[KVShape, list[Cache]], owner: int) -> None:
     if os.getpid() == owner:  # a forked child must not delete its parent's caches
-        _delete(_each(by_shape))
+        with impatient(caches := list(_each(by_shape))):  # or a program's exit could hang
+            _delete(caches)

@@ -24,7 +24,7 @@ KNOWN = {
     "llama": "matching, with a server cache too",
     "t5gemma": "matching, with a server cache too",
     "deepseek_v32": "matching, and a server cache is refused",
-    "moshi": "matching, and a server cache is refused",
+    "moshi": "matching, with a server cache too",
     "deberta-v2": "warned",
     "gpt_neo": "warned",
     "mamba": "warned",
