@@ -45,12 +45,12 @@ def as_int32(keys: torch.Tensor) -> torch.Tensor:
 
 def _checked_positions(positions: torch.Tensor, problem: Problem) -> torch.Tensor:
     limit = position_limit(problem)
-    within = positions.clamp(0, limit - 1)
     if positions.is_cuda and torch.cuda.is_current_stream_capturing():
-        return within  # a CUDA graph cannot raise, and its kernels must not overflow
-    if not torch.equal(within, positions):
+        return positions.clamp(0, limit - 1)  # a CUDA graph cannot raise
+    lowest, highest = torch.stack(positions.aminmax()).tolist() if positions.numel() else (0, 0)
+    if lowest < 0 or highest >= limit:
         why = "" if limit == LENGTH_LIMIT else ", under a relative bias with so large a max_distance"
-        side = "below 0" if bool((positions < 0).any()) else f"of {limit} or more"
+        side = "below 0" if lowest < 0 else f"of {limit} or more"
         raise InvalidRequest(
             f"token_positions holds a position {side}, but each must be 0 to {limit - 1}{why}"
         )

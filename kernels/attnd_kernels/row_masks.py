@@ -58,9 +58,11 @@ class Masks:
         ranges = problem.ranges
         mask = (problem.sparse and problem.sparse.by_position) or ranges
         self.has_sinks = bool(mask.sinks.any())
-        first_masked = np.asarray(masked_from or ranges.sq * 0, np.int64)
+        first_masked = np.broadcast_to(np.asarray(masked_from or 0, np.int64), problem.batch)
         fields = ranges.sq, ranges.sk, ranges.shift, first_masked, *mask[KeyRanges._fields.index("low") :]
-        self.sequences = torch.from_numpy(np.stack(fields)).to(self.device)
+        are_alike = all(field.strides == (0,) for field in fields)  # as in a large batch of equal lengths
+        table = np.stack([field[:1] if are_alike else field for field in fields])
+        self.sequences = torch.from_numpy(table).to(self.device).expand(-1, problem.batch)
 
 
 class Rows:

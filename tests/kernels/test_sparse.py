@@ -59,7 +59,7 @@ def test_random_request_over_pages(target, names, seed):
 
 @each_mix_and_seed([CPU], 4, interpreted=0)
 def test_the_cpu_in_small_parts(target, names, seed, monkeypatch):
-    for name, value in {"BUDGET": 2**13, "MOST_HEADS": 2, "FEW_PAIRS": 0}.items():
+    for name, value in {"BUDGET": 2**13, "MOST_HEADS": 2, "FEW_PAIRS": 0, "MOST_RUNS": 7}.items():
         monkeypatch.setattr(cpu_sparse, name, value)
     assert_accurate(target, Draw(seed + 70).sparse_request(target, names, longest=100))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnd_kernels.spec.errors import InvalidRequest, quoted, shape_text, shown
-from attnd_kernels.spec.masks import Generic, Mask
+from attnd_kernels.spec.masks import NO_MASK, Generic, Mask
 from attnd_kernels.spec.parsing import as_integer
 from attnd_kernels.spec.problem import INTEGERS, Problem, Sparse, TensorInfo
 from attnd_kernels.spec.ranges import LENGTH_LIMIT, KeyRanges
@@ -67,7 +67,7 @@ def with_sparse(
         _check_key_indices(indices.shape, problem, rows)
     if positions := tensors.get("token_positions"):
         _check_token_positions(positions.shape, problem)
-        problem = replace(problem, ranges=_unmasked(problem.ranges))
+        problem = replace(problem, ranges=_unmasked(problem))
     problem.sparse = sparse
     return problem
 
@@ -100,7 +100,10 @@ def _over_positions(mask: Mask, batch: int) -> KeyRanges:
     return mask.ranges(LENGTH_LIMIT, LENGTH_LIMIT, batch)
 
 
-def _unmasked(ranges: KeyRanges) -> KeyRanges:
+def _unmasked(problem: Problem) -> KeyRanges:
+    if problem.shared_range:
+        return NO_MASK.ranges(problem.rows, problem.keys, problem.batch)
+    ranges = problem.ranges
     zeros = np.zeros_like(ranges.sq)
     return ranges._replace(low=-ranges.sq, high=ranges.sk, chunk=zeros + 1, prefix=zeros, sinks=zeros)
 

@@ -20,6 +20,7 @@ from attnd_kernels.spec.ranges import Ints
 BLOCK_ROWS = 128
 MOST_HEADS = 64  # in one block
 FEW_PAIRS = 2**14  # in one head of a block. With no more, even heads whose masks differ share a block.
+MOST_RUNS = 2**15  # a longer row of `block_mask` is pooled, so that finding its runs stays quick
 LISTED_COPY = 2**20  # elements of listed keys and values in a block: few enough to stay in the CPU's cache
 
 
@@ -106,7 +107,9 @@ class SparseAttention(JobTensors):
         down = slice(rows.start // height, (rows.stop - 1) // height + 1)
         across = slice(start[0] // width, (stop[-1] - 1) // width + 1)
         shown = block_mask[int(sequence), heads, down, across].any(1).any(0).numpy()
-        edges = (np.flatnonzero(np.diff(shown, prepend=False, append=False)) + across.start) * width
+        pooled = -(-len(shown) // MOST_RUNS)
+        shown = np.logical_or.reduceat(shown, np.arange(0, len(shown), pooled)) if pooled > 1 else shown
+        edges = (np.flatnonzero(np.diff(shown, prepend=False, append=False)) * pooled + across.start) * width
         return _intersection(start, stop, edges[::2], edges[1::2])
 
     def _run_block(self, block: Block) -> Iterator[None]:
