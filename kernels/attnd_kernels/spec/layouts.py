@@ -71,8 +71,9 @@ def check_axes(name: str, axes: int, layout: str) -> None:
 
 def check_head(name: str, heads: int, dim: int, layout: str, most: int = MAX_HEAD_DIM) -> None:
     if not 1 <= dim <= most:
+        advice = ", unless v_from_k stands in for v" if name != "v" and most < dim <= MAX_LATENT_DIM else ""
         raise InvalidRequest(
-            f'{name} has head size {dim} under layout "{layout}", but it must be 1 to {most}'
+            f'{name} has head size {dim} under layout "{layout}", but it must be 1 to {most}{advice}'
         )
     if heads < 1:
         raise InvalidRequest(f'{name} has no heads under layout "{layout}", but must have at least one')

@@ -168,6 +168,8 @@ def _from_other(name: str, value: Tensor, lists: str | None) -> Array:
         raise InvalidRequest(f"{name} is ragged, but its lists must have one length at each depth") from None
     except (TypeError, RuntimeError) as error:  # raised by torch, for tensors inside a list
         raise InvalidRequest(f"{name} must be one tensor, or lists of numbers: {error}") from None
+    if is_list and not lists and not array.size:  # NumPy takes an empty list for floats
+        return array.astype(np.int64)
     if not (is_list and lists and array.dtype.kind in "iuf"):
         return array
     try:

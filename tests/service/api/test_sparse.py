@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from attnd import InvalidRequest
 from attnd_kernels import reference
 from tests.service import client_kit, triton_client
 from tests.service.caches import Step, encode
@@ -117,6 +118,28 @@ def test_a_repeated_step_still_checks_its_block_mask(pool):
     step.run()
     body = step.body()[:-1] + b"\x02"  # the narrowest tensor comes last
     assert_error(pool.server.post(body), 422, "invalid_request", "block_mask")
+
+
+def test_empty_lists_show_no_key(client):
+    assert not client.attention(**QKV, key_indices=[[]] * 6).any()
+
+
+def test_only_the_cache_knows_whether_v_and_scale_must_come(client):
+    q, k, v = (tensor[:1] for tensor in QKV.values())
+    sizes = {"kv_heads": 2, "head_dim": 16, "dtype": "float32"}
+    with client.create_cache(**sizes) as plain, client.create_cache(**sizes, v_from_k=8) as latent:
+        for cache, tensors, options, words in [
+            (plain, (q, k), {}, "v is missing"),
+            (plain, (q,), {"v_from_k": 16}, "a v of its own"),
+            (latent, (q, k), {}, "scale is missing"),
+            (latent, (q,), {}, "scale is missing"),
+            (latent, (q, k, v[..., :8]), {"scale": 1}, "drop v"),
+            (latent, (q, k), {"scale": 1, "v_from_k": 4}, "has v_from_k 8"),
+        ]:
+            with pytest.raises(InvalidRequest, match=words):
+                cache.attention(*tensors, **options)
+        latent.append(k)
+        assert_near(latent.attention(q, scale=1, v_from_k=8), reference.attention(q, k, k[..., :8], scale=1))
 
 
 def test_flops_count_the_pairs_shown(server):
