@@ -7,6 +7,7 @@ services:
     image: attnd:cuda
     build: {context: ../.., target: cuda}
     environment: {ATTND_REPLICA: attnd-0}
+    volumes: ["attnd-0-state:/var/lib/attnd"]
     ports: ["127.0.0.1:${API_PORT:-8000}:8000"]
     deploy:
       resources:
@@ -48,6 +49,7 @@ services:
     tmpfs: [/tmp]
 
 volumes:
+  attnd-0-state:
   kernels:
   prometheus:
   grafana:

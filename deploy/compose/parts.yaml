@@ -12,6 +12,7 @@ services:
     extends: confined
     pull_policy: never
     env_file:
+      - tiers.env
       - {path: attnd.env, required: false} # any ATTND_ variable
     volumes: ["kernels:/var/cache/attnd"]
     # The server's own shared memory is not in /dev/shm. This is for callers that use --shared-memory.

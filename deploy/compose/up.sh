@@ -13,7 +13,7 @@ usage: up.sh [OPTION]...
   --admin-key-file FILE  a key that may list and delete any tenant's caches (none)
   --tls-file FILE        serve HTTPS, with this PEM file of the certificate chain and its key (plain HTTP)
   --listen ADDRESS       publish the API on this IPv4 address; beyond loopback it needs a key (127.0.0.1)
-  --drain-seconds N      the longest that a stopping replica waits for its caches to end (300)
+  --drain-seconds N      a stopping replica waits this long for its caches to end (300 if its disk fails; else 0)
   --write-only           write the files, and start nothing
 END
 }
@@ -33,7 +33,7 @@ require_file() { # OPTION FILE
     fi
 }
 
-gpus='' cpus='' key='' tenants='' admin='' tls='' listen=127.0.0.1 drain=300 start=true
+gpus='' cpus='' key='' tenants='' admin='' tls='' listen=127.0.0.1 drain=300 drain_for=unsaved start=true
 while [ $# -gt 0 ]; do
     case $1 in
         -h | --help) usage && exit ;;
@@ -45,7 +45,7 @@ while [ $# -gt 0 ]; do
         --admin-key-file) require_file "$1" "${2:-}" && admin=$2 ;;
         --tls-file) require_file "$1" "${2:-}" && tls=$2 ;;
         --listen) require "$1" "${2:-}" '[0-9]{1,3}(\.[0-9]{1,3}){3}' "an address such as 0.0.0.0" && listen=$2 ;;
-        --drain-seconds) require "$1" "${2:-}" '0|[1-9][0-9]{0,3}' "a number up to 9999" && drain=$2 ;;
+        --drain-seconds) require "$1" "${2:-}" '0|[1-9][0-9]{0,3}' "a number up to 9999" && drain=$2 drain_for=all ;;
         *) usage >&2 && fail "there is no option '$1'" ;;
     esac
     shift 2
@@ -103,10 +103,12 @@ write_replica() { # NAME DEVICE
     extends: {file: parts.yaml, service: replica}
     image: attnd:$target
     stop_grace_period: $((drain + 120))s
+    volumes: ["$1-state:/var/lib/attnd"]
     environment:
       ATTND_REPLICA: $1
       ATTND_DRAIN_NOTICE_SECONDS: "5"
       ATTND_DRAIN_CACHE_SECONDS: "$drain"
+      ATTND_DRAIN_FOR: $drain_for
 END
     [ -z "$key" ] || echo "      ATTND_API_KEY_FILE: /run/secrets/api-key"
     [ -z "$admin" ] || echo "      ATTND_ADMIN_KEY_FILE: /run/secrets/admin-key"
@@ -145,6 +147,10 @@ END
     [ -z "$admin" ] || echo "  admin-key: {file: generated/admin-key}"
     [ -z "$tenants" ] || echo "  tenants: {file: generated/tenants.toml}"
     [ -z "$tls" ] || echo "  tls: {file: generated/tls.pem}"
+    echo "volumes:"
+    for replica in $replicas; do
+        echo "  $replica-state:"
+    done
 } >compose.override.yaml
 
 for replica in $replicas; do

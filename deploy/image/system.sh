@@ -9,4 +9,4 @@ rm -rf /var/lib/apt/lists/*
 
 groupadd --gid 10001 attnd
 useradd --uid 10001 --gid attnd --no-log-init --home-dir /var/cache/attnd --shell /usr/sbin/nologin attnd
-install -d -o attnd -g attnd /var/cache/attnd
+install -d -o attnd -g attnd /var/cache/attnd /var/lib/attnd # a new volume takes its mount point's owner

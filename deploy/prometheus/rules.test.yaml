@@ -168,6 +168,61 @@ tests:
         expr: *firing
         exp_samples: [{labels: '{alertname="AttndCacheFull", instance="attnd-0"}', value: 1}]
 
+  - name: With tiers, a full device is no trouble, but a full whole is
+    interval: 30s
+    input_series:
+      - *scraped
+      - *ready
+      - {series: 'attnd_cache_bytes{instance="attnd-1"}', values: 100x30}
+      - {series: 'attnd_cache_capacity_bytes{instance="attnd-1"}', values: 100x30}
+      - {series: 'attnd_cache_total_bytes{instance="attnd-0"}', values: 950x30}
+      - {series: 'attnd_cache_total_bytes{instance="attnd-1"}', values: 850x30}
+      - {series: 'attnd_cache_total_capacity_bytes{instance="attnd-0"}', values: 1000x30}
+      - {series: 'attnd_cache_total_capacity_bytes{instance="attnd-1"}', values: 1000x30}
+    promql_expr_test:
+      - eval_time: 11m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndCacheFilling", instance="attnd-0"}', value: 1}]
+
+  - name: The pool is refilled three times a minute, and on attnd-1 once
+    interval: 30s
+    input_series:
+      - *scraped
+      - *ready
+      - {series: 'attnd_cache_capacity_bytes{instance="attnd-0"}', values: 100x30}
+      - {series: 'attnd_cache_capacity_bytes{instance="attnd-1"}', values: 100x30}
+      - {series: 'attnd_tier_copied_bytes_total{instance="attnd-0", source="disk", target="device"}', values: 0+150x30}
+      - {series: 'attnd_tier_copied_bytes_total{instance="attnd-1", source="host", target="device"}', values: 0+50x30}
+      - {series: 'attnd_tier_copied_bytes_total{instance="attnd-1", source="device", target="disk"}', values: 0+900x30}
+    promql_expr_test:
+      - {eval_time: 9m, expr: *firing}
+      - eval_time: 13m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndTierThrashing", instance="attnd-0"}', value: 1}]
+
+  - name: The state folder fails, lags, or is damaged
+    interval: 30s
+    input_series:
+      - *scraped
+      - *ready
+      - {series: 'attnd_state_failing{instance="attnd-0"}', values: 0 0 0 1 1 0x60}
+      - {series: 'attnd_state_lag_seconds{instance="attnd-0"}', values: 2x9 40x14 2x40}
+      - {series: 'attnd_state_lag_seconds{instance="attnd-1"}', values: 20x64}
+      - {series: 'attnd_state_errors_total{instance="attnd-0", kind="write"}', values: 0 0 0 9x60}
+      - {series: 'attnd_state_errors_total{instance="attnd-0", kind="damaged"}', values: 0x30 1x30}
+    promql_expr_test:
+      - {eval_time: 1m, expr: *firing}
+      - eval_time: 2m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndStateFailing", instance="attnd-0"}', value: 1}]
+      - {eval_time: 9m, expr: *firing}
+      - eval_time: 11m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndStateLagging", instance="attnd-0"}', value: 1}]
+      - eval_time: 17m
+        expr: *firing
+        exp_samples: [{labels: '{alertname="AttndStateDamaged", instance="attnd-0"}', value: 1}]
+
   - name: An engine restarts; a new server's counter going back to 0 is no restart
     interval: 30s
     input_series:

@@ -30,14 +30,16 @@ KEY, TEAM_KEY, ADMIN_KEY = "the-fleets-key", "the-teams-key", "the-admins-key"
 AUTHORIZED = {"authorization": f"Bearer {KEY}"}
 
 
-def shipped_drain_settings():
+def shipped_settings():
     stateful_set = next(yaml.safe_load_all((DEPLOY / "kubernetes/base/replicas.yaml").read_text()))
     (container,) = stateful_set["spec"]["template"]["spec"]["containers"]
-    return {entry["name"]: entry["value"] for entry in container["env"] if "DRAIN" in entry["name"]}
+    return {entry["name"]: entry["value"] for entry in container["env"] if "DRAIN" in entry["name"]} | {
+        "ATTND_HOST_CACHE_BYTES": "1e8"
+    }
 
 
 class Fleet(contextlib.ExitStack):
-    """As on Kubernetes, a replica keeps its name and its port, and has a new address at each start."""
+    """As on Kubernetes, a replica keeps its name, port and volume, and has a new address at each start."""
 
     def __enter__(self):
         self.replicas, self.port = {}, free_port()
@@ -53,12 +55,13 @@ class Fleet(contextlib.ExitStack):
         self.http.headers.update(AUTHORIZED)
         return self
 
-    def start(self, *names):
+    def start(self, *names, **variables):
         for name in names:
             self.dns.hosts[name] = host = new_host()
             flags = f"--device cpu --workers 1 --host {host} --port {self.port} --replica {name}".split()
             keys = {"ATTND_API_KEY": KEY, "ATTND_ADMIN_KEY": ADMIN_KEY, "ATTND_TENANTS": str(self.tenants)}
-            replica = Server(*flags, ready=False, **keys, **shipped_drain_settings())
+            flags += ["--state-dir", self.tenants.with_name(name), "--sync-seconds", "1"]
+            replica = Server(*flags, ready=False, **keys, **shipped_settings(), **variables)
             self.replicas[name] = self.enter_context(replica)
         self.proxy.wait_ready(*self.replicas)
 

@@ -71,8 +71,9 @@ def test_one_gpu_with_monitoring_all_on_loopback(folder):
     assert gpus(replica) == ["0"]
     assert int(replica["shm_size"]) == 8 << 30
     assert (replica["build"]["context"], replica["build"]["target"]) == (str(folder.parents[1]), "cuda")
-    assert mounts(replica) == {image_stage("cuda")["VOLUME"]: "kernels"}
+    assert mounts(replica) == {image_stage("cuda")["VOLUME"]: "kernels", "/var/lib/attnd": "attnd-0-state"}
     settings = settings_in("cuda", replica["environment"])
+    assert (settings.state_dir, settings.host_cache_bytes) == ("/var/lib/attnd/state", 8 << 30)
     assert (settings.device, settings.host, settings.replica) == ("cuda", "0.0.0.0", "attnd-0")
     (scraped,) = yaml.safe_load((folder / "../prometheus/targets/replicas.yaml").read_text())
     assert scraped["targets"] == [f"attnd-0:{settings.port}"]
@@ -102,13 +103,14 @@ def test_settings_come_from_the_two_files(folder):
     (folder / ".env").write_text(
         "GPU=3\nAPI_PORT=1\nPROMETHEUS_PORT=2\nGRAFANA_PORT=3\nSHM_SIZE=1gb\nRETENTION=1d"
     )
-    (folder / "attnd.env").write_text("ATTND_CACHE_BYTES=1e9\n")
+    (folder / "attnd.env").write_text("ATTND_CACHE_BYTES=1e9\nATTND_HOST_CACHE_BYTES=0")
     services = config(folder)
     assert sorted(published(services).values()) == ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:3"]
     assert "--storage.tsdb.retention.time=1d" in services["prometheus"]["command"]
     replica = services["attnd-0"]
     assert (gpus(replica), int(replica["shm_size"])) == (["3"], 1 << 30)
-    assert settings_in("cuda", replica["environment"]).cache_bytes == 10**9
+    settings = settings_in("cuda", replica["environment"])
+    assert (settings.cache_bytes, settings.host_cache_bytes) == (10**9, 0)
 
 
 def test_up_starts_a_replica_for_each_gpu_one_at_a_time(folder, up, tmp_path):
@@ -125,6 +127,8 @@ def test_up_starts_a_replica_for_each_gpu_one_at_a_time(folder, up, tmp_path):
             300,
         )
         assert services[name]["stop_grace_period"] == "7m0s"
+        assert mounts(services[name])[str(Path(settings.state_dir).parent)] == f"{name}-state"
+        assert settings.drain_for == "unsaved"
     assert services["proxy"]["environment"]["PROXY_SLOTS"] == "4"
     assert targets(services, "replicas.yaml") == [f"{name}:8000" for name in names]
     assert targets(services, "proxy.yaml") == ["proxy" + services["proxy"]["environment"]["PROXY_ADMIN"]]

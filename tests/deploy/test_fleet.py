@@ -191,7 +191,7 @@ def test_every_rule_and_dashboard_query_returns_data(fleet, query):
 def test_a_fourth_replica_joins_and_retires_and_no_cache_is_lost(fleet):
     caches = [fleet.new_cache(owner) for owner in THREE * 2]
     with fleet.under(fleet.small_request, fleet.large_request, step_all(caches)):
-        fleet.start("attnd-3")
+        fleet.start("attnd-3", ATTND_DRAIN_FOR="all")  # as under the autoscaler
         poll(lambda: fleet.small_request() == "attnd-3")
         its_own, fourth = fleet.new_cache("attnd-3"), fleet.replicas["attnd-3"]
 
@@ -213,14 +213,30 @@ def test_a_fourth_replica_joins_and_retires_and_no_cache_is_lost(fleet):
         cache.delete()
 
 
-@pytest.mark.slow
-def test_no_stateless_request_fails_while_each_replica_restarts(fleet):
-    with fleet.under(*[fleet.small_request, fleet.large_request] * 3):
+def decoder(cache):
+    """Its values are 0, 1, 2 and so on, so an answer, their mean, shows a lost or doubled append."""
+
+    def step():
+        (length,) = cache.lengths
+        assert cache.attention([[0]], [[0]], [[length]]).item() == pytest.approx(length / 2, abs=0.1)
+
+    return step
+
+
+def test_no_request_fails_and_no_cache_is_lost_while_each_replica_restarts(fleet):
+    client = Client(str(fleet.http.base_url), api_key=KEY)
+    caches = [
+        client.create_cache(kv_heads=1, head_dim=1, dtype="float32", replica=name) for name in THREE * 2
+    ]
+    with client, fleet.under(fleet.small_request, fleet.large_request, *map(decoder, caches)):
         for name in THREE:
             fleet.replicas[name].process.terminate()
             assert fleet.wait_exit(name) == 0
             fleet.start(name)
             poll(lambda name=name: fleet.small_request() == name)
+    for cache in caches:
+        assert cache.lengths == cache.refresh() != [0]
+        cache.delete()
 
 
 @pytest.mark.slow
@@ -242,9 +258,10 @@ def assert_is_reported(fleet, dead, caches_left):
         assert {cache.id for cache in raised.value.caches} == ids
 
 
-def test_a_killed_replica_takes_only_its_own_caches_and_comes_back(fleet):
+def test_a_killed_replica_harms_no_other_and_comes_back_with_its_caches(fleet):
     doomed, *others = (fleet.new_cache(owner) for owner in THREE)
     doomed.step()
+    poll(lambda: fleet.replicas[doomed.owner].metric("attnd_state_lag_seconds") == 0)
     with fleet.under(fleet.small_request, fleet.small_request, step_all(others)):
         replica = fleet.replicas[doomed.owner]
         for process in *replica.workers(), replica.process:
@@ -255,6 +272,6 @@ def test_a_killed_replica_takes_only_its_own_caches_and_comes_back(fleet):
         assert_error(doomed.try_step(), 503, "unavailable", doomed.owner, "caches are lost")
 
         fleet.start(doomed.owner)
-        assert_error(doomed.try_step(), 404, "cache_not_found", ids=[doomed.id])
-    for cache in others:
+        doomed.step()
+    for cache in doomed, *others:
         cache.delete()

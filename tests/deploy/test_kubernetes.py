@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import subprocess
 import time
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -12,7 +14,7 @@ from tests.deploy.kubernetes import api_server, build
 from tests.deploy.proxy import Dns
 from tests.deploy.queries import DASHBOARD
 from tests.deploy.settings import image_stage, settings_in
-from tests.deploy.tools import DEPLOY, Daemon, attempt, certificate, output, poll, tool
+from tests.deploy.tools import DEPLOY, PATH, Daemon, attempt, certificate, output, poll, tool
 
 OPERATORS_KINDS = {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ScaledObject"}
 REPLICAS, PROXY = ("StatefulSet", "attnd"), ("Deployment", "attnd-proxy")
@@ -88,8 +90,12 @@ def test_a_pod_has_one_gpu_the_key_and_time_to_retire(shipped, tmp_path):
         < spec["terminationGracePeriodSeconds"]
     )
 
-    image, (claim,) = image_stage("cuda"), shipped[REPLICAS]["spec"]["volumeClaimTemplates"]
-    assert {"name": claim["metadata"]["name"], "mountPath": image["VOLUME"]} in container["volumeMounts"]
+    image, claims = image_stage("cuda"), shipped[REPLICAS]["spec"]["volumeClaimTemplates"]
+    for claim, path in zip(claims, (image["VOLUME"], os.path.dirname(settings.state_dir)), strict=True):
+        assert {"name": claim["metadata"]["name"], "mountPath": path} in container["volumeMounts"]
+    assert set(shipped[REPLICAS]["spec"]["persistentVolumeClaimRetentionPolicy"].values()) == {"Retain"}
+    assert container["resources"]["limits"]["memory"] == f"{20 + (settings.host_cache_bytes >> 30)}Gi"
+    assert settings.drain_for == "all"  # since the autoscaler may take a pod away for good
     assert image["USER"] == "{runAsUser}:{fsGroup}".format(**spec["securityContext"])
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert probes == ["/health/live", "/health/live", "/health/ready"]
@@ -352,3 +358,68 @@ def test_real_controllers_hold_a_rollout_until_the_new_pod_is_ready(tmp_path):
         assert uids()["attnd-0"] == old["attnd-0"]
         report("attnd-1", True)
         poll(lambda: uids().get("attnd-0") != old["attnd-0"])
+
+
+@pytest.mark.slow
+def test_the_released_deployment_upgrades_one_pod_at_a_time(tmp_path):
+    """The test plays the kubelet. `released.yaml` is the StatefulSet and its namespace as first released."""
+    flags = "--controllers=statefulset,garbagecollector", "--leader-elect=false", "--secure-port=0"
+    with (
+        api_server(tmp_path) as kubectl,
+        Daemon(tool("kube-controller-manager"), f"--kubeconfig={tmp_path}/kubeconfig", *flags),
+    ):
+
+        def run(*arguments):
+            return output(*kubectl, "--namespace=attnd", *arguments)
+
+        def listed(kind):
+            return {
+                found["metadata"]["name"]: found for found in json.loads(run("get", kind, "-ojson"))["items"]
+            }
+
+        def start_pods():
+            """Returns the names of those that it started."""
+            starting = [
+                name for name, found in listed("pods").items() if found["status"]["phase"] != "Running"
+            ]
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+            for name in starting:
+                run("patch", f"pod/{name}", "--subresource=status", "--patch", json.dumps({"status": status}))
+            return starting
+
+        run("apply", "-f", Path(__file__).with_name("released.yaml"))
+        run("scale", "statefulset/attnd", "--replicas=3")
+        poll(lambda: len(listed("pods")) == 3)
+        names, kernels = (
+            start_pods(),
+            {name: found["metadata"]["uid"] for name, found in listed("pvc").items()},
+        )
+        base = DEPLOY / "kubernetes/base"
+        assert "Forbidden: updates to statefulset spec" in attempt(*kubectl, "apply", "-k", base).stderr
+
+        (tmp_path / "kubectl").write_text(f'#!/bin/sh\nexec {" ".join(map(str, kubectl))} "$@"\n')
+        (tmp_path / "kubectl").chmod(0o755)
+        command, started = [DEPLOY / "kubernetes/replace-statefulset.sh", base], []
+        with subprocess.Popen(command, env={"PATH": f"{tmp_path}:{PATH}"}) as script:
+
+            def has_ended():
+                assert len(listed("pods")) >= 2
+                started.extend([batch] if (batch := start_pods()) else [])
+                return script.poll() is not None
+
+            try:
+                poll(has_ended)
+            finally:
+                script.kill()
+        assert (script.returncode, started) == (0, [[name] for name in names])
+        for name, found in listed("pods").items():
+            assert {"name": "state", "persistentVolumeClaim": {"claimName": f"state-{name}"}} in found[
+                "spec"
+            ]["volumes"]
+
+        run("apply", "-k", base)
+        assert listed("statefulsets")["attnd"]["spec"]["replicas"] == 3
+        run("delete", "statefulset/attnd", "--cascade=foreground")
+        claims = {name: found["metadata"] for name, found in listed("pvc").items()}
+        assert len(claims) == 6 and not any("deletionTimestamp" in claim for claim in claims.values())
+        assert {name: claims[name]["uid"] for name in kernels} == kernels

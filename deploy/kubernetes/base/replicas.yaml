@@ -6,14 +6,15 @@ spec:
   # There is no `replicas`, or each apply would undo the autoscaler or `kubectl scale`.
   serviceName: attnd-replicas
   podManagementPolicy: Parallel
-  persistentVolumeClaimRetentionPolicy: {whenScaled: Retain, whenDeleted: Delete}
+  # The volumes hold the caches, so they outlive the StatefulSet.
+  persistentVolumeClaimRetentionPolicy: {whenScaled: Retain, whenDeleted: Retain}
   selector:
     matchLabels: &labels {app.kubernetes.io/name: attnd, app.kubernetes.io/component: replica}
   template:
     metadata:
       labels: *labels
     spec:
-      terminationGracePeriodSeconds: 420 # ATTND_DRAIN_CACHE_SECONDS, and 120 for the last requests
+      terminationGracePeriodSeconds: 420 # ATTND_DRAIN_CACHE_SECONDS, and 120 for the last requests and the save
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -34,11 +35,13 @@ spec:
             - {name: ATTND_API_KEY_FILE, value: /run/secrets/attnd/key}
             - {name: ATTND_DRAIN_NOTICE_SECONDS, value: "5"}
             - {name: ATTND_DRAIN_CACHE_SECONDS, value: "300"}
+            - {name: ATTND_HOST_CACHE_BYTES, value: "17179869184"} # 16 GiB, of the memory below
+            - {name: ATTND_STATE_DIR, value: /var/lib/attnd/state}
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: "10", memory: 20Gi}
-            limits: {memory: 20Gi, nvidia.com/gpu: 1}
+            requests: {cpu: "10", memory: 36Gi}
+            limits: {memory: 36Gi, nvidia.com/gpu: 1}
           # Liveness leaves the engine out: attnd restarts that itself, and a first start compiles for minutes.
           startupProbe:
             httpGet: {path: /health/live, port: http}
@@ -65,19 +68,26 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: kernels, mountPath: /var/cache/attnd}
+            - {name: state, mountPath: /var/lib/attnd}
             - {name: api-key, mountPath: /run/secrets/attnd, readOnly: true}
       volumes:
         - name: api-key
           secret:
             secretName: attnd-api-key
             items: [{key: key, path: key}]
-  volumeClaimTemplates:
+  volumeClaimTemplates: # which `kubectl apply` cannot change: ../replace-statefulset.sh can
     - metadata:
         name: kernels
       spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 4Gi}
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 200Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -40,7 +40,15 @@ spec:
               or attnd_queue_bytes / attnd_queue_capacity_bytes
             )
         - record: instance:attnd_cache_fill:ratio
-          expr: max by (namespace, instance) (attnd_cache_bytes / (attnd_cache_capacity_bytes > 0))
+          expr: |
+            max by (namespace, instance) (
+              attnd_cache_total_bytes / (attnd_cache_total_capacity_bytes > 0)
+              or attnd_cache_bytes / (attnd_cache_capacity_bytes > 0)
+            )
+        - record: instance_tier:attnd_tier_fill:ratio
+          expr: max by (namespace, instance, tier) (attnd_tier_bytes / (attnd_tier_capacity_bytes > 0))
+        - record: instance_source_target:attnd_tier_copied_bytes:rate1m
+          expr: sum by (namespace, instance, source, target) (rate(attnd_tier_copied_bytes_total[1m]))
         - record: instance_tenant_status:attnd_tenant_requests:rate1m
           expr: sum by (namespace, instance, tenant, status) (rate(attnd_tenant_requests_total[1m]))
         - record: instance_tenant:attnd_tenant_requests:rate1m
@@ -79,7 +87,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.instance }} does not answer."
-            action: Look for an exit status or an out-of-memory kill, then at its host. If it has stopped, its caches are lost.
+            action: Look for an exit status or an out-of-memory kill, then at its host. Its caches wait in its state folder, if it has one.
         - alert: AttndReplicaNotReady
           expr: attnd_ready == 0
           for: 15m
@@ -121,19 +129,49 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The cache memory of {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-            action: Raise --cache-bytes or add replicas, unless resident tensors fill it, which give way by themselves.
+            action: Raise the lowest tier's budget or add replicas, unless resident tensors fill it, which give way by themselves.
         - alert: AttndCacheFull
           expr: instance:attnd_cache_full:rate1m > 0
           for: 2m
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.instance }} refuses appends with 507."
-            action: Have callers delete finished caches or lower ttl_seconds; then raise --cache-bytes or add replicas.
+            action: Have callers delete finished caches or lower ttl_seconds; then raise the budget that the error names, or add replicas.
+        - alert: AttndTierThrashing
+          expr: |
+            sum by (namespace, instance, source) (instance_source_target:attnd_tier_copied_bytes:rate1m{target="device"})
+            * 60 / on (namespace, instance) group_left max by (namespace, instance) (attnd_cache_capacity_bytes > 0) > 2
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} refills its pool from the {{ $labels.source }} {{ $value | humanize }} times a minute."
+            action: Its calls wait for those copies. From the host, raise --cache-bytes; from the disk, --host-cache-bytes; or add replicas.
+        - alert: AttndStateFailing
+          expr: attnd_state_failing == 1
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.instance }} cannot write its state folder, so a crash may bring back deleted caches or tokens."
+            action: Its log has the cause. Free or grow the volume, and do not restart it until this ends, or it loses the newest tokens.
+        - alert: AttndStateLagging
+          expr: attnd_state_lag_seconds > 30
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "The state folder of {{ $labels.instance }} is {{ $value | humanizeDuration }} behind its caches."
+            action: The disk is slower than the appends. Give it a faster volume, or raise --sync-seconds, which writes less.
+        - alert: AttndStateDamaged
+          expr: |
+            (attnd_state_errors_total{kind!="write"} unless attnd_state_errors_total offset 15m
+            or increase(attnd_state_errors_total{kind!="write"}[15m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} found its state folder damaged, or could not read it."
+            action: Its log names the file. Only the caches in the damaged part are lost. Check the disk, and who else writes there.
         - alert: AttndEngineRestarted
           expr: increase(attnd_engine_restarts_total[15m]) > 0
           labels: {severity: warning}
           annotations:
-            summary: "The engine of {{ $labels.instance }} restarted, and its caches are lost."
+            summary: "The engine of {{ $labels.instance }} restarted, and lost all of its caches that no state folder had."
             action: Read its log before "the engine died", and dmesg for Xid errors. If it recurs on one card, take that out.
         - alert: AttndKernelFallback
           expr: attnd_backend_fallback == 1
