@@ -64,6 +64,11 @@ class Server:
         self._process.wait()
         self._log.close()
 
+    def stop(self) -> int:
+        """As an operator would. Returns the exit status."""
+        self._process.terminate()
+        return self._process.wait()
+
     def is_starting(self) -> bool:
         if not self.ready and self._process.poll() is None:
             try:

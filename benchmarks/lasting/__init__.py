@@ -1,0 +1,1 @@
+"""Caches that last: under a window, past the device's memory, and through restarts."""
