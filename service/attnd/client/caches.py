@@ -8,14 +8,14 @@ from typing import IO, Any, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
 from attnd.client import computing
-from attnd.client.errors import AttndError, CacheNotFound, ConnectionFailed, InvalidRequest, Unavailable
+from attnd.client.errors import AttndError, CacheNotFound, InvalidRequest
 from attnd.client.io_drivers import Blocking, IoCall, undone_if_cancelled
 from attnd.client.options import as_text
 from attnd.client.positions import LayerLock, TrackedCache, layout_name
 from attnd.client.response import HttpResponse
 from attnd.client.streams import Path, Sink
 from attnd.client.tensors import Tensor, as_array, plain
-from attnd.client.transport import HttpRequest, Transport
+from attnd.client.transport import HttpRequest, Transport, is_outage
 
 JSON = "content-type: application/json\r\n"
 
@@ -186,7 +186,7 @@ def delete(self: BaseCache) -> IoCall[None]:
 def delete_all(caches: Sequence[BaseCache], raised: BaseException | None = None) -> IoCall[None]:
     """`raised` is an exception in flight, if any. A failure to delete becomes a note on it."""
     try:
-        with impatient(caches if isinstance(raised, ConnectionFailed | Unavailable) else ()):
+        with impatient(caches if is_outage(raised) else ()):
             for cache in caches:
                 yield from delete(cache)
     except AttndError as error:

@@ -17,6 +17,7 @@ from attnd.client.connection import Address, Connection, Part
 from attnd.client.errors import (
     AttndError,
     ConnectionFailed,
+    EngineFault,
     InvalidRequest,
     NameTaken,
     Overloaded,
@@ -90,14 +91,14 @@ class Transport:
                 raise response.error()
             except AttndError as error:
                 error.request_id = error.request_id or request_id
-                may_have_run |= isinstance(error, ConnectionFailed)
+                may_have_run |= isinstance(error, ConnectionFailed | EngineFault)
                 if isinstance(error, NameTaken):
                     error.may_be_ours = may_have_run
                 is_waiting = False
-                if request.waits_for_restart and isinstance(error, ConnectionFailed | Unavailable):
+                if request.waits_for_restart and is_outage(error):
                     gives_up_at = gives_up_at or time.monotonic() + self._restart_seconds
                     is_waiting = time.monotonic() < gives_up_at
-                if (tries >= retries and not is_waiting) or not _is_retryable(error) or not _rewind(request):
+                if not ((is_waiting or (tries < retries and _is_retryable(error))) and _rewind(request)):
                     raise
                 most = RESTART_BACKOFF_SECONDS if is_waiting else MAX_BACKOFF_SECONDS
                 backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(tries, 16), most)
@@ -168,6 +169,13 @@ def _stream(connection: Connection, head: bytes, source: Source) -> IoCall[None]
     while (yield from connection.send(parts)) and chunk != b"" and not connection.has_responded():
         chunk = yield Blocking(source.read)
         parts = [b"%x\r\n" % len(chunk), chunk, b"\r\n"] if source.size is None else [chunk]
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a server that is restarting may be the cause. attnd's proxy gives a 500 if one breaks off."""
+    if isinstance(error, EngineFault):
+        return error.replica == "proxy"
+    return isinstance(error, ConnectionFailed | Unavailable) and _is_retryable(error)
 
 
 def _is_retryable(error: AttndError) -> bool:

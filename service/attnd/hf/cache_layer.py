@@ -175,7 +175,7 @@ def _within_window(pattern: MaskPattern, batch: int, sk: int, first: int) -> Mas
         return pattern
     keys = np.ones((batch, sk), bool) if pattern.keys is None else pattern.keys
     if pattern.shift == sk - 1:  # for one row, that is a sliding window
-        return replace(pattern, rule=replace(rule, left=pattern.shift - first), visible=None)
+        return replace(pattern, rule=rule._replace(left=pattern.shift - first), visible=None)
     return replace(pattern, keys=keys & (np.arange(sk) >= first), visible=None)
 
 

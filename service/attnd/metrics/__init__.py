@@ -112,8 +112,10 @@ class Metrics:
     def count_state_error(self, kind: StateError, times: int = 1) -> None:
         self._counter("state_errors", kind)[0] += times
 
-    def start_state_errors(self) -> None:
-        """At zero, so that an alert sees the first one as an increase."""
+    def start_tier_counters(self) -> None:
+        """At zero, so that a query sees the first event as an increase."""
+        self.count_copy("host", "device", 0)
+        self.count_copy("disk", "device", 0)
         for kind in get_args(StateError):
             self.count_state_error(kind, 0)
 

@@ -212,6 +212,7 @@ def test_metrics_have_only_the_documented_names_and_no_raw_path(server):
     histograms += ("tenant_request_duration_seconds",)
     counters = ("requests", "flops", "kernel_compiles", "engine_restarts", "worker_restarts")
     counters += ("engine_requests", "template_lookups", "tenant_requests", "tenant_device_seconds")
+    counters += ("tier_copied_bytes", "state_errors")
     assert {sample.name for sample in samples} == {
         *(f"attnd_{name}_{part}" for name in histograms for part in ("bucket", "count", "sum")),
         *(f"attnd_{name}_total" for name in counters),

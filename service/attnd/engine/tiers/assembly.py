@@ -65,7 +65,7 @@ class Tiers:
             self._residency.snapshots_end = self.sync.snapshots_end
             caches.observers.append(self.sync)
             self.background = [self._index.run(), self.sync.run()]
-            metrics.start_state_errors()
+        metrics.start_tier_counters()
 
     def load(self, name_tenants: Callable[[set[str]], Sequence[str]]) -> None:
         """Takes in the state folder's caches. `name_tenants` gives all tenants' names by id, with those."""

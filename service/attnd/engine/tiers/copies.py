@@ -22,7 +22,7 @@ from attnd_kernels.backends.gpu import driver
 T = TypeVar("T")
 
 BUFFER_BYTES = 8 << 20  # of each disk thread, and the longest single copy
-READERS, WRITERS = 4, 2
+READERS, WRITERS = 8, 2
 
 
 class Copy(NamedTuple):

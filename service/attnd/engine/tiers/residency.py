@@ -30,7 +30,8 @@ from attnd_kernels.pages import UNIT
 T = TypeVar("T")
 
 DOWN_BYTES = 64 << 20  # the most that leaves the device in one copy, for which a step may have to wait
-UP_BYTES = 256 << 20  # and the most that comes back in one
+UP_BYTES = 512 << 20  # and the most that comes back in one
+SPARE_BYTES = 32 << 20
 
 
 class PoolInUse(ServiceError):
@@ -148,27 +149,38 @@ class Residency(CacheObserver):
             self._turns.remove(place)
 
     def _restore(self, cache: KVCache) -> TaskCoroutine[None]:
-        registry, pool, mover = self._registry, self._pool, self._mover
+        pool = self._pool
         while pool.room < cache.table_bytes:
             yield from self.move_down(cache.table_bytes - pool.room, "the call")
-        registry.pin(cache.tables())
+        self._registry.pin(cache.tables())
         cache.is_pinned = True
         pool.charge(cache.table_bytes)
         try:
-            missing = self._in_reading_order(cache.page_ids())
-            while len(piece := self._next_piece(missing)):
-                if registry.is_in_flight[piece].any():
-                    yield mover.next_landing()
-                elif len(fitting := leading(registry, piece, pool.room)):
-                    yield from mover.bring_up(fitting)
-                    missing = missing[len(fitting) * pool.holds(fitting).all() :]
-                else:
-                    yield from self.move_down(registry.size_of(piece) - pool.room, "the call")
+            yield from self._bring_up(self._in_reading_order(cache.page_ids()), cache.pages.units * UNIT)
         except BaseException as error:
             self._unpin(cache)
             raise self._as_service_error(cache, error) from None
         cache.touch()
         self.added(cache)
+
+    def _bring_up(self, missing: Ids, page_bytes: int) -> TaskCoroutine[None]:
+        """While it can, it leaves some room free, so that other clients' appends wait for no copy."""
+        registry, pool, mover = self._registry, self._pool, self._mover
+        spare = min(pool.capacity // 256, SPARE_BYTES) // page_bytes * page_bytes
+        while len(piece := self._next_piece(missing)):
+            if registry.is_in_flight[piece].any():
+                yield mover.next_landing()
+            elif len(fitting := leading(registry, piece, pool.room - spare)):
+                yield from mover.bring_up(fitting)
+                if pool.holds(fitting).all():
+                    missing = missing[len(fitting) :]
+            else:
+                try:
+                    yield from self.move_down(registry.size_of(piece) + spare - pool.room, "the call")
+                except ServiceError as error:
+                    if not spare or error.code != "cache_full":
+                        raise
+                    spare = 0
 
     def _in_reading_order(self, ids: Ids) -> Ids:
         """Those that are not on the device: first the host's and then the disk's, each as they lie there."""
