@@ -87,10 +87,10 @@ def test_run_and_check(server, tmp_path):
         assert attnd("check", tmp_path / "out.safetensors").status == 0
 
 
-@pytest.mark.parametrize("layout", ["thd", "bhsd"])
+@pytest.mark.parametrize(("layout", "dtype"), [("thd", "float16"), ("bhsd", "float64")])
 @pytest.mark.parametrize("name", MASKS)
-def test_over_caches(pool, name, layout):
-    caches = [pool.create(tokens) for tokens in (300, 7)]
+def test_over_caches(pool, name, layout, dtype):
+    caches = [pool.create(tokens, dtype=dtype) for tokens in (300, 7)]
     options = {
         "key_ranges": {"key_ranges": torch.tensor([[[2, 5], [140, 302]]])},
         "block_mask": {"block_mask": torch.tensor([[1, 0, 1], [0, 1, 1]]), "block_size": [2, 128]},

@@ -189,7 +189,8 @@ class _Attention(JobTensors):
             parts = (by_sequence(part, sk, self.problem.packed) for part in (self.k, self.v))
             return [joined([part[group.k_at, kv_heads, s].to(dtype) for s in spans], 2) for part in parts]
         table, gap = self.paged.tables[group.first], self.paged.gap(group.first)
-        return [copy[None] for copy in self.paged.pages.copy_spans(table, kv_heads, spans, dtype, gap)]
+        copies = self.paged.pages.copy_spans(table, kv_heads, spans, dtype, gap)
+        return [copy[None].cpu() for copy in copies]  # a float64 cache may lie on a GPU
 
     def _head_runs(self, group: Group, block: Block, heads: int) -> Iterator[tuple[slice, slice]]:
         """Cuts that many query heads into runs whose scores fit the budget, each with its key heads."""

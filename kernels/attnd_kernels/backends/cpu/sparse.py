@@ -172,7 +172,7 @@ class SparseAttention(JobTensors):
         if self.paged:
             table, gap = self.paged.tables[block.sequence], self.paged.gap(block.sequence)
             found = self.paged.pages.gather(table, keys.numpy(), dtype, gap, block.kv_heads)
-            k, v = (tensor.transpose(0, 1) for tensor in found)
+            k, v = (tensor.cpu().transpose(0, 1) for tensor in found)  # a float64 cache may lie on a GPU
         else:
             sk = int(self.problem.ranges.sk[block.sequence])
             at = self._at(block.sequence, block.kv_heads, slice(0, sk), self.k_starts)
