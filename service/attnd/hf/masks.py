@@ -56,9 +56,14 @@ class LazyMask(torch.Tensor):
     def is_built(self) -> bool:
         return self.whole[0].is_built() if self.whole else self.values is not None
 
-    def rows(self, start: int | None = None, stop: int | None = None) -> "LazyMask":
-        """Gemma 4's last layers take only the rows whose logits are wanted."""
-        rows = range(self.shape[2])[start:stop]
+    def sliced(
+        self, axis: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
+    ) -> "LazyMask | None":
+        """That slice, still lazy, if it is a run of whole rows. Gemma 4's last layers take only a few."""
+        kept = range(self.shape[axis])[start:stop:step]
+        if self.is_built() or step != 1 or (axis % 4 != 2 and len(kept) < self.shape[axis]):
+            return None
+        rows = kept if axis % 4 == 2 else range(self.shape[2])
         shape = *self.shape[:2], len(rows), self.shape[3]
         part = LazyMask(self.pattern.from_row(rows.start), shape, self.dtype, self.device)
         part.whole = self, rows.start
@@ -76,14 +81,9 @@ class LazyMask(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operator is torch.ops.aten.alias.default and not args[0].is_built():
-            return args[0].rows()
-        if operator is torch.ops.aten.slice.Tensor and not args[0].is_built():
-            mask, axis, start, stop, step = *args, *(0, None, None, 1)[len(args) - 1 :]
-            if step == 1 and axis % 4 == 2:
-                return mask.rows(start, stop)
-            if step == 1 and len(range(mask.shape[axis])[start:stop]) == mask.shape[axis]:
-                return mask.rows()
+        is_view = operator in (torch.ops.aten.alias.default, torch.ops.aten.slice.Tensor)
+        if is_view and (part := args[0].sliced(*args[1:])) is not None:
+            return part
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
         return operator(*args, **kwargs)
 
