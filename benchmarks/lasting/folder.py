@@ -11,12 +11,14 @@ import attnd
 from attnd.bench import caches
 from attnd.bench.load import Load
 from attnd.bench.target import BenchError
+from attnd.engine.tiers.sync import PERIOD
+from attnd.settings import TierSettings
 from benchmarks.lasting.rig import Filler, Rig, speed, verdict, wait_saved
 from benchmarks.serving.rig import LLAMA, checked, mb, ms
 from benchmarks.serving.servers import Server, wait_ready
 
 LEAST_RATE, LEAST_SPEED, MOST_DELAY_SECONDS = 0.95, 0.7, 2
-TURNS, TURN_SECONDS = 4, 2.5  # a turn is one period of the sync
+TURNS, TURN_SECONDS = 4, PERIOD * TierSettings().sync_seconds  # a turn holds one save of each cache
 STORED_CACHES = 5
 READ_BYTES = 8 << 20
 

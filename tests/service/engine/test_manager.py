@@ -54,6 +54,23 @@ def test_thousands_of_deep_forks_share_their_tables_and_expire_a_few_at_a_time()
     assert pool_manager.pool.used == 0
 
 
+@pytest.mark.parametrize(("length", "is_copied"), [(10, False), (9, True)])
+def test_a_write_during_a_snapshot_copies_the_page_only_if_it_is_among_the_snapshots_tokens(
+    length, is_copied
+):
+    pool_manager, caches = make(64)
+    cache, _ = finish(caches.create(0, Create("cache", NARROW, 60, [10])))
+    (blocks,) = cache.tables()
+    blocks.hold_for_snapshot(10)
+    finish(caches.truncate(cache, length))
+    update = cache.appending(0, length, length + 1)
+    for reserved in caches.try_reserve(update)[0], finish(caches.reserve([update], "it"))[0][0]:
+        assert (reserved.blocks is not None) == is_copied
+        caches.abort([reserved])
+    pool_manager.registry.release_snapshots([blocks])
+    assert caches.try_reserve(update)[0].blocks is None
+
+
 def fragmented(pool_manager):
     """Every other unit is in use, and holds its own number."""
     pool, registry = pool_manager.pool, pool_manager.registry

@@ -190,7 +190,8 @@ class KVCacheManager:
         if start % PAGE_TOKENS and (start - 1) // PAGE_TOKENS == (stop - 1) // PAGE_TOKENS:
             layer = cache.layers[index]
             blocks = layer.blocks
-            if blocks.holders == 1 and gap == layer.gap and not self._registry.is_shared(blocks.ids.item(-1)):
+            is_shared = blocks.holders > 1 and blocks.is_shared_at(gap.close(start))
+            if not is_shared and gap == layer.gap and not self._registry.is_shared(blocks.ids.item(-1)):
                 # Most steps fit in a last page that no fork shares.
                 return ReservedUpdate(update, None), blocks.table
         with contextlib.closing(self.reserve([update], "the append")) as reserving:
@@ -309,7 +310,8 @@ class KVCacheManager:
         if update.start == update.stop or not (layer := update.cache.layers.get(update.layer)):
             return []
         written = range(update.gap.close(update.start) // PAGE_TOKENS, len(kept))
-        return [n for n in written if layer.blocks.holders > 1 or self._registry.is_shared(kept.item(n))]
+        is_shared = layer.blocks.is_shared_at(layer.gap.close(update.start))
+        return [n for n in written if is_shared or self._registry.is_shared(kept.item(n))]
 
     def _zero_dropped_tokens(self, cache: KVCache) -> TaskCoroutine[None]:
         """An import fills only the kept tokens. A NaN elsewhere in their pages could spoil a result."""

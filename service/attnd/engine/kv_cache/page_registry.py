@@ -4,7 +4,7 @@ Block tables list ids, not addresses, so forks go on sharing a page while it mov
 tiers. A page lives while it has a *reference*, and stays on the device while it has a *pin*.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +26,8 @@ class BlockTable:
     _device: BlockPool
     holders: int = 1
     pinners: int = 1  # the holders that need its pages on the device
+    snapshots: int = 0  # the holders that are the sync's, which read only the first `snapshot_slots`
+    snapshot_slots: int = 0
     _table: PageTable = field(default_factory=lambda: NO_IDS)
     _compactions: int = ABSENT  # the device's count when `_table` was looked up
 
@@ -35,6 +37,14 @@ class BlockTable:
         if self._compactions != self._device.compactions:
             self._table, self._compactions = self._device.starts[self.ids], self._device.compactions
         return self._table
+
+    def hold_for_snapshot(self, slots: int) -> None:
+        self.holders, self.snapshots = self.holders + 1, self.snapshots + 1
+        self.snapshot_slots = max(self.snapshot_slots, slots)
+
+    def is_shared_at(self, slot: int) -> bool:
+        """Whether a write there, or later, could change what another holder reads."""
+        return self.holders > 1 + self.snapshots or slot < self.snapshot_slots
 
 
 class PageRegistry(ColumnTable):
@@ -53,6 +63,7 @@ class PageRegistry(ColumnTable):
         self.stored = NO_IDS  # the id of its block on the disk, or ABSENT
         self.is_dirty = np.empty(0, bool)  # the disk lacks some of its tokens
         self.is_in_flight = np.empty(0, bool)  # a thread is copying it to another tier
+        self.is_being_stored = np.empty(0, bool)  # and that tier is the disk
         self.queued_at: Ints = np.empty(0, np.int64)  # see `PageQueue`
 
     def size_of(self, ids: Ids) -> int:
@@ -97,6 +108,12 @@ class PageRegistry(ColumnTable):
         if unpinned:
             self._unpin_pages(joined(unpinned))
 
+    def release_snapshots(self, tables: Sequence[BlockTable]) -> None:
+        """Ends every snapshot of those tables, which are listed once for each."""
+        for blocks in tables:
+            blocks.snapshots = blocks.snapshot_slots = 0
+        self.release(tables, is_pinned=False)
+
     def dereference(self, ids: Ids) -> None:
         np.subtract.at(self.references, ids, np.int32(1))
         if len(freed := ids[self.references[ids] == 0]):
@@ -119,7 +136,9 @@ class PageRegistry(ColumnTable):
         self._unpin_pages(joined(unpinned))
 
     def is_shared(self, page: int) -> bool:
-        return self.references.item(page) > 1
+        """A copy to the disk does not count: a write during it leaves the page dirty, to be copied again."""
+        references = self.references.item(page)
+        return references > 1 and references > 1 + self.is_being_stored.item(page)
 
     def charge(self, tenant: int, size: int) -> None:
         self.used += size

@@ -160,6 +160,7 @@ class PageMover:
         blocks = disk.allocate(registry.units[ids])
         with self._flight(ids), contextlib.ExitStack() as stack:
             registry.is_dirty[ids] = False  # before the copy, so that an append during it shows
+            registry.is_being_stored[ids] = True
             try:
                 addresses = np.concatenate([_addresses(tier.pool, its) for tier, its in sources])
                 copies, first_on_host = (
@@ -198,7 +199,7 @@ class PageMover:
         try:
             yield
         finally:
-            self._registry.is_in_flight[ids] = False
+            self._registry.is_in_flight[ids] = self._registry.is_being_stored[ids] = False
             self._registry.dereference(ids)
             self.flights, self.landings = self.flights - 1, self.landings + 1
 

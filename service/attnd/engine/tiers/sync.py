@@ -1,8 +1,8 @@
 """Keeps the state folder up with the caches.
 
-A changed cache is saved every half of --sync-seconds: a snapshot holds its block tables as a fork would, its
-dirty pages are written and flushed, and only then does its record replace the last. Once it has stopped
-changing, its record is called *whole*.
+A changed cache is saved periodically: a snapshot holds its block tables, its dirty pages are written and
+flushed, and only then does its record replace the last. Appends go on meanwhile, past the snapshot's tokens
+and in the same pages. Once the cache has stopped changing, its record is called *whole*.
 
 A record is always a prefix of the cache, if it is cut where its header says. So an append needs no word to
 the disk, but for the first: that one *marks* the record as no longer whole. A truncate marks its length, and
@@ -32,7 +32,10 @@ from attnd.engine.tiers.mover import PageMover
 from attnd.engine.tiers.records import LAYER, NO_APPEND, PAGE, Header, Tables
 from attnd.ipc.shared_state import RECOVERED_CACHES, UNSAVED_SINCE, SharedState
 
-# A batch ends at either. While it is written, an append to one of its layers must copy the last page.
+# As shares of --sync-seconds: the time between saves, and the idle time after which a cache is called whole.
+# Their sum leaves a fifth for the writing itself.
+PERIOD, SETTLING = 2 / 3, 1 / 8
+# A batch ends at either. Until it is written, it keeps the pages that a truncate or a delete would free.
 BATCH_BYTES, BATCH_LAYERS = 64 << 20, 4096
 
 
@@ -134,8 +137,8 @@ class StateSync(CacheObserver):
             try:
                 write = yield from self._save_batch()
             finally:
-                for snapshot in self._snapshots.values():
-                    self._registry.release(snapshot.tables, is_pinned=False)
+                tables = [blocks for snapshot in self._snapshots.values() for blocks in snapshot.tables]
+                self._registry.release_snapshots(tables)
                 self._snapshots, self._batches = {}, self._batches + 1
             if write is None:
                 for cache_id, since in reversed(self._batch.items()):
@@ -150,7 +153,8 @@ class StateSync(CacheObserver):
 
     def _is_due(self) -> bool:
         for since in self._queue.values():
-            return self._is_closing or since < self._due_before or since + self._seconds / 2 <= monotonic()
+            is_late = since + PERIOD * self._seconds <= monotonic()
+            return is_late or self._is_closing or since < self._due_before
         return False
 
     def _save_batch(self) -> TaskCoroutine[int | None]:
@@ -180,8 +184,8 @@ class StateSync(CacheObserver):
 
     def _take_snapshot(self, cache: KVCache) -> Snapshot:
         tables = cache.tables()
-        for blocks in tables:
-            blocks.holders += 1
+        for layer in cache.layers.values():
+            layer.blocks.hold_for_snapshot(layer.gap.close(layer.length))
         layers: list[tuple[int, ...]] = [
             (n, layer.length, layer.window_start, cache.last_starts.get(n, NO_APPEND), len(layer.blocks.ids))
             for n, layer in cache.layers.items()
@@ -193,7 +197,7 @@ class StateSync(CacheObserver):
         """Gives the index the snapshot, and calls the record whole if it is. Returns the write's number."""
         write = self._put_snapshot(snapshot) if snapshot else None
         # Not while it may be about to change again, since that change would wait for a mark.
-        has_settled = self._is_closing or monotonic() - cache.changed >= self._seconds / 4
+        has_settled = self._is_closing or monotonic() - cache.changed >= SETTLING * self._seconds
         if has_settled and self._is_up_to_date(cache) and not cache.is_rewriting:
             del self._queue[cache.id]
             cache.is_whole = True
