@@ -11,7 +11,7 @@ from attnd.cli.invocation import FAILED, OK, Failure
 from attnd.client import AsyncClient, AsyncListedCache, AttndError
 from attnd.errors import invalid
 
-_FIELDS = "id", "replica", "tenant", "name", "bytes", "idle_seconds", "ttl_seconds", "lengths"
+_FIELDS = "id", "replica", "tenant", "name", "bytes", "idle_seconds", "ttl_seconds", "lengths", "tier"
 
 
 def main(

@@ -1,4 +1,4 @@
-"""What the index says of one cache. docs/state-folder.md defines the format, which must keep opening."""
+"""What the index says of one cache. docs/tiers.md defines the format, which must keep opening."""
 
 import json
 import zlib
