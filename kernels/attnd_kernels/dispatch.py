@@ -45,7 +45,7 @@ class Dispatcher:
         self.device = device
         self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
         self._backends = {backend.name: backend for backend in backends or self._default_backends()}
-        self._appender = None
+        self._appender, self._has_usual_backends = None, backends is None
         # In Triton's interpreter the CPU back end goes first, and the others run only when they are named.
         self.decodes = "decode" in self._backends and self.backend != "cpu"
         if self.decodes:
@@ -127,6 +127,11 @@ class Dispatcher:
         """
         wanted = [(backend, variant) for backend in self._usable() for variant in backend.common_variants()]
         began = time.monotonic()
+        if self._has_usual_backends and self.device.type == "cuda":
+            from attnd_kernels.backends.gpu import first_start
+
+            major, minor = torch.cuda.get_device_capability(self.device)
+            first_start.fill_cache(10 * major + minor, PROGRESS_SECONDS)
         with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
             compiles = [pool.submit(self._compile, *pair) for pair in wanted]
             while left := wait(compiles, PROGRESS_SECONDS).not_done:

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from attnd_kernels import dispatch
 from attnd_kernels.backends.cpu import CpuBackend
+from attnd_kernels.backends.gpu import first_start
 from attnd_kernels.backends.gpu.compiler import PREBUILT
 from attnd_kernels.prebuild import common_kernels
 
@@ -75,6 +77,45 @@ def test_with_prebuilt_kernels_a_start_compiles_none(tmp_path):
     """
     python("-c", program, TRITON_CACHE_DIR=cache, **{PREBUILT: built})
     assert not list(cache.rglob("*.cubin"))
+
+
+@pytest.fixture
+def stage_child(tmp_path, monkeypatch, caplog):
+    """The host has eight cores. Returns the file in which each child notes its arguments."""
+    caplog.set_level(logging.INFO, "attnd_kernels")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(first_start, "usable_cores", lambda: 8)
+    monkeypatch.setattr(first_start, "usable_memory", lambda: 1 << 40)
+
+    def stage(program):
+        note = f"import sys; print(*sys.argv[2:], file=open('{tmp_path}/children', 'a'))"
+        monkeypatch.setattr(first_start, "CHILD", [sys.executable, "-c", f"{note}; {program}"])
+        return tmp_path / "children"
+
+    return stage
+
+
+def test_of_the_starts_that_share_a_cache_only_the_first_compiles_in_processes(stage_child, caplog):
+    children = stage_child("print('built 1 of 9 kernels')")
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(first_start.fill_cache, [90, 90, 80], [0] * 3))
+    assert sorted(children.read_text().splitlines()) == ["sm_80 --jobs=8", "sm_90 --jobs=8"]
+    assert caplog.text.count("compiling the common kernels: built 1 of 9 kernels after") == 2
+
+
+def test_if_those_processes_fail_the_log_says_why_and_the_next_start_tries_again(stage_child, caplog):
+    children = stage_child("raise MemoryError('no room')")
+    for _ in range(2):
+        first_start.fill_cache(90, 0)
+    assert len(children.read_text().splitlines()) == 2
+    assert caplog.records[-1].levelno == logging.WARNING and "MemoryError: no room" in caplog.text
+
+
+def test_a_host_with_little_memory_starts_no_such_process(stage_child, monkeypatch):
+    children = stage_child("pass")
+    monkeypatch.setattr(first_start, "usable_memory", lambda: 8 << 30)
+    first_start.fill_cache(90, 0)
+    assert not children.exists()
 
 
 def test_warm_up_logs_its_progress(monkeypatch, caplog):

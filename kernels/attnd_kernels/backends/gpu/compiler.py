@@ -45,13 +45,13 @@ class Kernel:
         absent = {name: None for name, kind in self._signature.items() if kind == "constexpr"}
         ast = source(self._function, signature, absent | self._constants)
         ast.hash = self.cache_key
-        if (folder := _prebuilt(capability)) and (files := list(folder.glob(f"{self.cache_key()}.*"))):
+        if (folder := prebuilt_folder(capability)) and (files := list(folder.glob(f"{self.cache_key()}.*"))):
             return CompiledKernel(ast, {file.name: str(file) for file in files}, self.cache_key())
         return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
 
     def prebuild(self, capability: int, root: Path) -> None:
         """Saves the machine code and its metadata where `build` finds them, if PREBUILT names `root`."""
-        folder = _folder_in(root, capability)
+        folder = root / build_name(capability)
         folder.mkdir(parents=True, exist_ok=True)
         for file in map(Path, self.build(capability).metadata_group.values()):
             if file.suffix in (".cubin", ".json"):
@@ -113,15 +113,16 @@ def source_digest(package: Path = Path(__file__).parents[2]) -> str:
 
 
 @cache
-def _prebuilt(capability: int) -> Path | None:
+def prebuilt_folder(capability: int) -> Path | None:
     if not (root := os.environ.get(PREBUILT)):
         return None
-    if (folder := _folder_in(Path(root), capability)).is_dir():
+    if (folder := Path(root) / build_name(capability)).is_dir():
         return folder
     wanted = f"sm_{capability}, Triton {triton.__version__} and this version of attnd"
     log.warning("%s is %s, which has no kernels for %s: they are compiled instead", PREBUILT, root, wanted)
     return None
 
 
-def _folder_in(root: Path, capability: int) -> Path:
-    return root / f"sm_{capability}-triton-{triton.__version__}-{source_digest()[:16]}"
+def build_name(capability: int) -> str:
+    """Names all that a compiled kernel depends on, besides its variant."""
+    return f"sm_{capability}-triton-{triton.__version__}-{source_digest()[:16]}"
