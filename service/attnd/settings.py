@@ -15,6 +15,7 @@ class TierSettings(NamedTuple):
     state_dir: str | None = None
     state_bytes: int | None = None
     sync_seconds: float = 5
+    max_ttl_seconds: float | None = None  # which binds stored caches too
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class Settings:
 
     @property
     def tiers(self) -> TierSettings:
-        return TierSettings(self.host_cache_bytes, self.state_dir, self.state_bytes, self.sync_seconds)
+        return TierSettings(*(getattr(self, name) for name in TierSettings._fields))
 
     def flops_limit(self, device: str) -> int:
         return self.max_flops or DEFAULT_MAX_FLOPS[device.partition(":")[0]]

@@ -343,8 +343,8 @@ class Scheduler:
     def _end(self, task: Task) -> None:
         del self._tasks[task.request.flags]
         for cache_id in task.request.caches:
-            if cache := self._caches.get(task.tenant, cache_id):
-                cache.touch()
+            if (cache := self._caches.get(task.tenant, cache_id)) and not cache.is_recovered:
+                cache.touch()  # a 404 is no use of it
         queue = self._tenants.activate(task.tenant)
         queue.ready += [(unblocked, None) for unblocked in queue.by_cache.leave(task)]
 

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from attnd.client import Cache as ClientCache
-from attnd.client import Client, InvalidRequest
+from attnd.client import CacheNotFound, Client, InvalidRequest
 from attnd.hf import attention, dynamic, local_state, prompts, saving, steps
 from attnd.hf.cache_layer import KV_KINDS, CacheLayer, on_server
 from attnd.hf.folder import Folder
@@ -186,14 +186,16 @@ class ServerCache(Cache, _Closing, steps.Transactional):
         """
         layers = {n: layer for n, layer in on_server(self.layers).items() if layer.shape}
         shapes = {layer.shape for layer in layers.values() if layer.shape}
-        held = self._sequences.recover({s: [n for n in layers if layers[n].shape == s] for s in shapes})
-        stored = self._stored_mask()
-        length = int((stored.cumsum(1) <= np.array(held)[:, None]).all(0).sum())
-        if length < stored.shape[1] and (not length or length < self._shortest or self._local_states()):
-            self.reset()  # a hybrid model's own state cannot go back
-            return 0
-        self.crop(length)
-        return length
+        # One sequence may be lost whole, and a window or a hybrid model's own state may not go back so far.
+        with suppress(CacheNotFound, InvalidRequest):
+            held = self._sequences.recover({s: [n for n in layers if layers[n].shape == s] for s in shapes})
+            stored = self._stored_mask()
+            length = int((stored.cumsum(1) <= np.array(held)[:, None]).all(0).sum())
+            if length == stored.shape[1] or (length and not self._local_states()):
+                self.crop(length)
+                return length
+        self.reset()
+        return 0
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -53,6 +53,7 @@ class EngineManager(EngineClient):
         self._has_passed = False  # the self-test
         self._is_warm = False  # the current process
         self._saved: asyncio.Future[int | None] | None = None
+        self._has_died = False  # a warm engine, since `start_saving`
         self.set_tenants(load_tenants(self._settings))
 
     def set_tenants(self, tenants: Tenants) -> None:
@@ -68,13 +69,16 @@ class EngineManager(EngineClient):
             self._child.send(TenantNames(tenants.names))
 
     def start_saving(self) -> None:
+        self._has_died = False
         if self._child:
             self._child.send(SaveCaches(is_last=False))
 
     def finish_saving(self) -> asyncio.Future[int | None]:
         """Call it once no request is left. It gives how many are unsaved, or None if the engine died."""
         self._saved = asyncio.get_running_loop().create_future()
-        if self._child and self._is_warm and self._settings.state_dir is not None:
+        if self._has_died and self._settings.state_dir is not None and not self._is_warm:
+            self._saved.set_result(None)
+        elif self._child and self._is_warm and self._settings.state_dir is not None:
             self._child.send(SaveCaches(is_last=True))
         else:  # an engine that is starting holds nothing that the folder lacks
             self._saved.set_result(0)
@@ -135,6 +139,7 @@ class EngineManager(EngineClient):
         except EOFError:
             pass
         finally:
+            self._has_died |= self._is_warm
             self._shared.server[READY], self._child, self._is_warm = False, None, False
             self._end_saving(None)
             for task in tasks:

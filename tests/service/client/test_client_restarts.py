@@ -81,6 +81,9 @@ def test_a_recovered_cache_says_where_to_resume(lasting):
     assert chat.recover() == 13
     assert turn(17) == wanted.tolist()
 
+    client.cache(chat.caches[0].id).delete()  # as a crash loses one that was never written
+    assert chat.recover() == 0 and turn(17) == wanted.tolist()
+
 
 def test_smollm2_chats_through_restarts_as_if_there_were_none(lasting):
     require_hub()

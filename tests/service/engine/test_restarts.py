@@ -10,10 +10,19 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from tests.service.caches import PAGE, Step, assert_intact
-from tests.service.harness import COMMAND, Server, assert_error, environment, tensors_of, wait_until
+from tests.service.harness import (
+    COMMAND,
+    Server,
+    assert_error,
+    environment,
+    python_path,
+    tensors_of,
+    wait_until,
+)
 from tests.service.tiers import PAGE_BYTES, REPLICA, Lasting
 
 KEPT = Path(__file__).parents[1] / "data" / "state-folder-v1"
@@ -104,6 +113,31 @@ def test_a_crash_leaves_whole_caches_prefixes_that_say_so_and_nothing_else(tmp_p
         assert lasting.server.metric("attnd_recovered_caches") == 0
 
 
+def test_no_step_reaches_a_recovered_cache_and_no_404_keeps_it_alive(tmp_path):
+    with Lasting(tmp_path, "--state-bytes", PAGE_BYTES + 4096) as lasting:
+        cache = lasting.pool.create(10)
+        fork = cache.fork()
+        lasting.wait_saved()
+        lasting.restart("--sync-seconds", 1000)
+        cache.truncate(8)
+        lasting.kill()
+        if not torch.cuda.is_available():  # for the fast path
+            lasting.variables["PYTHONPATH"] = python_path("interpreted_engine")
+        lasting.start("--max-ttl-seconds", 12)
+        assert fork.try_get().json()["ttl_seconds"] == 12
+        # This brings it to the device, and then lacks the room to copy the shared page.
+        asked = {"length": 2, "keep": [5], "recovered": True}
+        assert_error(cache.http.post(f"{cache.path}/truncate", json=asked), 507, "cache_full")
+        fork.delete()
+
+        def has_expired():
+            response = Step([cache], [1], layout="bhsd").send()
+            assert response.status_code == 404
+            return time.sleep(0.1) or "recovered" not in response.json()
+
+        wait_until(has_expired)
+
+
 def test_a_busy_cache_is_saved_too_and_its_old_blocks_are_freed(tmp_path):
     with Lasting(tmp_path) as lasting:
         cache = lasting.pool.create(10 * PAGE, window=PAGE)
@@ -154,6 +188,7 @@ def test_a_failing_disk_harms_no_cache_in_memory_and_is_reported(tmp_path):
 
     with Lasting(tmp_path, "--cache-bytes", 12 * PAGE_BYTES) as lasting:
         old, deleted = lasting.pool.create(300), lasting.pool.create(300)
+        assert_intact(old)  # now, since a compile writes files too
         lasting.wait_saved()
         limit_files(16 << 10)  # room for the log
         deleted.delete()
@@ -179,6 +214,20 @@ def test_a_failing_disk_harms_no_cache_in_memory_and_is_reported(tmp_path):
         old.append(1)
         status, log = lasting.stop()
         assert status == 1 and "not every cache is whole in --state-dir" in log
+
+
+@pytest.mark.slow
+def test_a_disk_that_hangs_is_given_up(tmp_path):
+    with Lasting(
+        tmp_path, "--cache-bytes", 9 * PAGE_BYTES, "--host-cache-bytes", 1e7, sync_seconds=3
+    ) as lasting:
+        os.mkfifo(tmp_path / "pages-000000")  # opening it never ends
+        caches = [lasting.pool.create(6 * PAGE) for _ in range(2)]
+        wait_until(lambda: lasting.server.metric("attnd_state_failing"), 60)
+        assert "has not answered" in lasting.server.log()
+        for cache in caches * 2:
+            assert_intact(cache)
+        assert lasting.stop()[0] == 1
 
 
 def overwrite(path, offset, content):

@@ -125,7 +125,7 @@ class DecodeFastPath:
             return None
         if cache_id in busy or cache_id in passed or (cache_id, layer) in pending.layers:
             return None
-        if not cache.is_pinned:
+        if not cache.is_pinned or cache.is_recovered:
             return None
 
         # The kernel takes its template, and can use its tensors where they lie.

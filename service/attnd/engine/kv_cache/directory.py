@@ -74,6 +74,9 @@ class CacheDirectory:
                 break
         return Listing(described, first + len(described) < len(ids))
 
+    def stop_expiry(self) -> None:
+        self._deadlines = []
+
     def is_expiry_due(self) -> bool:
         return bool(self._deadlines) and self._deadlines[0][0] <= time.monotonic()
 

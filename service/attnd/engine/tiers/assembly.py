@@ -1,10 +1,12 @@
 """Builds the tiers that the server's flags ask for. With none, every cache stays pinned to the device."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from time import monotonic
 
 import torch
 
@@ -44,6 +46,7 @@ class Tiers:
         metrics: Metrics,
     ) -> None:
         self._registry, self._caches, self._shared = pool.registry, caches, shared
+        self._most_ttl = settings.max_ttl_seconds or math.inf
         self._health = health = DiskHealth(shared, metrics)
         host, disk, state_bytes = self._host_tier(settings.host_cache_bytes, pool.pool.memory.device), None, 0
         if settings.state_dir is not None:
@@ -71,7 +74,7 @@ class Tiers:
         """Takes in the state folder's caches. `name_tenants` gives all tenants' names by id, with those."""
         if not self.sync:
             return
-        found = self._index.open()
+        found = self._index.open(has_pages=bool(self._disk.files.paths()))
         self.sync.tenant_names = names = name_tenants({record.header.tenant for record in found})
         tenant_ids = {name: tenant_id for tenant_id, name in enumerate(names)}
         records = recovery.without_conflicts(found, tenant_ids)
@@ -79,7 +82,9 @@ class Tiers:
             self._health.found_damage(f"{len(lost)} caches list the same bytes as others, and are lost")
         for cache_id in lost:
             self._index.put(cache_id, None)
-        for cache, saved in recovery.load_caches(records, tenant_ids, self._registry, self._disk):
+        loaded, now = list(recovery.load_caches(records, tenant_ids, self._registry, self._disk)), monotonic()
+        for record, (cache, saved) in zip(records, loaded, strict=True):
+            cache.used, cache.ttl_seconds = now - record.idle_seconds, min(cache.ttl_seconds, self._most_ttl)
             self._caches.adopt(cache)
             self.sync.saved[cache.id] = saved
         recovered = sum(not record.header.is_whole for record in records)

@@ -1,14 +1,18 @@
 """The threads that copy pages between the tiers, beside the kernels. They see only addresses.
 
 On a GPU each has a stream of its own. The disk's threads have no heartbeat: a disk that hangs must not get
-the engine killed, with every cache that is in memory.
+the engine killed, with every cache that is in memory. A read or a write that stalls is given up instead, and
+until its thread has come back, no other starts. So its blocks on the disk cannot be used again too early.
 """
 
 import ctypes
+import errno
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +27,7 @@ T = TypeVar("T")
 
 BUFFER_BYTES = 8 << 20  # of each disk thread, and the longest single copy
 READERS, WRITERS = 8, 2
+STALL_SECONDS = 30.0  # for one bufferful, or one flush
 
 
 class Copy(NamedTuple):
@@ -41,6 +46,14 @@ class Part(NamedTuple):
     copy: Copy
 
 
+@dataclass(slots=True)
+class Claim:
+    """A read's right to its target in the pool, which ends when the read is given up."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    has_ended: bool = False
+
+
 class Copier:
     """Each copy starts once all that has been launched so far has run."""
 
@@ -51,6 +64,8 @@ class Copier:
             ThreadPoolExecutor(threads, name, bind_thread, (device,))
             for name, threads in (("to-host", 1), ("from-host", 1), ("write", WRITERS), ("read", READERS))
         )
+        self._waiters = ThreadPoolExecutor(thread_name_prefix="wait")
+        self._stalled: list[Future[list[int]]] = []
 
     def between_memories(self, copies: list[Copy], is_upward: bool) -> Future[None]:
         def copy() -> None:
@@ -59,25 +74,53 @@ class Copier:
 
         return self._submit(self._up if is_upward else self._down, copy)
 
-    def write(self, copies: list[Copy], from_device: bool) -> list[Future[list[int]]]:
-        """The futures give each page's checksum, in order. `flush` must follow."""
-        return [self._submit(self._writers, self._write, some, from_device) for some in _shares(copies)]
+    def write(self, from_device: list[Copy], from_host: list[Copy]) -> Future[list[int]]:
+        """Gives each page's checksum, in order. `flush` must follow."""
+        shares = [partial(self._write, some, True) for some in _shares(from_device)]
+        shares += [partial(self._write, some, False) for some in _shares(from_host)]
+        return self._on_disk(self._writers, shares, Claim())
 
-    def flush(self, copies: list[Copy]) -> Future[None]:
-        assert self._files
-        return self._writers.submit(self._files.flush, [(target, size) for _, target, size in copies])
+    def flush(self, copies: list[Copy]) -> Future[list[int]]:
+        def flush() -> list[int]:
+            assert self._files
+            self._files.flush([(target, size) for _, target, size in copies])
+            return []
 
-    def read(self, copies: list[Copy]) -> list[Future[list[int]]]:
-        """To the device. The futures give each page's checksum, in order."""
-        return [self._submit(self._readers, self._read, some) for some in _shares(copies)]
+        return self._on_disk(self._writers, [flush], Claim())
 
-    def _submit(self, threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> Future[T]:
+    def read(self, copies: list[Copy]) -> Future[list[int]]:
+        """To the device. Gives each page's checksum, in order."""
+        claim = Claim()
+        return self._on_disk(
+            self._readers, [partial(self._read, some, claim) for some in _shares(copies)], claim
+        )
+
+    def _on_disk(
+        self, threads: ThreadPoolExecutor, shares: Sequence[Callable[[], list[int]]], claim: Claim
+    ) -> Future[list[int]]:
+        """The shares' results, end to end. If one fails it waits for the rest, which use the same blocks."""
+        stall = TimeoutError(errno.ETIMEDOUT, f"the disk has not answered in {STALL_SECONDS:g} s")
+        if not all(future.done() for future in self._stalled):
+            raise stall
+        futures = [self._submit(threads, share) for share in shares]
+
+        def gather() -> list[int]:
+            if any(wait([future], STALL_SECONDS).not_done for future in futures):
+                with claim.lock:
+                    claim.has_ended = True
+                self._stalled.extend([future for future in futures if not future.cancel()])
+                raise stall
+            return [item for future in futures for item in future.result()]
+
+        return self._waiters.submit(gather)
+
+    def _submit(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
         launched = torch.cuda.current_stream().record_event() if self._is_gpu else None
 
         def run() -> T:
             if launched:
                 launched.synchronize()
-            return work(*arguments)
+            return work()
 
         return threads.submit(run)
 
@@ -91,14 +134,16 @@ class Copier:
                 self._files.write(offset, buffer[at : at + size])
         return checksums
 
-    def _read(self, copies: Sequence[Copy]) -> list[int]:
+    def _read(self, copies: Sequence[Copy], claim: Claim) -> list[int]:
         assert self._files
         (address, buffer), checksums = self._buffer(), [0] * len(copies)
         for parts in _bufferfuls(copies):
             for offset, at, size in _joined(Copy(each.source, at, each.size) for _, at, each in parts):
                 self._files.read(offset, buffer[at : at + size])
             _add_up(checksums, parts, buffer)
-            self._copy([Copy(address + at, each.target, each.size) for _, at, each in parts], True)
+            with claim.lock:
+                if not claim.has_ended:
+                    self._copy([Copy(address + at, each.target, each.size) for _, at, each in parts], True)
         return checksums
 
     def _copy(self, copies: Iterable[Copy], involves_device: bool) -> None:

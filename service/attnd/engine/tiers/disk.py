@@ -66,9 +66,13 @@ class PageFiles:
         """Punches holes. Where the file system cannot, the space stays taken until it is written again."""
         for number, at, part in (piece for run in runs for piece in _by_file(*run)):
             with contextlib.suppress(OSError), _opened(self.path(number), os.O_RDWR) as file:
-                size = min(part.stop - part.start, os.fstat(file).st_size - at)
-                if size > 0 and hasattr(mmap, "MADV_REMOVE"):
-                    with mmap.mmap(file, size, offset=at) as mapped:
+                # Whole pages of memory only. They may be 64 KiB, and the kernel would round the end up.
+                start = at + -at % mmap.PAGESIZE
+                stop = min(at + part.stop - part.start, os.fstat(file).st_size)
+                if (size := (stop - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0 and hasattr(
+                    mmap, "MADV_REMOVE"
+                ):
+                    with mmap.mmap(file, size, offset=start) as mapped:
                         mapped.madvise(mmap.MADV_REMOVE)
 
 
@@ -89,8 +93,11 @@ class DiskBlocks(ColumnTable):
 
     def allocate(self, units: Ints) -> Ids:
         """Blocks with one reference each."""
+        discarded = []
         while self._discarding and self._discarding[0][0].done():
-            self._free_list.give_back(*self._discarding.popleft()[1:])
+            discarded.append(self._discarding.popleft()[1:])
+        if discarded:  # all at once, since each `give_back` sorts the whole list
+            self._free_list.give_back(*map(np.concatenate, zip(*discarded, strict=True)))
         starts = self._free_list.take_each(units)
         assert starts is not None
         return self._add(starts, units)

@@ -6,7 +6,6 @@ it besides, and has every page that neither of them does.
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -144,7 +143,7 @@ class PageMover:
         assert disk is not None
         blocks = self._registry.stored[ids]
         copies = self._copies(ids, disk.start[blocks] * UNIT, _addresses(self._device.pool, ids))
-        checksums = yield from _all_of(self._copier.read(copies))
+        checksums = yield self._copier.read(copies)
         if (is_damaged := disk.checksum[blocks] != checksums).any():
             raise DamagedPages(ids[is_damaged], disk.files.names_at(disk.start[blocks[is_damaged]] * UNIT))
         self._metrics.count_copy("disk", "device", self._registry.size_of(ids))
@@ -163,15 +162,10 @@ class PageMover:
             registry.is_being_stored[ids] = True
             try:
                 addresses = np.concatenate([_addresses(tier.pool, its) for tier, its in sources])
-                copies, first_on_host = (
-                    self._copies(ids, addresses, disk.start[blocks] * UNIT),
-                    on_device.sum(),
-                )
+                copies = self._copies(ids, addresses, disk.start[blocks] * UNIT)
                 for tier, its in sources:
                     stack.enter_context(tier.immovable([tier.pool.starts[its]]))
-                writes = self._copier.write(copies[:first_on_host], from_device=True)
-                writes += self._copier.write(copies[first_on_host:], from_device=False)
-                checksums = yield from _all_of(writes)
+                checksums = yield self._copier.write(copies[: on_device.sum()], copies[on_device.sum() :])
                 stack.close()
                 yield self._copier.flush(copies)
             except BaseException:
@@ -218,12 +212,3 @@ def _place(tier: Compactor, ids: Ids, units: Ints) -> TaskCoroutine[bool | None]
 
 def _addresses(pool: BlockPool, ids: Ids) -> Ints:
     return pool.memory.data_ptr() + pool.starts[ids].astype(np.int64) * UNIT
-
-
-def _all_of(futures: list[Future[list[int]]]) -> TaskCoroutine[list[int]]:
-    """Their results end to end. It waits for all even if one fails, since they use the caller's blocks."""
-    for future in reversed(futures):  # the last ends about last, so few of these wait
-        if not future.done():
-            with contextlib.suppress(Exception):
-                yield future
-    return [item for future in futures for item in future.result()]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
-from time import monotonic
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from attnd_kernels.spec.ranges import Ints
 
 START, UNITS, CHECKSUM, TENANT = range(4)  # the columns that describe a block
 
+KnownLayers = dict[tuple[bytes, int, int], Layer]  # by page ids, length and window start
+
 
 def without_conflicts(records: Sequence[Record], tenant_ids: Mapping[str, int]) -> list[Record]:
     """Leaves out the records that disagree over some bytes, as they do if the index has lost a write."""
@@ -34,7 +35,7 @@ def without_conflicts(records: Sequence[Record], tenant_ids: Mapping[str, int]) 
 def load_caches(
     records: Sequence[Record], tenant_ids: Mapping[str, int], registry: PageRegistry, disk: DiskBlocks
 ) -> Iterator[tuple[KVCache, Saved]]:
-    """Records that list the same block get the same page, so forks go on sharing."""
+    """Forks go on sharing: records get the same page for the same block, and one layer for equal ones."""
     listed, runs = _listed_blocks(records, tenant_ids)
     distinct, of_entry = _distinct(listed)
     blocks = disk.adopt(distinct[:, START], distinct[:, UNITS], distinct[:, CHECKSUM])
@@ -45,9 +46,11 @@ def load_caches(
     registry.stored[pages], registry.is_dirty[pages] = blocks, False
 
     registry.references[pages] += 1
+    layers: KnownLayers = {}
     for record, run in zip(records, runs, strict=True):
         tables, its_blocks = Tables.decode(record.tables), blocks[of_entry[run]]
-        cache = _cache_of(record, tables, tenant_ids[record.header.tenant], pages[of_entry[run]], registry)
+        tenant = tenant_ids[record.header.tenant]
+        cache = _cache_of(record, tables, tenant, pages[of_entry[run]], registry, layers)
         disk.refer(its_blocks)
         yield (
             cache,
@@ -56,22 +59,26 @@ def load_caches(
     registry.dereference(pages)  # which frees those that hold only truncated tokens
 
 
-def _cache_of(record: Record, tables: Tables, tenant: int, ids: Ids, registry: PageRegistry) -> KVCache:
+def _cache_of(
+    record: Record, tables: Tables, tenant: int, ids: Ids, registry: PageRegistry, known: KnownLayers
+) -> KVCache:
     header, sinks = record.header, record.header.windows.sink_tokens
     pages = registry.device.pages(header.shape)
     cache = KVCache(record.id, tenant, pages, header.layers, header.ttl_seconds, header.name, header.windows)
     cache.is_pinned, cache.is_whole, cache.is_recovered = False, header.is_whole, not header.is_whole
-    cache.used = monotonic() - record.idle_seconds
-    first = 0
+    first, packed, size = 0, ids.tobytes(), ids.itemsize
     for index, length, window_start, last_append, count in tables.layers.tolist():
         if header.truncated_to is not None and header.truncated_to < length:
             length = header.truncated_to
             window_start = window_start if length > sinks else 0
-        gap = gap_of(sinks, window_start)
-        if length:
-            kept = ids[first : first + pages_for(length) - gap.pages]
+        if layer := known.get(key := (packed[first * size : (first + count) * size], length, window_start)):
+            layer.blocks.holders += 1
+            cache.layers[index] = layer
+        elif length:
+            gap = gap_of(sinks, window_start)
+            kept = ids[first : first + pages_for(length) - gap.pages].copy()
             blocks = registry.add_table(kept, pages.units, tenant, is_pinned=False)
-            cache.layers[index] = Layer(blocks, length, window_start, gap)
+            cache.layers[index] = known[key] = Layer(blocks, length, window_start, gap)
         if header.is_whole and last_append != NO_APPEND:
             cache.last_starts[index] = last_append
         first += count

@@ -228,7 +228,7 @@ class Residency(CacheObserver):
     def _past_the_pool(self, what: str) -> str:
         return (
             f"{what} needs more than --cache-bytes ({self._pool.capacity}) on the device at once, "
-            "with its caches: send fewer or shorter ones"
+            "with its caches: send fewer or shorter ones, or raise that budget"
         )
 
     def _unpin_least_used(self) -> bool:

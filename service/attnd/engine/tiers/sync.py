@@ -118,12 +118,13 @@ class StateSync(CacheObserver):
     def close(self) -> TaskCoroutine[int]:
         """Saves all, once no request is left. Returns how many caches the disk would not take whole."""
         self._is_closing, failures = True, self._health.failures
+        now, caches = monotonic(), self._directory.by_id  # from now on the server is down, and no cache idle
+        self._directory.stop_expiry()
 
         def has_failed() -> bool:
             return self._health.failures > failures + 1  # one may have been under way
 
         yield WaitUntil(lambda: not (self._queue or self._batch) or has_failed())
-        now, caches = monotonic(), self._directory.by_id
         write = self._index.put_idle_times({each: now - caches[each].used for each in self.saved})
         yield WaitUntil(lambda: self._index.written >= write or has_failed())
         if self._index.written < write:
