@@ -9,6 +9,7 @@ from attnd_kernels.backends.gpu.job import MASK_TENSORS, GpuJob, Tile
 from attnd_kernels.backends.gpu.launch import Tables
 from attnd_kernels.backends.portable import tuning
 from attnd_kernels.backends.portable.kernel import portable_kernel
+from attnd_kernels.spec.layouts import MAX_LATENT_DIM
 from attnd_kernels.spec.problem import Problem
 
 
@@ -18,10 +19,11 @@ class PortableVariant(NamedTuple):
     rich: bool  # takes softcap, biases, mask tensors, `probs` and pages
     capability: int = 0  # of the GPU, such as 90
     positions: bool = False  # has `token_positions`
+    tail: int = 0  # columns of q and k past `v_width`
 
     @property
     def settings(self) -> tuning.Settings:
-        return tuning.configure(self.dtype, self.v_width, self.capability)
+        return tuning.configure(self.dtype, self.v_width + self.tail, self.capability)
 
     @property
     def tile(self) -> Tile:
@@ -38,6 +40,7 @@ class PortableVariant(NamedTuple):
 
 class PortableBackend(TritonBackend[PortableVariant]):
     name = "portable"
+    max_head_dim = MAX_LATENT_DIM
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         return "does not take float64" if problem.dtype == "float64" else None
@@ -52,7 +55,8 @@ class PortableBackend(TritonBackend[PortableVariant]):
         ]
 
     def _variant(self, problem: Problem, inputs: Tensors) -> PortableVariant:
-        width = next(width for width in tuning.WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
+        size = max(problem.head_dim, problem.v_head_dim)
+        width = next((width for width in tuning.WIDTHS if width >= size), tuning.WIDTHS[-1])
         rich = (
             problem.bias != "none"
             or problem.softcap > 0
@@ -61,7 +65,8 @@ class PortableBackend(TritonBackend[PortableVariant]):
             or "k" not in inputs
         )
         positions = "token_positions" in inputs
-        return PortableVariant(problem.dtype, width, rich or positions, self._capability, positions)
+        tail = tuning.TAIL if size > width else 0
+        return PortableVariant(problem.dtype, width, rich or positions, self._capability, positions, tail)
 
     def _make_kernel(self, variant: PortableVariant) -> Kernel:
         settings = variant.settings
@@ -70,6 +75,7 @@ class PortableBackend(TritonBackend[PortableVariant]):
             "ROWS": settings.rows,
             "KEYS": settings.keys,
             "WIDTH": variant.v_width,
+            "TAIL": variant.tail,
             "RICH": variant.rich,
             "POSITIONS": variant.positions,
             "PRECISION": "ieee" if INTERPRETED else settings.precision,  # the interpreter has no tensor cores

@@ -23,6 +23,7 @@ def portable_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
     RICH: tl.constexpr,
     POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -48,7 +49,7 @@ def portable_kernel(
     out = tl.zeros((ROWS, WIDTH), tl.float32)
     for iteration in range(key_tiles.iterations):
         key, place, scores = _scores(
-            work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, POSITIONS, PRECISION
+            work, key_tiles, iteration, rows, k_rows, masked, KEYS, TAIL, RICH, POSITIONS, PRECISION
         )
         weights, rescale, row_max, row_sum = tiles.online_softmax(scores, row_max, row_sum)
         out = tiles.accumulate_pv(
@@ -73,7 +74,17 @@ def portable_kernel(
                 probs = wk.pointer(wk.address(work, table.PROBS, head, row), tl.float32)[:, None]
                 for iteration in tl.range(key_tiles.iterations, num_stages=1):
                     key, _, scores = _scores(
-                        work, key_tiles, iteration, rows, k_rows, masked, KEYS, RICH, POSITIONS, PRECISION
+                        work,
+                        key_tiles,
+                        iteration,
+                        rows,
+                        k_rows,
+                        masked,
+                        KEYS,
+                        TAIL,
+                        RICH,
+                        POSITIONS,
+                        PRECISION,
                     )
                     keys = key + tl.arange(0, KEYS)[None, :]
                     inside = live[:, None] & (keys < tl.load(work.sequence + table.SK))
@@ -91,6 +102,7 @@ def _scores(
     k_rows: tl.tuple,
     masked: tl.tensor,
     KEYS: tl.constexpr,
+    TAIL: tl.constexpr,
     RICH: tl.constexpr,
     POSITIONS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -100,7 +112,16 @@ def _scores(
     key, partial = wk.key_tile(key_tiles, iteration, KEYS, masked)
     column, place = tl.arange(0, KEYS)[None, :], wk.find_key(pages, key, True)
     k = tiles.load_keys(k_rows, key, place, KEYS, q.dtype)
-    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * scale
+    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+    if TAIL:  # the columns of q and k that lie past the widest tile
+        dim = q.shape[1] + tl.arange(0, TAIL)[None, :]
+        inside = wk.is_live(work, row)[:, None] & sc.within(work, table.HEAD_DIM, dim)
+        q_tail = tl.load(sc.tile_pointers(work, table.Q, head, row, dim, q.dtype), mask=inside, other=0.0)
+        k_tail = tiles.load_keys(
+            tiles.key_rows(work, table.K, table.HEAD_DIM, dim), key, place, KEYS, q.dtype
+        )
+        scores += tl.dot(q_tail, tl.trans(k_tail), input_precision=PRECISION)
+    scores *= scale
     if RICH:
         scores = tiles.apply_softcap_and_bias(scores, work, head, row, key, column, POSITIONS)
         if (partial & table.PARTIAL_VALUES) != 0:

@@ -1,7 +1,4 @@
-"""The parts of one mainloop iteration in plain Triton.
-
-The decode kernel uses them too. Its scores and columns may have one more axis in front, for its warps.
-"""
+"""The parts of one mainloop iteration in plain Triton. The decode kernel uses them too."""
 
 from typing import NamedTuple
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 WIDTHS = (64, 128, 256, 512)  # head sizes round up to these
+TAIL = 64  # more columns of q and k, beside the widest: DeepSeek's keys are 512 + 64
 
 
 class Settings(NamedTuple):
@@ -21,12 +22,14 @@ HALF = {
     128: Settings(64, 32, 4, 3),
     256: Settings(64, 32, 4, 1),
     512: Settings(32, 32, 8, 1),
+    512 + TAIL: Settings(32, 32, 8, 1),
 }
 SINGLE = {
     64: Settings(64, 64, 4, 1, "bf16x6"),
     128: Settings(64, 32, 4, 1, "bf16x6"),
     256: Settings(32, 32, 8, 1),
     512: Settings(16, 32, 8, 1),
+    512 + TAIL: Settings(8, 32, 8, 1),
 }
 # Where a GPU has tensor memory, Triton puts there the sums and left operands of every product of 64 rows or
 # more. Those of "bf16x6" would overflow its 512 columns. With fewer rows they stay in registers.
