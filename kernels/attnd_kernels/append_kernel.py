@@ -23,10 +23,8 @@ FIELDS = tl.constexpr(7)
 # A run to quantise also says where its scales go, how many values a row has, and the source's dtype.
 SCALES, WIDTH, DTYPE = (tl.constexpr(n) for n in range(7, 10))
 FP8_FIELDS = tl.constexpr(10)
-FLOAT32, FLOAT16, BFLOAT16 = (tl.constexpr(n) for n in range(3))
 
 _RUN, _FP8_RUN = struct.Struct(f"<{FIELDS.value}q"), struct.Struct(f"<{FP8_FIELDS.value}q")
-_DTYPES = {"float32": FLOAT32.value, "float16": FLOAT16.value, "bfloat16": BFLOAT16.value}
 
 BLOCK = 256  # vectors of 16 bytes that a program moves at once
 LONG_RUN_PROGRAMS = 16  # programs for each run, once some run is long
@@ -63,7 +61,7 @@ class Appender:
                     )
                     if scale := layout.scale_of(name):
                         scales = page + scale.offset + row * scale.row_bytes
-                        quantised.append(_FP8_RUN.pack(*run, scales, width, _DTYPES[pages.shape.dtype]))
+                        quantised.append(_FP8_RUN.pack(*run, scales, width, fp8.DTYPES[pages.shape.dtype]))
                     else:
                         copied.append(_RUN.pack(*run))
                 start, length, skipped = start + rows, length - rows, skipped + rows
@@ -135,9 +133,9 @@ def _append_fp8(
 def _load_floats(run: tl.tensor, rows: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """Some columns of the source's rows, as float32."""
     dtype = tl.load(run + DTYPE)
-    if dtype == FLOAT32:
+    if dtype == fp8.FLOAT32:
         values = tl.load(vector_pointer(rows, tl.float32)[:, None] + column, mask=inside, other=0.0)
-    elif dtype == FLOAT16:
+    elif dtype == fp8.FLOAT16:
         values = tl.load(vector_pointer(rows, tl.float16)[:, None] + column, mask=inside, other=0.0).to(
             tl.float32
         )

@@ -7,6 +7,7 @@ _GPU, _HOPPER = "attnd_kernels.backends.gpu", "attnd_kernels.backends.hopper"
 MOVED: dict[str, Moved] = {
     "attnd_kernels.functional": Moved("attnd_kernels.eager", "attnd_kernels.mask_tensors"),
     "attnd_kernels.backends.decode.append": Moved("attnd_kernels.append_kernel", SHARES="LONG_RUN_PROGRAMS"),
+    "attnd_kernels.backends.decode.kernel": Moved("attnd_kernels.backends.decode.partials"),
     "attnd_kernels.backends.decode.steps": Moved("attnd_kernels.decode_steps"),
     "attnd_kernels.backends.portable.tiles": Moved(
         interior="unmasked_keys",

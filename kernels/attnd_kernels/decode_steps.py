@@ -63,7 +63,7 @@ def step_kind(
     if isinstance(mask, Prefix) and not isinstance(mask.length, int):
         return None
     problem = cached.over(shape, [0])
-    if dispatcher.backend_for(problem, {}, paged=True) != "decode":
+    if not dispatcher.decodes_in_place(problem, pages.layout):
         return None
 
     def placed(info: TensorInfo, layout: str) -> Operand:
@@ -83,6 +83,6 @@ def step_kind(
     ):
         if name in found:
             job.parts.operands[operand] = placed(found[name], layout)
-    job.row, job.records, job.inputs, job.outputs = job.parts.whole_row(), [], {}, {}
+    job.row, job.records, job.inputs, job.outputs = job.parts.whole_row() + job.ending, [], {}, {}
     job.parts.outputs = {}
     return StepKind(job, cached)

@@ -5,7 +5,8 @@ import os
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -15,15 +16,19 @@ from attnd_kernels.backends.cpu import CpuBackend
 from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.errors import InvalidRequest
+from attnd_kernels.spec.kv_layout import KVLayout
 from attnd_kernels.spec.problem import Problem
 
 if TYPE_CHECKING:
+    from attnd_kernels.backends.decode.backend import DecodeBackend
     from attnd_kernels.backends.gpu.backend import CompiledBackend
+    from attnd_kernels.widening import Widener
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 HOPPER_CAPABILITY = 90
+GLUON_BACKENDS = "hopper", "wide"  # for that GPU alone. If one is switched off, those after it are too.
 PROGRESS_SECONDS = 5  # between the log's lines while the common kernels compile
 
 
@@ -43,7 +48,8 @@ class Dispatcher:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.device = device
-        self.fallback: str | None = None  # why `hopper` is off on a GPU that it was written for
+        self.fallback: str | None = None  # why a back end is off on a GPU that it was written for
+        self._off: set[str] = set()
         self._backends = {backend.name: backend for backend in backends or self._default_backends()}
         self._appender, self._has_usual_backends = None, backends is None
         # In Triton's interpreter the CPU back end goes first, and the others run only when they are named.
@@ -66,15 +72,24 @@ class Dispatcher:
         """Where the request's tensors must be for `prepare`."""
         return CPU if problem.dtype == "float64" else self.device
 
-    def backend_for(self, problem: Problem, inputs: Tensors, paged: bool = False) -> str:
-        """The fastest back end that takes the request."""
-        if paged and self.decodes and _refusal(self._backends["decode"], problem, inputs) is None:
-            return "decode"
+    def backend_for(
+        self, problem: Problem, inputs: Tensors, paged: bool = False, layout: KVLayout | None = None
+    ) -> str:
+        """The fastest back end that takes the request. `layout` is that of its pages."""
+        for decoder in self._decoders if paged and self.decodes else ():
+            takes = decoder.name not in self._off and _refusal(decoder, problem, inputs) is None
+            if takes and decoder.is_fastest(problem, inputs, layout):
+                return decoder.name
         for name, backend in self._backends.items():
-            if _refusal(backend, problem, inputs) is None and not (self.fallback and name == "hopper"):
+            if _refusal(backend, problem, inputs) is None and name not in self._off:
                 return name
         reasons = (f"{b.name} {why}" for b in self._usable() if (why := _refusal(b, problem, inputs)))
         raise InvalidRequest(f"no back end on {self.device} takes this request: {'; '.join(reasons)}")
+
+    def decodes_in_place(self, problem: Problem, layout: KVLayout) -> bool:
+        """Whether a request of q, k and v alone goes to a kernel that can append, and reads such pages."""
+        backend = self._backends[self.backend_for(problem, {}, True, layout)]
+        return backend in self._decoders and backend.reads(layout)
 
     def prepare(
         self, problem: Problem, inputs: Tensors, backend: str | None = None, paged: Paged | None = None
@@ -83,18 +98,18 @@ class Dispatcher:
 
         A named back end is compiled here, so that a fallback can never swap it for another.
         """
-        arguments: Any = (problem, inputs) if paged is None else (problem, inputs, paged)
         if backend is None:
-            return self._backends[self.backend_for(problem, inputs, paged is not None)].prepare(*arguments)
+            name = self.backend_for(problem, inputs, paged is not None, paged.pages.layout if paged else None)
+            return self._prepare(self._backends[name], problem, inputs, paged)
         usable = self._usable()
         chosen = next((b for b in usable if b.name == backend), None)
         if chosen is None:
             names = ", ".join(b.name for b in usable)
-            why = (backend == "hopper" and self.fallback) or f"{self.device} has only {names}"
+            why = (backend in self._off and self.fallback) or f"{self.device} has only {names}"
             raise InvalidRequest(f"backend is {backend!r}, but {why}")
         if refusal := _refusal(chosen, problem, inputs):
             raise InvalidRequest(f"backend is {backend!r}, which {refusal}")
-        job = chosen.prepare(*arguments)
+        job = self._prepare(chosen, problem, inputs, paged)
         if not (chosen.is_compiled(job.variant) or self._compile(chosen, job.variant)):
             raise InvalidRequest(f"backend is {backend!r}, but {self.fallback}")
         return job
@@ -109,14 +124,20 @@ class Dispatcher:
         return self.compile(self.prepare(job.problem, job.inputs, None, job.paged))
 
     def run(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            if job.widen:
+                job.widen()
         self._backends[jobs[0].backend].run(jobs)
 
     def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
         """Runs a long job in about that many launches. It yields between them, so that others can run."""
-        return self._backends[job.backend].run_in_slices(job, slices)
+        if job.widen:
+            job.widen()
+            yield
+        yield from self._backends[job.backend].run_in_slices(job, slices)
 
     def append(self, appends: Sequence[Append]) -> None:
-        """Writes new tokens to their pages. On a GPU: one launch, on the current stream."""
+        """Writes new tokens to their pages. On a GPU: one or two launches, on the current stream."""
         (self._appender or append_with_torch)(appends)
 
     def warm_up(self) -> None:
@@ -146,13 +167,39 @@ class Dispatcher:
                 message = "the %s kernel for %s did not load: requests that need it may fail"
                 log.error(message, backend.name, variant, exc_info=error)
         ready = sum(future.result() for future in compiles if not future.exception())
-        for kernel in self._appender.kernels if self._appender else ():
+        for kernel in (*self._appender.kernels, self._widener.kernel) if self._appender else ():
             kernel.load(self.device)
         if ready:
             log.info("%d common kernels are ready after %.1f s", ready, time.monotonic() - began)
 
+    def _prepare(self, backend: Backend, problem: Problem, inputs: Tensors, paged: Paged | None) -> Job:
+        if paged is None:
+            return backend.prepare(problem, inputs)
+        if backend.reads(paged.pages.layout):
+            return backend.prepare(problem, inputs, paged)
+        widening = self._widener.prepare(problem, paged)
+        job = backend.prepare(problem, inputs, widening.paged)
+        job.paged, job.widen = paged, partial(self._widener.fill, widening)
+        return job
+
+    @cached_property
+    def _decoders(self) -> list["DecodeBackend"]:
+        """The back ends that are made for few rows over pages, fastest first."""
+        return [
+            cast("DecodeBackend", self._backends[name])
+            for name in ("wide", "decode")
+            if name in self._backends
+        ]
+
+    @cached_property
+    def _widener(self) -> "Widener":
+        from attnd_kernels.widening import Widener
+
+        major, minor = torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
+        return Widener(self.device, 10 * major + minor)
+
     def _usable(self) -> list[Backend]:
-        return [b for b in self._backends.values() if not (self.fallback and b.name == "hopper")]
+        return [b for b in self._backends.values() if b.name not in self._off]
 
     def _compile(self, backend: Backend, variant: Hashable) -> bool:
         if backend not in self._usable():  # another thread has meanwhile switched it off
@@ -162,17 +209,20 @@ class Dispatcher:
         except Exception as error:
             if is_out_of_memory(error):  # a later try may have the memory
                 raise
-            if backend.name != "hopper":
+            if backend.name not in GLUON_BACKENDS:
                 raise KernelUnavailable(
                     f"the {backend.name} kernel for this request's dtype, head size and options "
                     f"did not load on {self.device}, with {type(error).__name__}"
                 ) from error
-            self._fall_back(f"the hopper kernel did not compile: {type(error).__name__}")
+            self._fall_back(
+                backend.name, f"the {backend.name} kernel did not compile: {type(error).__name__}"
+            )
             return False
         return True
 
-    def _fall_back(self, reason: str) -> None:
-        """Call it while handling the error, which it logs."""
+    def _fall_back(self, name: str, reason: str) -> None:
+        """Switches that back end off. Call it while handling the error, which it logs."""
+        self._off |= set(GLUON_BACKENDS[GLUON_BACKENDS.index(name) :])
         self.fallback = reason
         log.warning("%s; using the slower portable kernel", reason, exc_info=True)
 
@@ -194,9 +244,8 @@ class Dispatcher:
         try:
             self_test.run_if_untried(self.device)
         except self_test.Failed as failure:
-            self._fall_back(str(failure))
-            return False
-        return True
+            self._fall_back(failure.backend, str(failure))
+        return "hopper" not in self._off
 
 
 def _refusal(backend: Backend, problem: Problem, inputs: Tensors) -> str | None:
@@ -220,6 +269,7 @@ def gpu_backends(device: torch.device, capability: int, hopper: bool = False) ->
     ]
     if hopper:
         from attnd_kernels.backends.hopper.backend import HopperBackend
+        from attnd_kernels.backends.wide.backend import WideBackend
 
-        backends.insert(0, HopperBackend(device, capability))
+        backends[:0] = HopperBackend(device, capability), WideBackend(device, capability)
     return backends

@@ -15,6 +15,7 @@ from attnd_kernels.append_kernel import Appender
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.dispatch import CPU, HOPPER_CAPABILITY, gpu_backends
+from attnd_kernels.widening import Widener
 
 MOST_JOBS = 16  # by default, since each takes about 1 GB
 
@@ -28,7 +29,8 @@ def common_kernels(capability: int) -> list[Kernel]:
         for variant in backend.common_variants()
         for kernel in backend.kernels(variant)
     ]
-    return list({kernel.cache_key(): kernel for kernel in (*kernels, *Appender(CPU).kernels)}.values())
+    kernels += *Appender(CPU).kernels, Widener(CPU, capability).kernel
+    return list({kernel.cache_key(): kernel for kernel in kernels}.values())
 
 
 def prebuild(folder: Path, capabilities: list[int], jobs: int) -> None:

@@ -7,21 +7,23 @@ import numpy as np
 import torch
 
 from attnd_kernels.append_kernel import Appender
-from attnd_kernels.appends import Append, NewTokens
+from attnd_kernels.appends import Append, NewTokens, quantise
 from attnd_kernels.eager import dispatcher_for
-from attnd_kernels.pages import UNIT, Gap, Paged, Pages, pages_for
+from attnd_kernels.pages import UNIT, Gap, Paged, Pages, as_bits, pages_for
 from attnd_kernels.spec.cached import CacheShape
+from attnd_kernels.spec.kv_layout import FP8
 from tests.kernels.jobs import checked
-from tests.kernels.targets import PORTABLE, Target
+from tests.kernels.targets import PORTABLE, Target, assert_accurate
 
 DECODE = PORTABLE._replace(name="decode", probs=False)
 
 
-def paged_job(target, request, masked_from=None, gaps=None):
+def paged_job(target, request, masked_from=None, gaps=None, storage=None):
     """With `masked_from`, the job gets only those columns of `mask_values`, which must have all four axes."""
     problem, inputs = checked(request)
     k, v = inputs.pop("k"), inputs.pop("v")
-    shape = CacheShape(problem.kv_heads, problem.head_dim, problem.v_head_dim, problem.dtype)
+    sizes = problem.kv_heads, problem.head_dim, problem.v_head_dim
+    shape = CacheShape(*sizes, problem.dtype, problem.v_from_k or None, storage)
     units, lengths = Pages(torch.empty(0, dtype=torch.uint8), shape).units, problem.ranges.sk.tolist()
     starts = [1 + n * (units + 1) for n in range(sum(map(pages_for, lengths)) + 1)]
     pages = Pages(torch.full(((starts[-1] + units) * UNIT,), 255, dtype=torch.uint8, device=k.device), shape)
@@ -40,7 +42,8 @@ def paged_job(target, request, masked_from=None, gaps=None):
         inputs["mask_values"] = torch.stack(rolled)[..., :width]
     for index, gap in enumerate(gaps or ()):
         freed = slice(gap.first, gap.first + gap.pages)
-        pages.k[tables[index][freed].tolist()] = pages.v[tables[index][freed].tolist()] = torch.nan
+        for part in pages.parts.values():
+            as_bits(part)[tables[index][freed].tolist()] = -1 if part.itemsize > 1 else 255
         tables[index] = np.delete(tables[index], freed)
     return dispatcher.prepare(problem, inputs, target.name, Paged(pages, tables, masked_from, gaps))
 
@@ -64,3 +67,27 @@ class OverPages(NamedTuple):
         else:
             dispatcher.run([job])
         return tuple(job.outputs.values())
+
+
+def dequantised(request):
+    """The request with the keys and values that an fp8 cache gives back for its own, in float32."""
+    problem, changed = checked(request)[0], {}
+    for name, layout in ("k", problem.layout), ("v", problem.v_layout):
+        if name in request:
+            values = request[name].float().movedim(layout.index("d"), -1).clone()
+            stored, scale = quantise(values[..., : request.get("v_from_k")])
+            values[..., : request.get("v_from_k")] = stored.float() * scale
+            changed[name] = values.movedim(-1, layout.index("d"))
+    return request | changed
+
+
+def assert_accurate_in_fp8(target, request, gaps=None):
+    request = target.moved(request)
+
+    class OverFp8Pages(OverPages):
+        def attention(self, **_):
+            job = paged_job(target, request, gaps=gaps, storage=FP8)
+            dispatcher_for(job.inputs["q"].device).run([job])
+            return tuple(job.outputs.values())
+
+    return assert_accurate(OverFp8Pages(target), dequantised(request))

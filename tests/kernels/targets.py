@@ -54,6 +54,7 @@ if HAS_GPU:
 else:  # the interpreter has no real bfloat16
     PORTABLE = Target("portable", "cpu", (F32, F16), interpreted=True)
 HOPPER = Target("hopper", "cuda", (F16, BF16), max_head_dim=256, probs=False, any_scale=False)
+WIDE = Target("wide", "cuda", (F16, BF16), probs=False)
 TARGETS = (CPU, PORTABLE, HOPPER)
 
 
@@ -61,7 +62,7 @@ def param(target, *values, label=None):
     marks = [pytest.mark.gpu] if target.device == "cuda" else []
     if target.interpreted:
         marks.append(pytest.mark.filterwarnings(INTERPRETER_WARNINGS))
-    if target is HOPPER:
+    if target in (HOPPER, WIDE):
         marks.append(pytest.mark.skipif(not HAS_HOPPER, reason="needs an sm_90 GPU"))
     return pytest.param(target, *values, marks=marks, id=target.name + (f"-{label}" if label else ""))
 

@@ -18,6 +18,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
 from attnd_kernels.backends.portable.backend import PortableBackend, PortableVariant
+from attnd_kernels.backends.wide import backend as wide
 from tests.kernels import builds
 
 # For one program. sm_80 itself has 163 KB, but is held to the 99 KB of the other Amperes.
@@ -151,10 +152,61 @@ def test_portable(compiler, capability, dtype, width, rich):
 )
 def test_decode(compiler, capability, dtype, width, rich, rows):
     variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows, capability))
-    kernel, merge = compiler(builds.build, DecodeBackend, variant, capability)
-    assert max(kernel.shared_bytes, merge.shared_bytes) <= SHARED_BYTES[80]
+    kernel, *others = compiler(builds.build, DecodeBackend, variant, capability)
+    assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[capability]
     assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx
     assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"
+
+
+@pytest.mark.parametrize(
+    ("capability", "width", "rows", "features"),
+    slow_but(
+        (0,),
+        [
+            (80, 128, 4, {"fp8": True}),
+            (89, 256, 4, {"fp8": True, "rich": True}),
+            (100, 128, 64, {"fp8": True, "rich": True}),
+            (86, 128, 4, {"sparse": True, "positions": True, "rich": True}),
+            (120, 128, 4, {"listed": True, "probs": True}),
+            *(
+                (gpu, 512, 16, {"latent": True, "tail": 64, "fp8": fp8})
+                for gpu in (80, 90)
+                for fp8 in (False, True)
+            ),
+            (80, 512, 128, {"latent": True, "tail": 64, "fp8": True, "listed": True}),
+            (80, 512, 4, {"fp8": True}),
+        ],
+    ),
+    ids=lambda value: "+".join(name for name in value if value[name]) if isinstance(value, dict) else None,
+)
+def test_decode_over_each_stored_form(compiler, capability, width, rows, features):
+    variant = DecodeVariant("bfloat16", width, False, decode_tuning.UNSET)._replace(**features)
+    variant = DecodeBackend(torch.device("cpu"), capability)._configured(variant, rows)
+    kernels = compiler(builds.build, DecodeBackend, variant, capability)
+    assert max(build.shared_bytes for build in kernels) <= SHARED_BYTES[capability]
+    assert ("e4m3" in kernels[0].ptx) == (variant.fp8 and capability >= 89)
+    assert not any("e4m3" in found for found in matrix_instructions(kernels[0].ptx)), "fp8 sums lose bits"
+
+
+@pytest.mark.parametrize(
+    "features",
+    slow_but(
+        (0,),
+        [
+            {"latent": True, "tail": 64},
+            {"latent": True, "tail": 64, "fp8": True, "listed": True, "rich": True, "positions": True},
+            {},
+        ],
+    ),
+    ids="+".join,
+)
+def test_wide(compiler, features):
+    variant = DecodeVariant("bfloat16", 512, False, wide.configure(128))._replace(**features)
+    kernel, _ = compiler(builds.build, wide.WideBackend, variant, 90)
+    assert kernel.shared_bytes <= SHARED_BYTES[90]
+    assert "cp.async.cg" in kernel.ptx and "cp.async.ca" not in kernel.ptx, "each copy must take 16 bytes"
+    log = compiler(builds.assembler_log, kernel.ptx)
+    assert "Used" in log and "serialized" not in log and "wait is injected" not in log
 
 
 # The common variants that need the most memory, as (back end, dtype, width, rows for each key head). All are

@@ -17,7 +17,7 @@ from attnd_kernels.backends.gpu.compiler import PREBUILT
 from attnd_kernels.prebuild import common_kernels
 
 COMMAND = "-m", "attnd_kernels.prebuild"
-SMALLEST = "from attnd_kernels.prebuild import *; kernel = common_kernels(90)[-1]; "
+SMALLEST = "from attnd_kernels.prebuild import *; kernel = Appender(CPU).kernel; "
 
 
 def python(*arguments, status=0, **variables):
@@ -44,10 +44,10 @@ assert kernel.build(80).metadata.target.arch == 80 and Path('{cache}').exists()"
 def test_each_gpu_gets_the_kernels_that_it_runs():
     hopper, ampere = ([kernel._function.fn.__name__ for kernel in common_kernels(n)] for n in (90, 80))
     assert set(hopper) - set(ampere) == {"hopper_kernel"}
-    assert {"portable_kernel", "decode_kernel", "merge_kernel", "_classify", "_append"} <= set(ampere)
+    assert {"portable_kernel", "decode_kernel", "merge_kernel", "_list_tiles", "_append"} <= set(ampere)
     for capability, uses_pdl in (90, True), (80, False):
         decoders = [k for k in common_kernels(capability) if k._function.fn.__name__ == "decode_kernel"]
-        assert {kernel._constants["PDL"] for kernel in decoders} == {uses_pdl}
+        assert {kernel._constants["C"].pdl.value for kernel in decoders} == {uses_pdl}
 
 
 @pytest.mark.sampled(3)

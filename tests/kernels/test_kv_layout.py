@@ -5,9 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.appends import Append, NewTokens, append_with_torch
+from attnd_kernels.backends.gpu import fp8
 from attnd_kernels.pages import Pages, as_bits
 from attnd_kernels.spec.cached import CacheShape
 from attnd_kernels.spec.kv_layout import FP8, UNIT, KVLayout
@@ -109,3 +112,24 @@ def test_a_retry_is_in_place_if_it_quantises_alike():
     assert is_retry(k - torch.tensor([0, 0.5, 0]))
     assert not is_retry(k + torch.tensor([0, 0.5, 0]))
     assert not is_retry(2 * k), "the bytes are the same, but not the scales"
+
+
+@triton.jit
+def widen_every_way(pairs, out, HARDWARE: tl.constexpr):
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    loaded = tl.load(pairs + index).to(tl.uint16, bitcast=True)
+    low, high = fp8.widen_pairs(loaded, HARDWARE)
+    tl.store(out + 3 * index, low)
+    tl.store(out + 3 * index + 1, high)
+    tl.store(out + 3 * index + 2, fp8.widen(loaded.to(tl.uint8), HARDWARE))
+
+
+@pytest.mark.parametrize("target", [param(PORTABLE)])
+@pytest.mark.parametrize("hardware", [False, True], ids=["software", "hardware"])
+def test_kernels_widen_every_pair_of_bytes(target, hardware):
+    hardware = hardware and target.compiled and torch.cuda.get_device_capability() >= (8, 9)
+    pairs = torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)).to(target.device, torch.int16)
+    out = pairs.new_zeros((1 << 16, 3), dtype=torch.float16)
+    widen_every_way[(64,)](pairs, out, hardware)
+    wanted = pairs.view(torch.float8_e4m3fn).view(-1, 2).half()[:, [0, 1, 0]]
+    torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)

@@ -27,7 +27,7 @@ def short_splits(monkeypatch):
     """So that a few hundred keys are split."""
     usual = tuning.configure
     if DECODE.interpreted:
-        monkeypatch.setattr(tuning, "configure", lambda *request: usual(*request)._replace(split_keys=200))
+        monkeypatch.setattr(tuning, "configure", lambda *request: usual(*request)._replace(split_keys=256))
 
 
 def long(keys):
@@ -68,7 +68,7 @@ def test_split_keys_under_each_mask(target, mask):
     request |= {"bias": "alibi", "sink_logits": draw.normal(2), "q_lens": [3, 1, 2]}
     assert_accurate(OverPages(target), request)
     if mask == "none":
-        assert paged_job(target, request).records[0][0].splits == 2
+        assert paged_job(target, request).records[0][0].splits > 1
 
 
 @each_paged_target
@@ -188,5 +188,5 @@ def test_a_sliding_window_in_slices(target, monkeypatch):
 
 
 def test_decode_takes_only_pages():
-    with pytest.raises(InvalidRequest, match="only keys that lie in pages"):
+    with pytest.raises(InvalidRequest, match="only keys that lie in pages, or"):
         attention(**Draw(9, DECODE.device).qkv(HALF), backend="decode")

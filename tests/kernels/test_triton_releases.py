@@ -16,6 +16,7 @@ from attnd_kernels.backends.cpu import CpuBackend
 from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.hopper import backend as hopper
 from attnd_kernels.backends.hopper import self_test, self_test_cases, tuning
+from attnd_kernels.backends.self_test_child import wide_requests
 from attnd_kernels.dispatch import CPU, Dispatcher
 from tests.kernels.draws import Draw
 from tests.kernels.jobs import checked
@@ -71,6 +72,13 @@ def test_a_failure_switches_hopper_off_loudly(
         dispatcher.prepare(*checked(Draw(0).qkv(F16)), "hopper")
 
 
+def test_a_failure_of_wide_leaves_hopper_on(untried, on_hopper, monkeypatch):
+    stage_child(monkeypatch, f"print({self_test.HOPPER_PASSED!r}); raise SystemExit(1)")
+    dispatcher, request = on_hopper(), checked(Draw(0).qkv(F16, dim=512))
+    assert (dispatcher.backend, dispatcher.fallback) == ("hopper", FAILED.replace("hopper", "wide"))
+    assert dispatcher.backend_for(*request) == "portable"
+
+
 @pytest.mark.parametrize("target", [param(HOPPER)])
 def test_on_a_gpu_it_passes_and_says_so(untried, target, caplog):
     dispatcher = Dispatcher(torch.device(target.device))
@@ -90,7 +98,7 @@ def test_the_cases_tell_a_right_kernel_from_a_wrong_or_idle_one():
             pass
 
     cases = self_test_cases.requests(CPU, heads=4)
-    self_test_cases.compare(CpuBackend(), cases)
+    self_test_cases.compare(CpuBackend(), cases + wide_requests(CPU))
     for backend in Wrong(), Idle():
         with pytest.raises(RuntimeError, match="the output is off by"):
             self_test_cases.compare(backend, cases)

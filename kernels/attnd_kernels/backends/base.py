@@ -1,13 +1,14 @@
 """What the dispatcher asks of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 
 from attnd_kernels.pages import Paged
+from attnd_kernels.spec.kv_layout import KVLayout
 from attnd_kernels.spec.layouts import MAX_HEAD_DIM
 from attnd_kernels.spec.problem import Problem
 
@@ -25,6 +26,8 @@ class Job:
     variant: Hashable  # the compiled kernel that it needs
     batch_key: Hashable  # jobs with equal keys can share a launch; it implies back end and variant
     paged: Paged | None = field(default=None, kw_only=True)
+    # If the back end cannot read those pages: fills the wider ones that it reads instead.
+    widen: Callable[[], None] | None = field(default=None, kw_only=True)
 
     def write_to(self, name: str, target: torch.Tensor) -> bool:
         """Has the kernel write that output straight into `target`, if it can, and says whether it will.
@@ -61,6 +64,10 @@ class Backend(ABC):
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         """Why this back end cannot run the request, or None if it can."""
         return None
+
+    def reads(self, layout: KVLayout) -> bool:
+        """Whether it takes such pages as they are. If not, the dispatcher first widens them."""
+        return not layout.is_quantised
 
     @abstractmethod
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> Job:

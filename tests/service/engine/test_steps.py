@@ -1,14 +1,19 @@
 """Single steps, which a GPU's engine runs at once and in place. With no GPU, the interpreter stands in."""
 
 import contextlib
+import json
 
 import pytest
 import torch
 
+import attnd
+from attnd_kernels import reference
+from attnd_kernels.spec.kv_layout import FP8
 from tests.service.caches import Pool, Step, assert_intact
 from tests.service.harness import (
     Server,
     assert_error,
+    pack,
     python_path,
     random_qkv,
     read_answer,
@@ -171,3 +176,32 @@ def test_a_failure_to_prepare_the_fast_path_is_logged_once_and_harms_no_step(poo
         for _ in range(2):
             Step([cache], [1], layout="bhsd", scale=0.777).run()
     assert pool.server.log().count("cannot take the fast path") == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"storage_dtype": FP8}, {"v_from_k": 16}, {"storage_dtype": FP8, "v_from_k": 16}],
+    ids=["fp8", "latent", "both"],
+)
+def test_a_step_stores_what_an_append_does(decoding, fields):
+    """Its retry is checked against PyTorch's quantisation, and takes the general path."""
+    q, k, v = torch.randn(3, 129, 1, 24, generator=torch.Generator().manual_seed(0)).half()
+    new = {"k": k} if "v_from_k" in fields else {"k": k, "v": v}
+    options = {"layout": "shd", "mask": "b", "scale": 0.2} | ({} if "v" in new else {"v_from_k": 16})
+    with attnd.Client(str(decoding.http.base_url)) as client:
+        cache = client.create_cache(layers=1, kv_heads=1, head_dim=24, dtype="float16", **fields)
+        cache.append(**{name: x[:125] for name, x in new.items()}, layout="shd")
+
+        def step(position):
+            tensors = {name: x[position : position + 2] for name, x in (new | {"q": q}).items()}
+            body = pack(tensors, caches=json.dumps([cache.id]), positions=f"[{position}]")
+            return tensors_of(decoding.post(body, params=options))["out"]
+
+        step(125)  # which may have to compile its kernel
+        with taking(decoding, "decode_fast_path", 1):
+            out = step(127)
+        with taking(decoding, "general", 1):
+            assert torch.equal(step(127), out)
+        cache.delete()
+    wanted = reference.attention(q[127:], **new, **options)
+    torch.testing.assert_close(out.double(), wanted, rtol=0, atol=0.05 if "storage_dtype" in fields else 2e-3)

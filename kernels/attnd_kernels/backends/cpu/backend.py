@@ -24,6 +24,7 @@ from attnd_kernels.backends.cpu.scores import joined
 from attnd_kernels.backends.cpu.sparse import SparseAttention
 from attnd_kernels.backends.narrowing import narrowed
 from attnd_kernels.pages import Paged
+from attnd_kernels.spec.kv_layout import KVLayout
 from attnd_kernels.spec.layouts import MAX_LATENT_DIM
 from attnd_kernels.spec.problem import Problem
 from attnd_kernels.spec.sparse import SPARSE_NAMES
@@ -45,6 +46,9 @@ class CpuBackend(Backend):
             if not tensor.is_cpu:
                 return f"takes only tensors on the CPU, and {name} is on {tensor.device}"
         return None
+
+    def reads(self, layout: KVLayout) -> bool:
+        return True
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> Job:
         outputs = {

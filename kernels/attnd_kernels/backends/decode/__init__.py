@@ -1,1 +1,1 @@
-"""Decoding over a paged KV cache, in plain Triton: a split-KV attention kernel, and a kernel that appends."""
+"""Attention of a few rows over a paged KV cache, or over listed keys, in plain Triton."""

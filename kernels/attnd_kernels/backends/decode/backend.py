@@ -1,45 +1,67 @@
-"""Launches the decode kernel."""
+"""Launches the decode kernels."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import get_ident
 from typing import NamedTuple, cast
 
 import torch
+import triton.language as tl
 
 from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.decode import records, tuning
-from attnd_kernels.backends.decode.kernel import decode_kernel, merge_kernel
+from attnd_kernels.backends.decode.constants import Constants
+from attnd_kernels.backends.decode.kernel import decode_kernel, prefix_kernel
+from attnd_kernels.backends.decode.partials import merge_kernel
 from attnd_kernels.backends.decode.records import Record, Recorder
+from attnd_kernels.backends.gpu import fp8, table
 from attnd_kernels.backends.gpu import operands as forms
-from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.backends.gpu.job import JobRow
-from attnd_kernels.backends.gpu.staging import Staging, ring_for
-from attnd_kernels.backends.portable.tuning import WIDTHS
-from attnd_kernels.pages import Paged
+from attnd_kernels.backends.gpu.staging import Staging, lasting_copy, ring_for
+from attnd_kernels.backends.portable.tuning import TAIL, WIDTHS
+from attnd_kernels.pages import GAP, NO_GAP, Paged, Pages
+from attnd_kernels.spec.kv_layout import KVLayout
+from attnd_kernels.spec.layouts import MAX_LATENT_DIM
 from attnd_kernels.spec.problem import Problem
-from attnd_kernels.views import like_scores
+from attnd_kernels.spec.ranges import keys_seen
+from attnd_kernels.spec.sparse import SPARSE_NAMES
+from attnd_kernels.views import like_scores, sparse_masks
 
-_SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
-_ENTRY_BYTES = 4 * records.ENTRY_FIELDS
-KEPT_FLOATS = 1 << 20  # split-KV scratch memory up to this size is reused from launch to launch
+_MERGE_SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
+_PREFIX_SIGNATURE = _MERGE_SIGNATURE | {"first": "i32"}
+SIGNATURE = _PREFIX_SIGNATURE | {"spread": "i32"}
+KEPT_FLOATS = 1 << 21  # split-KV scratch memory up to this size is reused from launch to launch
+# fp8 pages that would need more scratch memory than this for another kernel are read here, however slowly.
+MOST_WIDENED_BYTES = 2 << 30
+# For a request with no cache. The host makes a record for each sequence, and an entry for each work tile.
+MOST_SEQUENCES = 1 << 16
+MOST_LISTS = 1 << 25
 
 
 class DecodeVariant(NamedTuple):
     dtype: str
-    width: int  # of q, k and v
+    width: int  # of v, and of q and k without their tail
     rich: bool  # takes softcap, biases other than ALiBi, and `mask_values`
     settings: tuning.Settings
+    tail: int = 0  # more columns of q and k
+    latent: bool = False  # has `v_from_k`
+    fp8: bool = False
+    sparse: bool = False  # has `key_ranges` or `block_mask`
+    positions: bool = False  # has `token_positions`
+    listed: bool = False  # has `key_indices`
+    probs: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class DecodeJob(Job):
     parts: JobRow
+    ending: bytes  # of its row: the fields that `records.py` adds
     row: bytes
     recorder: Recorder
     records: list[Record]
+    lists: torch.Tensor | None = None  # `key_indices`, as the kernel reads it
 
 
 class Launch(NamedTuple):
@@ -51,112 +73,162 @@ class Launch(NamedTuple):
     merges: table.Addresses
     merge_count: int
     scratch: records.Scratch
-    held: tuple[Staging | None, torch.Tensor | None]  # keeps alive the memory behind those addresses
+    held: tuple[object, ...]  # keeps alive the memory behind those addresses
+    is_spread: bool
+    prefixes: table.Addresses
+    prefix_count: int
 
 
 class DecodeBackend(CompiledBackend[DecodeVariant]):
     name = "decode"
+    sparse_masks = frozenset(SPARSE_NAMES)
+    max_head_dim = MAX_LATENT_DIM
 
     def __init__(self, device: torch.device, capability: int = 0) -> None:
         super().__init__(device, capability)
         self._kept: dict[tuple[int, int], torch.Tensor] = {}  # scratch memory, by stream and thread
+        self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
-        if "k" in inputs:
-            return "takes only keys that lie in pages"
         if problem.dtype == "float64":
             return "does not take float64"
-        if "probs" in problem.outputs:
-            return "does not return probs"
-        if problem.rows > 1 and _packed_rows(problem) > tuning.MOST_ROWS:
-            return f"takes at most {tuning.MOST_ROWS} rows for each key head"
-        return None
+        if "key_indices" in inputs:
+            return _too_many_lists(problem, inputs)
+        if "k" in inputs:
+            return "takes only keys that lie in pages, or that key_indices lists"
+        return "returns probs only with key_indices" if "probs" in problem.outputs else None
+
+    def reads(self, layout: KVLayout) -> bool:
+        return "k_rotary" not in layout.parts or layout.parts["k_rotary"].width <= TAIL
+
+    def is_fastest(self, problem: Problem, inputs: Tensors, layout: KVLayout | None) -> bool:
+        """Whether it should take these pages, although another back end could."""
+        rows = sharing_rows(problem, inputs)
+        if problem.rows <= 1 or rows <= tuning.MOST_ROWS or "key_indices" in inputs:
+            return True
+        if not (layout and layout.is_quantised and self.reads(layout)):
+            return False
+        widened = KVLayout.of(layout.shape._replace(storage_dtype=None)).token_bytes
+        keys = sum(map(keys_seen, problem.ranges.each()))
+        return rows <= tuning.MOST_FP8_ROWS or keys * widened > MOST_WIDENED_BYTES
 
     def common_variants(self) -> list[DecodeVariant]:
         return [
-            DecodeVariant(dtype, width, rich, tuning.configure(dtype, width, rows, self._capability))
+            self._configured(DecodeVariant(dtype, width, rich, tuning.UNSET), rows)
             for dtype in ("float32", "float16", "bfloat16")
             for width in (64, 128)
             for rich, rows in ((False, 1), (True, 1), (True, tuning.MOST_ROWS))
         ]
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> DecodeJob:
-        assert paged is not None
-        variant = self._variant(problem, inputs)
-        parts = JobRow(problem, inputs, paged)
+        variant = self._variant(problem, inputs, bool(paged and paged.pages.layout.is_quantised))
+        return self.prepare_as(variant, problem, inputs, paged)
+
+    def prepare_as(
+        self, variant: DecodeVariant, problem: Problem, inputs: Tensors, paged: Paged | None
+    ) -> DecodeJob:
+        """For a benchmark, the variant may have other settings than its usual ones."""
+        parts, pages = JobRow(problem, inputs, paged), paged.pages if paged else None
+        if pages:  # `JobRow` takes K and V to have the dtype of q. PAGES only says that there is a table.
+            parts.operands[table.K] = parts.operands[table.PAGES] = forms.operand(pages.k, "_hsd")
+            parts.operands[table.V] = forms.operand(pages.v, "_hsd")
         masked_from: Sequence[int] = [table.NO_KEY] * problem.batch
         if "mask_values" in inputs:
             visible = like_scores(inputs["mask_values"], problem)
             parts.operands[table.MASK_BITS] = forms.broadcast(visible)
             parts.mask_step = visible.stride(3) if visible.shape[3] > 1 else 0
-            masked_from = paged.masked_from or [0] * problem.batch
+            masked_from = (paged and paged.masked_from) or [0] * problem.batch
 
-        recorder = Recorder(problem.heads, problem.heads // problem.kv_heads, variant.settings, self._num_sms)
-        made, token = [], 0
-        for index, ranges in enumerate(problem.ranges.each()):
-            q_index = token if problem.packed else index
-            outline = recorder.outline(ranges, index, q_index, masked_from[index])
-            made.append((outline, records.NO_PLACES + paged.kernel_table(index, ranges[table.SK])))
-            token += ranges[table.SQ]
-        arguments = problem, inputs, parts.outputs, self.name, variant, variant
-        return DecodeJob(*arguments, parts, parts.whole_row(), recorder, made, paged=paged)
+        lists, group = _key_lists(problem, inputs), problem.heads // problem.kv_heads
+        pool, listed = pages and (pages.address, pages.shape), None if lists is None else lists.shape[3]
+        recorder = Recorder(
+            problem.heads, group, variant.settings, self._num_sms, _pack(problem, inputs), pool, listed
+        )
+        made, token, key = [], 0, 0
+        for index, ranges in enumerate(forms.kernel_ranges(problem).each()):
+            q_index, k_index = (token, key) if problem.packed else (index, index)
+            outline = recorder.outline(ranges, index, q_index, masked_from[index], 0, 0 if paged else k_index)
+            its_pages = paged.kernel_table(index, ranges[table.SK]) if paged else GAP.pack(*NO_GAP)
+            made.append((outline, records.NO_PLACES + its_pages))
+            token, key = token + ranges[table.SQ], key + ranges[table.SK]
+        ending = _job_ending(min(variant.width, parts.format.head_dim), pages, lists)
+        arguments = problem, inputs, parts.outputs, self.name, variant, (self.name, variant)
+        return DecodeJob(
+            *arguments, parts, ending, parts.whole_row() + ending, recorder, made, lists, paged=paged
+        )
 
     def run(self, jobs: Sequence[Job]) -> None:
         with self._on_device():
-            self.launch(self.upload(jobs))
+            is_captured = self._on_gpu and torch.cuda.is_current_stream_capturing()
+            launch = self.upload(jobs, captured=is_captured)
+            if is_captured:
+                self._in_graphs += [launch.held[0], *(cast(DecodeJob, job).parts.cached for job in jobs)]
+            self.launch(launch)
 
     def run_in_slices(self, job: Job, slices: int) -> Iterator[None]:
         with self._on_device():
             launch = self.upload([job], lasting=True)
-        step = max(-(-launch.work_count // slices), 1)
-        step += -step % (launch.variant.settings.split_waves * self._num_sms)
-        for first in range(0, launch.work_count, step):
+        programs = launch.prefix_count + launch.work_count
+        step = max(-(-programs // slices), 1)
+        step += -step % self._num_sms
+        for first in range(0, programs, step):
             if first:
                 yield
             with self._on_device():
                 self.launch(launch, first, step)
 
-    def upload(self, jobs: Sequence[Job], lasting: bool = False) -> Launch:
-        """Plans a batch and copies its tables. Unless `lasting`, they serve only until this thread's next
-        upload.
+    def upload(self, jobs: Sequence[Job], lasting: bool = False, captured: bool = False) -> Launch:
+        """Plans a batch and copies its tables. They serve only until this thread's next upload, unless they
+        are `lasting`, or are written at once for a CUDA graph that is being `captured`.
         """
         batch = cast(Sequence[DecodeJob], jobs)
         variant = cast(DecodeVariant, batch[0].variant)
-        plan = records.make_plan([job.records for job in batch])
-        content = b"".join([plan.work, plan.merges, *(job.row for job in batch), plan.records])
-        staging: Staging | None
-        if lasting:
-            staging = Staging(content, self._device)
-            address = staging.address
+        plan = records.make_plan([job.records for job in batch], variant.settings, self._num_sms)
+        content = b"".join([plan.work, plan.merges, plan.prefixes, *(job.row for job in batch), plan.records])
+        owner: Staging | torch.Tensor | None
+        if captured:
+            address = (owner := lasting_copy(content, self._device)).data_ptr()
+        elif lasting:
+            address = (owner := Staging(content, self._device)).address
         else:
-            address, staging = ring_for(self._device, self._stream()).send(content)
+            address, owner = ring_for(self._device, self._stream()).send(content)
         merges = address + len(plan.work)
-        shared = merges + len(plan.merges), address + len(content) - len(plan.records)
+        prefixes = merges + len(plan.merges)
+        shared = prefixes + len(plan.prefixes), address + len(content) - len(plan.records)
 
         scratch, partial = None, 0
         if plan.scratch_rows:
             floats = plan.scratch_rows * (variant.width + 2)
-            scratch = self._new_scratch(floats) if lasting else self._scratch_for_one_launch(floats)
+            scratch = (self._new_scratch if lasting or captured else self._scratch_for_one_launch)(floats)
             partial = scratch.data_ptr()
         return Launch(
             variant,
             table.Addresses(*shared, address),
-            len(plan.work) // _ENTRY_BYTES,
+            len(plan.work) // records.ENTRY_BYTES,
             table.Addresses(*shared, merges),
-            len(plan.merges) // _ENTRY_BYTES,
+            len(plan.merges) // records.ENTRY_BYTES,
             records.Scratch(partial, partial + 4 * plan.scratch_rows * variant.width),
-            (staging, scratch),
+            (owner, scratch),
+            plan.is_spread,
+            table.Addresses(*shared, prefixes),
+            plan.prefix_count,
         )
 
     def launch(self, launch: Launch, first: int = 0, most: int | None = None) -> None:
-        """Starts at most `most` work tiles from `first` on, and the merge kernel if they include the last."""
-        (kernel, merger), stream = self._kernels(launch.variant), self._stream()
-        left = launch.work_count - first
-        count = left if most is None else min(left, most)
-        if count:
-            kernel.launch(count, stream, launch.work, launch.scratch, first)
-        if launch.merge_count and count == left:
-            merger.launch(launch.merge_count, stream, launch.merges, launch.scratch)
+        """Starts at most `most` programs from `first` on, and the merge kernel if they include the last.
+
+        Those over shared prefixes come first.
+        """
+        kernels, stream = self._kernels(launch.variant), self._stream()
+        shared, spread = launch.prefix_count, int(launch.is_spread)
+        programs = shared + launch.work_count
+        stop = programs if most is None else min(programs, first + most)
+        if first < shared:
+            kernels[-1].launch(min(stop, shared) - first, stream, launch.prefixes, launch.scratch, first)
+        if (own := max(first, shared)) < stop:
+            kernels[0].launch(stop - own, stream, launch.work, launch.scratch, own - shared, spread)
+        if launch.merge_count and stop == programs:
+            kernels[1 + spread].launch(launch.merge_count, stream, launch.merges, launch.scratch)
 
     def _scratch_for_one_launch(self, floats: int) -> torch.Tensor:
         """Small scratch memory can be reused, since the stream runs each merge before the next launch."""
@@ -169,40 +241,124 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
     def _new_scratch(self, floats: int) -> torch.Tensor:
         return torch.empty(floats, dtype=torch.float32, device=self._device)
 
-    def _variant(self, problem: Problem, inputs: Tensors) -> DecodeVariant:
-        width = next(width for width in WIDTHS if width >= max(problem.head_dim, problem.v_head_dim))
-        rows = _packed_rows(problem)
+    def _variant(self, problem: Problem, inputs: Tensors, is_fp8: bool = False) -> DecodeVariant:
+        head_dim, latent, listed = problem.head_dim, bool(problem.v_from_k), "key_indices" in inputs
+        if is_fp8 and latent:
+            main, has_tail = problem.v_head_dim, head_dim > problem.v_head_dim
+        else:
+            has_tail = head_dim > WIDTHS[-1]
+            main = max(head_dim - has_tail * TAIL, problem.v_head_dim)
+        rows = sharing_rows(problem, inputs)
+        sparse, positions = "key_ranges" in inputs or "block_mask" in inputs, "token_positions" in inputs
         rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         # Many rows mostly come from speculative decoding with a tree mask, so only the rich kernel is built
-        # for them.
-        rich = rich or rows > tuning.FEW_ROWS
-        settings = tuning.configure(problem.dtype, width, rows, self._capability)
-        return DecodeVariant(problem.dtype, width, rich, settings)
+        # for them. Latent attention has them in every step.
+        rich = rich or positions or (rows > tuning.FEW_ROWS and not latent)
+        variant = DecodeVariant(
+            problem.dtype,
+            next(width for width in WIDTHS if width >= main),
+            rich,
+            tuning.UNSET,
+            has_tail * TAIL,
+            latent,
+            is_fp8,
+            sparse,
+            positions,
+            listed,
+            "probs" in problem.outputs,
+        )
+        return self._configured(variant, rows)
+
+    def _configured(self, variant: DecodeVariant, rows: int) -> DecodeVariant:
+        dtype, width, fp8, latent = variant.dtype, variant.width, variant.fp8, variant.latent
+        settings = tuning.configure(dtype, width, rows, self._capability, fp8, latent)
+        if variant.rich or variant.sparse or variant.listed:
+            settings = settings._replace(prefix_rows=0)
+        if variant.listed:
+            # The list is one more look-up before each load. Triton loads a tile of it anew for each layout
+            # only if it has fewer entries than there are threads; converting it instead can fail to compile.
+            settings = settings._replace(keys=min(settings.keys, 64), stages=settings.stages * 3 // 2)
+        if variant.probs:  # they need a row's whole sum, so one program takes all of its keys
+            settings = settings._replace(split_waves=0, spreads=False)
+        return variant._replace(settings=settings)
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
-        settings, pdl = variant.settings, self._capability >= 90
-        constants = {
-            "DTYPE": triton_dtype(variant.dtype),
-            "ROWS": settings.rows,
-            "KEYS": settings.keys,
-            "WARP_SPLITS": settings.warp_splits,
-            "WIDTH": variant.width,
-            "RICH": variant.rich,
-            "PRECISION": "ieee" if INTERPRETED else settings.precision,
-            "PDL": pdl,
-        }
+        """The attention kernel and its merge; then any merge for spread launches, and any prefix kernel."""
+        settings, constants = variant.settings, self._constants(variant, paged=not variant.listed)
         options = {"num_warps": settings.warps, "num_stages": settings.stages}
-        kernel = Kernel(decode_kernel, _SIGNATURE | {"first": "i32"}, constants, **options)
-        return [
-            kernel,
-            self._shared_kernel(_make_merger, variant.dtype, variant.width, pdl),
+        kernels = [
+            Kernel(decode_kernel, SIGNATURE, {"C": constants}, **options, maxnreg=settings.registers),
+            self._merger(variant, False),
         ]
+        if settings.spreads:
+            kernels.append(self._merger(variant, True))
+        if settings.prefix_rows:
+            constants = replace(constants, rows=tl.constexpr(settings.prefix_rows))
+            kernels.append(Kernel(prefix_kernel, _PREFIX_SIGNATURE, {"C": constants}, **options))
+        return kernels
+
+    def _constants(self, variant: DecodeVariant, paged: bool) -> Constants:
+        values = variant._asdict() | variant.settings._asdict()
+        values |= {
+            "dtype": triton_dtype(variant.dtype),
+            "size": getattr(torch, variant.dtype).itemsize,
+            "paged": paged,
+            "precision": "ieee" if INTERPRETED else variant.settings.precision,
+            "converts_fp8": self._capability >= fp8.LEAST_CAPABILITY,
+            "pdl": self._capability >= 90,
+        }
+        return Constants(**{name: tl.constexpr(values[name]) for name in Constants.__annotations__})
+
+    def _merger(self, variant: DecodeVariant, spread: bool) -> Kernel:
+        arguments = variant.dtype, variant.width, spread, self._capability >= 90
+        return cast(Kernel, self._shared_kernel(_make_merger, *arguments))
 
 
-def _make_merger(dtype: str, width: int, pdl: bool) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "PDL": pdl}
-    return Kernel(merge_kernel, _SIGNATURE, constants, num_warps=max(width // 128, 1), launch_pdl=pdl)
+def _make_merger(dtype: str, width: int, spread: bool, pdl: bool) -> Kernel:
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "SPREAD": spread, "PDL": pdl}
+    # Left alone, the assembler saves registers by starting few of a spread launch's loads at a time.
+    options = {"num_warps": 2 if width <= 128 else 4, "maxnreg": 168 if spread else None}
+    return Kernel(merge_kernel, _MERGE_SIGNATURE, constants, **options, launch_pdl=pdl)
 
 
-def _packed_rows(problem: Problem) -> int:
-    return problem.rows * (problem.heads // problem.kv_heads)
+def sharing_rows(problem: Problem, inputs: Tensors) -> int:
+    """The rows, over all heads, that may share a key tile."""
+    return _pack(problem, inputs) * (1 if "key_indices" in inputs else problem.rows)
+
+
+def _too_many_lists(problem: Problem, inputs: Tensors) -> str | None:
+    if problem.batch > MOST_SEQUENCES:
+        return f"takes key_indices for at most {MOST_SEQUENCES} sequences"
+    if int(problem.ranges.sq.sum()) * (problem.heads // _pack(problem, inputs)) > MOST_LISTS:
+        return f"takes at most {MOST_LISTS} lists of key_indices, over all rows and heads"
+    return None
+
+
+def _pack(problem: Problem, inputs: Tensors) -> int:
+    """The query heads that share a tile: those of a key head, unless each lists keys of its own."""
+    lists = sparse_masks(problem, inputs).key_indices if "key_indices" in inputs else None
+    has_own = lists is not None and lists.shape[1] > problem.kv_heads and lists.stride(1)
+    return 1 if has_own else problem.heads // problem.kv_heads
+
+
+def _key_lists(problem: Problem, inputs: Tensors) -> torch.Tensor | None:
+    """`key_indices` as `[b, h, rows, n]`, with each list contiguous."""
+    lists = sparse_masks(problem, inputs).key_indices if "key_indices" in inputs else None
+    if lists is None or lists.stride(3) == 1:
+        return lists
+    return (lists if lists.stride(1) else lists[:, :1]).contiguous()
+
+
+def _job_ending(main_width: int, pages: Pages | None, lists: torch.Tensor | None) -> bytes:
+    stored: tuple[int, ...] = main_width, 0, 0, 0, 0
+    if pages and pages.layout.is_quantised:
+        parts = pages.layout.parts
+        k_scales, rotary = parts["k_scale"], parts.get("k_rotary", parts["k"])
+        addresses = (
+            pages.address + part.offset for part in (k_scales, parts.get("v_scale", k_scales), rotary)
+        )
+        stored = parts["k"].width, *addresses, rotary.row_bytes
+    if lists is None:
+        return records.JOB_ENDING.pack(*stored, 0, 0, 0, 0, 0)
+    _, address, strides = forms.broadcast(lists)
+    return records.JOB_ENDING.pack(*stored, lists.shape[3], address, *strides)

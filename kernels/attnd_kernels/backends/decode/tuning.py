@@ -6,33 +6,59 @@ from attnd_kernels.backends.portable import tuning as portable
 
 FEW_ROWS = 16  # the smallest M that the tensor cores take
 MOST_ROWS = 128  # for a key head; past this the work is compute-bound, and the other kernels are faster
+MOST_FP8_ROWS = 512  # the other kernels must first have the pages widened
 
 
 class Settings(NamedTuple):
     rows: int
     keys: int
     warps: int
+    # Triton spreads its stages over a load and the look-ups that it depends on. With the page table's, 3
+    # stages are 1 buffer and 5 are 2.
     stages: int
     precision: str = "ieee"  # as for `portable`
-    warp_splits: int = 1  # parts of each key tile with a softmax of their own: 1, or one for each warp
-    split_keys: int = 4096  # the keys to aim for in a split, since a program takes microseconds to start
-    split_waves: int = 1  # a sequence is split into at most this many work tiles for each SM
+    split_keys: int = 2048  # the fewest keys of a whole split, since a program takes microseconds to start
+    split_waves: int = 2  # a sequence is split into at most this many work tiles for each SM
+    short_split_keys: int = 0  # if not 0, a short sequence gets up to four splits of at least this many keys
+    # Whether each key tile has a softmax of its own, as `partials.py` describes. That needs a second
+    # accumulator, so tiles of many rows keep a running softmax instead.
+    folds: bool = True
+    spreads: bool = True  # whether a launch with little work may give each key tile a program
+    prefix_rows: int = 0  # of a tile over a shared prefix, or 0 not to share
+    registers: int | None = None  # the most for a thread, so that more programs fit on an SM
 
 
-# All fit the 99 KB of shared memory of any Ampere. Triton spreads `num_stages` over the page-table look-up
-# and the load that depends on it, so 5 stages are 2 buffers.
+UNSET = Settings(0, 0, 0, 0)  # of a variant that is yet to be configured
+
+# These fit the 99 KB of shared memory of any Ampere.
 _HALF = {
-    64: Settings(FEW_ROWS, 128, 4, 5, warp_splits=4),
-    128: Settings(FEW_ROWS, 64, 4, 5, warp_splits=4),
-    256: Settings(FEW_ROWS, 32, 4, 5, split_keys=1024, split_waves=2),
-    512: Settings(FEW_ROWS, 32, 8, 1, split_keys=512, split_waves=3),
+    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32),
+    128: Settings(FEW_ROWS, 64, 4, 5, prefix_rows=32),
+    256: Settings(FEW_ROWS, 32, 4, 5, split_keys=1024),
+    512: Settings(FEW_ROWS, 32, 8, 1, split_keys=512, split_waves=4),
 }
+_FP8 = {
+    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168),
+    128: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168),
+    256: Settings(FEW_ROWS, 64, 4, 5, split_keys=1024),
+    512: Settings(FEW_ROWS, 32, 8, 5, split_keys=1024),
+}
+_LATENT = Settings(FEW_ROWS, 64, 8, 5)  # for the widest keys, where a GPU has 227 KB
 
 
-def configure(dtype: str, width: int, rows: int, capability: int = 0) -> Settings:
+def configure(
+    dtype: str, width: int, rows: int, capability: int = 0, fp8: bool = False, latent: bool = False
+) -> Settings:
     """`rows` counts those of all the query heads that share a key head."""
+    if dtype != "float32" and latent and width == 512 and capability == 90:
+        return _LATENT
     if dtype != "float32" and (rows <= FEW_ROWS or width > 128):
-        return _HALF[width]
-    usual = Settings(*portable.configure(dtype, width, capability))
+        settings = (_FP8 if fp8 else _HALF)[width]
+        # 64 rows take Hopper's `wgmma`, which rounds its sums as the `mma` of fewer rows does.
+        has_wgmma = capability == 90 and settings.prefix_rows and not fp8
+        return settings._replace(prefix_rows=64) if has_wgmma else settings
     # These shapes are compute-bound, not memory-bound, so they do best with many short programs.
-    return usual._replace(rows=FEW_ROWS if rows <= FEW_ROWS else usual.rows, split_keys=512, split_waves=3)
+    usual = Settings(*portable.configure(dtype, width, capability), split_keys=512, split_waves=4)
+    if rows <= FEW_ROWS or width == 512:
+        return usual._replace(rows=FEW_ROWS, keys=16 if width == 512 else usual.keys)
+    return usual._replace(folds=fp8, spreads=False)

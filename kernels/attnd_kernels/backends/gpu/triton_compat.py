@@ -15,6 +15,10 @@ TRIED = ((3, 6),)
 _GLUON = {
     "GluonSource": {(3, 6): "_runtime:GluonASTSource"},
     "barrier": {(3, 6): "language:thread_barrier", (3, 7): "language:barrier"},
+    "cp_async": {
+        (3, 6): "language.nvidia.ampere.async_copy:async_copy_global_to_shared",
+        (3, 8): "language.nvidia.ampere.async_copy:async_load",
+    },
     "tma_load": {
         (3, 6): "language.nvidia.hopper.tma:async_copy_global_to_shared",
         (3, 8): "language.nvidia.hopper.tma:async_load",

@@ -1,4 +1,4 @@
-"""Tries `hopper` under a release of Triton that it has never run with.
+"""Tries `hopper` and then `wide` under a release of Triton that they have never run with.
 
 Gluon is experimental, and the kernel depends on where the compiler puts its barriers. So a new release may
 build a kernel that is wrong, faults or hangs. The test runs in a child process, where none of that can harm
@@ -17,12 +17,17 @@ from attnd_kernels.backends.gpu import triton_compat
 
 log = logging.getLogger(__name__)
 
-CHILD = [sys.executable, "-P", "-m", "attnd_kernels.backends.hopper.self_test_cases"]
+CHILD = [sys.executable, "-P", "-m", "attnd_kernels.backends.self_test_child"]
 SECONDS = 600  # to compile on a slow host. The child itself limits how long its kernels may run.
+HOPPER_PASSED = "hopper passed"  # what the child prints before it goes on to `wide`
 
 
 class Failed(Exception):
     """Its message is one short line. Its cause says what went wrong."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(f"the {backend} kernel failed its self-test under Triton {triton.__version__}")
+        self.backend = backend
 
 
 def run_if_untried(device: torch.device) -> None:
@@ -32,8 +37,8 @@ def run_if_untried(device: torch.device) -> None:
     log.warning("attnd has not been tried with %s, so the hopper kernel must first pass a self-test", release)
     try:
         _run_child(device)
-    except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
-        raise Failed(f"the hopper kernel failed its self-test under {release}") from error
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failed("hopper") from error
     log.info("the hopper kernel passed its self-test under %s", release)
 
 
@@ -48,4 +53,5 @@ def _run_child(device: torch.device) -> None:
         timeout=SECONDS,
     )
     if child.returncode:
-        raise RuntimeError(f"the self-test ended with status {child.returncode}:\n{child.stderr[-4000:]}")
+        cause = RuntimeError(f"the self-test ended with status {child.returncode}:\n{child.stderr[-4000:]}")
+        raise Failed("wide" if HOPPER_PASSED in child.stdout else "hopper") from cause

@@ -1,7 +1,6 @@
-"""The child process of `self_test.py`: it holds a few of `hopper`'s variants to the reference."""
+"""Holds a few of `hopper`'s variants to the reference, for the child process of `self_test.py`."""
 
 import faulthandler
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from attnd_kernels import reference
 from attnd_kernels.backends.base import Backend, Job
-from attnd_kernels.backends.hopper.backend import HopperBackend
+from attnd_kernels.mask_tensors import normalise
 from attnd_kernels.spec.check import check
 from attnd_kernels.spec.problem import TensorInfo
 
@@ -65,10 +64,6 @@ def _prepare(backend: Backend, request: Request) -> Job:
     infos = {
         name: TensorInfo(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for name, x in inputs.items()
     }
-    return backend.prepare(check(infos, **{name: request[name] for name in request.keys() - inputs}), inputs)
-
-
-if __name__ == "__main__":
-    gpu = torch.device(sys.argv[1])
-    torch.cuda.set_device(gpu)
-    compare(HopperBackend(gpu), requests(gpu))
+    problem = check(infos, **{name: request[name] for name in request.keys() - inputs})
+    normalise(problem, inputs)
+    return backend.prepare(problem, inputs)
