@@ -1,43 +1,53 @@
-"""Our kernels over shuffled pages beside the peers over plain tensors: `python -m benchmarks.decode`."""
+"""Our kernels over shuffled pages beside the peers, outputs checked: `python -m benchmarks.decode`.
+
+FlashInfer takes part if it is installed. It compiles for about three minutes on first use.
+"""
 
 import argparse
 import ast
-import statistics
+import gc
+import multiprocessing
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import Any
-from unittest.mock import patch
+from typing import Any, cast
 
 import torch
 import triton
 
 from attnd_kernels import attention
-from attnd_kernels.backends.decode import tuning
-from attnd_kernels.backends.decode.backend import DecodeBackend
+from attnd_kernels.backends.decode.backend import DecodeBackend, DecodeVariant
+from attnd_kernels.dispatch import HOPPER_CAPABILITY, gpu_backends
+from benchmarks import flashinfer_peers
 from benchmarks.contexts import Contexts
+from benchmarks.decode_cases import FP8_GQA, GQA, SUITES, Case
 from benchmarks.gpu import OURS, fastest_peer, speedup, verdict
 from benchmarks.peers import Call
 from benchmarks.race import Result, measure
 
 Makers = Mapping[str, Callable[[], Call | None]]
 
-STEPS = {
-    "64x4096": [4096] * 64,
-    "1x131072": [131072],
-    "ragged: 32768, and 63 of 512 to 4224": [32768] + [512 + 128 * (n % 30) for n in range(63)],
+PEERS: dict[str, Callable[[Contexts], Call | None]] = {
+    "FA3": Contexts.fa3,
+    "cuDNN": Contexts.cudnn,
+    "FA2": Contexts.fa2,
+    **flashinfer_peers.PEERS,
 }
-PEERS = "FA3", "cuDNN", "FA2"
+RESIDENT = "tables on the device"
 
 
-def decoding(contexts: Contexts, trial: str = "", uploads: bool = False, **options: Any) -> Call:
-    """Its tables are on the device before the timing, as the peers' lengths are; unless it `uploads` them."""
+def decoding(contexts: Contexts, trial: str = "", uploads: bool = True, **options: Any) -> Call:
+    """Each call sends its tables, as a served step does; or else they are on the device beforehand."""
     changes = {name: ast.literal_eval(text) for name, text in (p.split("=") for p in trial.split(",") if p)}
-    usual = tuning.configure
-    with patch.object(tuning, "configure", lambda *request: usual(*request)._replace(**changes)):
-        job = contexts.job("decode", **options)
-    backend = DecodeBackend(contexts.q.device)
-    backend.compile(job.variant)
+    usual = contexts.job(**options)
+    variant = cast(DecodeVariant, usual.variant)
+    variant = variant._replace(settings=variant.settings._replace(**changes))
+    backends = gpu_backends(contexts.q.device, HOPPER_CAPABILITY, usual.backend == "wide")
+    backend = cast(DecodeBackend, next(each for each in backends if each.name == usual.backend))
+    backend.compile(variant)
+    job = backend.prepare_as(variant, usual.problem, usual.inputs, usual.paged)
     launches = [backend.upload([job], lasting=True)]
 
     def call() -> torch.Tensor:
@@ -49,8 +59,8 @@ def decoding(contexts: Contexts, trial: str = "", uploads: bool = False, **optio
     return call
 
 
-def planned(contexts: Contexts, **options: Any) -> Call:
-    job = contexts.job("hopper" if contexts.dispatcher.backend == "hopper" else "portable", **options)
+def prefilling(contexts: Contexts, **options: Any) -> Call:
+    job = contexts.job(**options)
 
     def call() -> torch.Tensor:
         contexts.dispatcher.run([job])
@@ -59,9 +69,9 @@ def planned(contexts: Contexts, **options: Any) -> Call:
     return call
 
 
-def run(contexts: Contexts, ours: Makers, peers: Makers, **options: Any) -> Result:
+def run(contexts: Contexts, ours: Makers, others: Makers, **options: Any) -> Result:
     result, error = contexts.judge(**options)
-    measure({**ours, **peers}, error, result)
+    measure({**ours, **others}, error, result)
     for name in ours:
         if name in result.failures or not result.errors[name] <= result.bound:
             sys.exit(f"{name} failed or is wrong: {result}")
@@ -70,48 +80,62 @@ def run(contexts: Contexts, ours: Makers, peers: Makers, **options: Any) -> Resu
     return result
 
 
-def report_steps(trials: Sequence[str]) -> None:
-    columns = ["GB/s of K and V", OURS, *PEERS, "over the fastest", "with the tables' upload", "with ALiBi"]
+def report_suite(cases: Sequence[Case], trials: Sequence[str]) -> None:
+    columns = "case", f"{OURS}, us", RESIDENT, "GB/s", "peers, us", "over the fastest", "over ours on"
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    over_fa3, notes = [], []
-    for name, lengths in STEPS.items():
-        contexts = Contexts(lengths)
-        ours = {OURS: partial(decoding, contexts), "upload": partial(decoding, contexts, uploads=True)}
-        ours |= {trial: partial(decoding, contexts, trial) for trial in trials}
-        ours["prefill's kernel"] = partial(planned, contexts)
-        result = run(contexts, ours, {"FA3": contexts.fa3, "cuDNN": contexts.cudnn, "FA2": contexts.fa2})
-        with_alibi = {t or OURS: partial(decoding, contexts, t, bias="alibi") for t in ("", *trials)}
-        alibi = run(contexts, with_alibi, {"plain": partial(decoding, contexts)}, bias="alibi")
+    for case in cases:
+        print(f"| {' | '.join(_cells(case, trials))} |", flush=True)
+        gc.collect()
+        torch.cuda.empty_cache()
 
-        speeds = {who: f"{contexts.key_bytes / seconds / 1e9:.0f}" for who, seconds in result.seconds.items()}
-        others = {who: result.seconds.pop(who) for who in ours if who != OURS}
-        ratio, kept = speedup(result), speedup(alibi, "plain")
-        cells = [
-            name,
-            *(speeds.get(who, "") for who in (OURS, *PEERS)),
-            f"{ratio:.3f}x {fastest_peer(result)}; {verdict(ratio, 0.95)}",
-            speeds["upload"],
-            f"{kept:.3f}x of ours; {verdict(kept, 0.95)}",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
-        over_fa3 += [speedup(result, "FA3")] if "FA3" in result.seconds else []
-        for who in sorted(others.keys() - {"upload"}):
-            biased = (
-                f", with ALiBi {contexts.key_bytes / alibi.seconds[who] / 1e9:.0f}" if who in trials else ""
-            )
-            notes.append(f"- {name}, {who}: {speeds[who]}{biased}")
-    if over_fa3:
-        mean = statistics.geometric_mean(over_fa3)
-        print(f"\nOver FA3: geometric mean {mean:.3f}x. Target {verdict(mean, 1.0)}.")
-    print("\n".join(notes))
+
+def _cells(case: Case, trials: Sequence[str]) -> list[str]:
+    contexts = Contexts(case)
+    ours = {OURS: partial(decoding, contexts), RESIDENT: partial(decoding, contexts, uploads=False)}
+    ours |= {trial: partial(decoding, contexts, trial) for trial in trials}
+    result = run(contexts, ours, {name: partial(make, contexts) for name, make in PEERS.items()})
+    seconds = {name: result.seconds[name] if name == OURS else result.seconds.pop(name) for name in ours}
+    # A peer's fp8 has other scales, and so other roundings, than the keys that the reference reads.
+    bound = result.bound * (8 if case.shape.storage_dtype else 2)
+    for name in [name for name in result.seconds if not result.errors[name] <= bound]:
+        print(f"({name} is left out: it is off by {result.errors[name]:.1e}, past {bound:.1e})")
+        del result.seconds[name]
+
+    peers = [f"{name} {time * 1e6:.1f}" for name, time in result.seconds.items() if name != OURS]
+    over_peers = over_ours = ""
+    if peers:
+        over_peers = f"{speedup(result):.2f}x {fastest_peer(result)}"
+        if case.target and flashinfer_peers.is_installed():  # the targets were set against it
+            over_peers += f"; {verdict(speedup(result), case.target)}"
+    if case.baseline:
+        other = Contexts(case.baseline)
+        ratio = run(other, {OURS: partial(decoding, other)}, {}).seconds[OURS] / seconds[OURS]
+        over_ours = f"{case.baseline.name}: {ratio:.2f}x"
+        over_ours += f"; {verdict(ratio, case.baseline_target)}" if case.baseline_target else ""
+    return [
+        case.name,
+        "; ".join([f"{seconds[OURS] * 1e6:.1f}", *(f"{name} {seconds[name] * 1e6:.1f}" for name in trials)]),
+        f"{seconds[RESIDENT] * 1e6:.1f}",
+        f"{contexts.key_bytes / seconds[OURS] / 1e9:.0f}",
+        ", ".join(peers),
+        over_peers,
+        over_ours,
+    ]
+
+
+def report_alibi() -> None:
+    contexts = Contexts(SUITES["bfloat16"][0])
+    ours, plain = partial(decoding, contexts, bias="alibi"), partial(decoding, contexts)
+    kept = speedup(run(contexts, {OURS: ours}, {"plain": plain}, bias="alibi"), "plain")
+    print(f"\nWith ALiBi, {contexts.case.name}: {kept:.3f}x of ours without; {verdict(kept, 0.95)}.")
 
 
 def report_window() -> None:
-    short = Contexts([1024])
+    short = Contexts(Case("", (1024,)))
     options: dict[str, Any] = {"mask": "b:1023,0"}
     run(short, {OURS: partial(decoding, short, **options)}, {}, **options)
     for length in 131072, 131072 + 37:
-        long = Contexts([length])
+        long = Contexts(Case("", (length,)))
         ours, short_one = partial(decoding, long, **options), partial(decoding, short, **options)
         seconds = run(long, {OURS: ours}, {"short": short_one}, **options).seconds
         ratio = seconds[OURS] / seconds["short"]
@@ -122,30 +146,44 @@ def report_window() -> None:
 
 
 def report_prefill() -> None:
-    c = Contexts([32768 + 2048], rows=2048)
+    case = Case("", (32768 + 2048,), GQA, rows=2048)
+    c, in_fp8 = Contexts(case), Contexts(replace(case, shape=FP8_GQA))
     ours: Makers = {
-        OURS: partial(planned, c, mask="b"),
+        OURS: partial(prefilling, c),
         "unpaged": lambda: lambda: attention(c.q, c.k, c.v, layout="bshd", mask="b"),
     }
-    result = run(c, ours, {"FA3": c.fa3}, mask="b")
+    result = run(c, ours, {"FA3": c.fa3})
+    result.seconds["fp8"] = run(in_fp8, {OURS: partial(prefilling, in_fp8)}, {}).seconds[OURS]
     speeds = ", ".join(f"{name} {result.teraflops(name):.0f}" for name in result.seconds)
-    kept = speedup(result, "unpaged")
-    print(f"\n2048 rows onto 32768 cached, TFLOP/s: {speeds}. {kept:.3f}x of unpaged; {verdict(kept, 0.9)}.")
+    paged, fp8 = speedup(result, "unpaged"), 1 / speedup(result, "fp8")
+    print(f"\n2048 rows onto 32768 cached, TFLOP/s: {speeds}.")
+    print(f"Paged over unpaged: {paged:.3f}x; {verdict(paged, 0.9)}.")
+    print(f"fp8 over bfloat16: {fp8:.3f}x; {verdict(fp8, 0.85)}.")
+
+
+REPORTS = {"alibi": report_alibi, "window": report_window, "prefill": report_prefill}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, names = argparse.ArgumentParser(description=__doc__), [*SUITES, *REPORTS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument(
         "--try", dest="trials", nargs="+", default=[], help="settings such as keys=128,stages=2"
     )
-    trials = parser.parse_args().trials
+    asked = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This needs an NVIDIA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}.")
-    print("bfloat16, 32 query heads on 8 key heads of size 128. Device time, from CUDA graphs.")
-    report_steps(trials)
-    report_window()
-    report_prefill()
+    print("bfloat16, 32 query heads on 8 key heads of size 128, unless named. Device time, from CUDA graphs.")
+    if flashinfer_peers.is_installed():
+        cases = [case for name in asked.only for case in SUITES.get(name, ())]
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(flashinfer_peers.warm, flashinfer_peers.builds(cases)))
+    for name in asked.only:
+        if name in SUITES:
+            report_suite(SUITES[name], asked.trials)
+        else:
+            REPORTS[name]()
 
 
 if __name__ == "__main__":

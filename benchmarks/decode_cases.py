@@ -1,0 +1,79 @@
+"""The cases of `benchmarks.decode`, and their targets."""
+
+from dataclasses import dataclass, replace
+
+from attnd_kernels.spec.cached import CacheShape
+from attnd_kernels.spec.kv_layout import FP8
+
+GQA = CacheShape(8, 128, 128, "bfloat16")
+MLA = CacheShape(1, 576, 512, "bfloat16", v_from_k=512)
+FP8_GQA, FP8_MLA = (shape._replace(storage_dtype=FP8) for shape in (GQA, MLA))
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    lengths: tuple[int, ...]
+    shape: CacheShape = GQA
+    heads: int = 32
+    rows: int = 1
+    shared: int = 0  # the sequences are forks of one cache of so many tokens, in whole pages
+    listed: int = 0  # the length of each row's `key_indices`, drawn at random
+    target: float | None = None  # over the fastest peer
+    baseline: "Case | None" = None  # another case that we run, to compare with
+    baseline_target: float | None = None
+
+
+def _steps(batch: int, length: int, target: float = 1.0) -> Case:
+    return Case(f"{batch}x{length}", (length,) * batch, target=target)
+
+
+def _in_fp8(case: Case, over_bfloat16: float | None = None) -> Case:
+    shape = case.shape._replace(storage_dtype=FP8)
+    return replace(case, name=f"fp8, {case.name}", shape=shape, baseline=case, baseline_target=over_bfloat16)
+
+
+def _latent(length: int, heads: int, target: float | None = None) -> Case:
+    return Case(f"MLA 64x{length}, {heads} heads", (length,) * 64, MLA, heads, target=target)
+
+
+def _forks(batch: int, shared: int, over_copies: float) -> Case:
+    name, copies = f"{batch} forks of {shared}, each with 256 more", Case("copies", (shared + 256,) * batch)
+    return replace(copies, name=name, shared=shared, target=2.0, baseline=copies, baseline_target=over_copies)
+
+
+SUITES = {
+    "bfloat16": [
+        _steps(64, 4096),
+        _steps(1, 131072),
+        _steps(256, 512),
+        _steps(1, 2048, 0.9),
+        Case("ragged: 32768, and 63 of 512 to 4224", (32768, *(512 + 128 * (n % 30) for n in range(63)))),
+    ],
+    "fp8": [_in_fp8(_steps(64, 4096), 1.75), _in_fp8(_steps(1, 131072), 1.75), _in_fp8(_steps(256, 512))],
+    "mla": [
+        _latent(8192, 16, 1.0),
+        _latent(8192, 128, 1.05),
+        _in_fp8(_latent(8192, 16)),
+        _in_fp8(_latent(8192, 128)),
+        replace(
+            _latent(131072, 128),
+            name="MLA, 2048 listed keys of 64x131072, 128 heads",
+            listed=2048,
+            baseline=_latent(2048, 128),
+            baseline_target=1 / 1.4,
+        ),
+    ],
+    "forks": [_forks(64, 16384, 5.0), _forks(256, 4096, 3.5)],
+    # No setting may be chosen for these.
+    "untuned": [
+        Case("7x11000", (11000,) * 7),
+        Case("3x900", (900,) * 3),
+        Case("100x1500, 28/4", (1500,) * 100, GQA._replace(kv_heads=4), 28),
+        Case("24x6000, 64/8, d64", (6000,) * 24, CacheShape(8, 64, 64, "bfloat16"), 64),
+        Case("12x20000, 16/8, d256", (20000,) * 12, CacheShape(8, 256, 256, "bfloat16"), 16),
+        _in_fp8(Case("40x3000, 64/8", (3000,) * 40, heads=64)),
+        Case("MLA 20x5000, 64 heads, 2 rows", (5000,) * 20, MLA, 64, rows=2),
+        Case("10 forks of 9984, each with 700 more", (9984 + 700,) * 10, shared=9984),
+    ],
+}
