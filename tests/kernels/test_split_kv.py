@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnd_kernels import reference
-from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.gpu import sequences, table
 from tests.kernels.draws import MASKS, Draw, laid_out
 from tests.kernels.jobs import assert_batch_invariant, prepare
 from tests.kernels.targets import assert_accurate, each_target, each_target_and_mix, each_triton_target
@@ -136,3 +136,17 @@ def test_the_same_bits_alone_and_in_a_batch(target, feature):
             request["mask_values"] = torch.arange(sk, device=target.device) >= 300 * n
         requests.append(request | {"mask": ["b", None, "b:600,0,4"][n % 3], "return_lse": True})
     assert assert_batch_invariant(target, requests, draw) == len(requests)
+
+
+@each_triton_target
+def test_many_short_sequences_take_packed_gqa(target, monkeypatch):
+    if target.interpreted:
+        monkeypatch.setattr(sequences, "PACKED_MIN_HEADS", 8)
+    batch, heads, kv_heads = (2, 4, 1) if target.interpreted else (64, 32, 8)
+    request = Draw(0, target.device).qkv(
+        target.dtypes[-1], batch=batch, heads=heads, kv_heads=kv_heads, sq=2, sk=256, dim=128
+    )
+    request |= {"mask": "b", "return_lse": True}
+    assert prepare(target, request).pack == 4
+    assert_accurate(target, request)
+    assert_accurate(target, request | {"kv_lens": [256, 0] * (batch // 2)})

@@ -13,6 +13,9 @@ from attnd_kernels.spec.ranges import Ints, OneRange
 
 SPLIT_KV_MAX_ROWS = 128
 SPLIT_KV_MIN_KEYS = 1024
+# A shorter sequence needs no splits, but many of them gain by packed GQA: if so few rows share a key head, on
+# at least so many keys, in at least so many heads over the batch.
+PACKED_MAX_ROWS, PACKED_MIN_KEYS, PACKED_MIN_HEADS = 64, 128, 2048
 SPLIT_KEYS = 256  # the fewest keys worth a split; starting a split costs about as much as this many
 SPLIT_ROUNDS = 1, 2, 4  # how many times over the splits may fill the GPU's SMs
 FEW_SEQUENCES = 256  # the most whose rows are joined as bytes; it bounds the memory of `_row_endings`' cache
@@ -21,8 +24,17 @@ _RANGE = struct.Struct(f"<{table.INDEX}i")
 
 
 def uses_split_kv(problem: Problem) -> bool:
-    """Whether the request has too few rows to fill a GPU without packed GQA and split-KV."""
-    return 0 < problem.rows <= SPLIT_KV_MAX_ROWS and problem.keys >= SPLIT_KV_MIN_KEYS and problem.batch > 0
+    """Whether the request has so few rows that it needs packed GQA, and perhaps splits of its keys."""
+    if not 0 < problem.rows <= SPLIT_KV_MAX_ROWS or problem.keys < PACKED_MIN_KEYS:
+        return False
+    if problem.keys >= SPLIT_KV_MIN_KEYS:
+        return problem.batch > 0
+    group = problem.heads // problem.kv_heads
+    return (
+        group > 1
+        and problem.rows * group <= PACKED_MAX_ROWS
+        and problem.batch * problem.heads >= PACKED_MIN_HEADS
+    )
 
 
 def sequence_rows(
