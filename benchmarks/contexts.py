@@ -114,6 +114,14 @@ class Contexts:
         arguments = self.q[:, 0], k, v, *starts, 1, max(self.lengths), 0.0, False, False
         return lambda: torch.ops.aten._flash_attention_forward(*arguments)[0][:, None]
 
+    def causal_sdpa(self) -> Call:
+        """With the keys repeated beforehand, since its only kernel for the widest heads takes no GQA."""
+        group = self.case.heads // self.shape.kv_heads
+        k, v = (x.transpose(1, 2).repeat_interleave(group, 1) for x in (self.k, self.v))
+        return lambda: scaled_dot_product_attention(self.q.transpose(1, 2), k, v, is_causal=True).transpose(
+            1, 2
+        )
+
     @property
     def _is_plain(self) -> bool:
         """Whether a peer that knows only 16-bit K and V can state the case."""

@@ -19,10 +19,13 @@ import triton
 
 from attnd_kernels import attention
 from attnd_kernels.backends.decode.backend import DecodeBackend, DecodeVariant
+from attnd_kernels.backends.gpu import driver
+from attnd_kernels.backends.gpu.compiler import current_stream
+from attnd_kernels.backends.gpu.staging import SEGMENT_BYTES, Staging
 from attnd_kernels.dispatch import HOPPER_CAPABILITY, gpu_backends
 from benchmarks import flashinfer_peers
 from benchmarks.contexts import Contexts
-from benchmarks.decode_cases import FP8_GQA, GQA, SUITES, Case
+from benchmarks.decode_cases import FP8_GQA, GQA, SUITES, UNCACHED, Case
 from benchmarks.gpu import OURS, fastest_peer, speedup, verdict
 from benchmarks.peers import Call
 from benchmarks.race import Result, measure
@@ -48,12 +51,15 @@ def decoding(contexts: Contexts, trial: str = "", uploads: bool = True, **option
     backend = cast(DecodeBackend, next(each for each in backends if each.name == usual.backend))
     backend.compile(variant)
     job = backend.prepare_as(variant, usual.problem, usual.inputs, usual.paged)
-    launches = [backend.upload([job], lasting=True)]
+    launch = backend.upload([job], lasting=True)
+    tables = cast(Staging, launch.held[0])
 
     def call() -> torch.Tensor:
-        if uploads:
-            launches.append(backend.upload([job], lasting=True))
-        backend.launch(launches[-1])
+        if uploads:  # as the ring buffer does, which a graph cannot capture
+            stream, size = current_stream(contexts.q.device), len(tables.source)
+            copy = backend.fetch if size <= SEGMENT_BYTES else driver.copy
+            copy(tables.address, tables.source.data_ptr(), size, stream)
+        backend.launch(launch)
         return job.outputs["out"]
 
     return call
@@ -161,7 +167,28 @@ def report_prefill() -> None:
     print(f"fp8 over bfloat16: {fp8:.3f}x; {verdict(fp8, 0.85)}.")
 
 
-REPORTS = {"alibi": report_alibi, "window": report_window, "prefill": report_prefill}
+def report_uncached() -> None:
+    print()
+    for case in UNCACHED:
+        result = _uncached(Contexts(case))
+        times = ", ".join(f"{who} {seconds * 1e6:.1f}" for who, seconds in result.seconds.items())
+        ratio = speedup(result)
+        print(f"{case.name}, with no cache, us: {times}. {ratio:.2f}x; {verdict(ratio, case.target or 1)}.")
+
+
+def _uncached(c: Contexts) -> Result:
+    ours: Makers = {OURS: lambda: lambda: attention(c.q, c.k, c.v, layout="bshd", mask="b")}
+    if c.case.rows > 1:
+        return run(c, ours, {"SDPA": c.causal_sdpa})
+    return run(c, ours, {"FA3": c.fa3, "cuDNN": c.cudnn, "FA2": c.fa2})
+
+
+REPORTS = {
+    "alibi": report_alibi,
+    "uncached": report_uncached,
+    "window": report_window,
+    "prefill": report_prefill,
+}
 
 
 def main() -> None:

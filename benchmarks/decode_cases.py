@@ -77,3 +77,7 @@ SUITES = {
         Case("10 forks of 9984, each with 700 more", (9984 + 700,) * 10, shared=9984),
     ],
 }
+UNCACHED = [
+    Case("One row on 256 keys, batch 256", (256,) * 256, target=1.0),
+    Case("causal 2x4096, 8/2, d512", (4096,) * 2, CacheShape(2, 512, 512, "bfloat16"), 8, 4096, target=3.0),
+]

@@ -202,7 +202,7 @@ def test_decode_over_each_stored_form(compiler, capability, width, rows, feature
 )
 def test_wide(compiler, features):
     variant = DecodeVariant("bfloat16", 512, False, wide.configure(128))._replace(**features)
-    kernel, _ = compiler(builds.build, wide.WideBackend, variant, 90)
+    kernel, *_ = compiler(builds.build, wide.WideBackend, variant, 90)
     assert kernel.shared_bytes <= SHARED_BYTES[90]
     assert "cp.async.cg" in kernel.ptx and "cp.async.ca" not in kernel.ptx, "each copy must take 16 bytes"
     log = compiler(builds.assembler_log, kernel.ptx)

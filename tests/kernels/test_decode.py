@@ -6,6 +6,7 @@ import torch
 
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.backends.decode import records, tuning
+from attnd_kernels.backends.gpu import staging
 from attnd_kernels.decode_steps import step_kind
 from attnd_kernels.dispatch import Dispatcher, gpu_backends
 from attnd_kernels.eager import describe, dispatcher_for
@@ -14,7 +15,7 @@ from attnd_kernels.spec.cached import check_cached
 from attnd_kernels.spec.kv_layout import FP8
 from tests.kernels import jobs
 from tests.kernels.draws import MIXES, Draw
-from tests.kernels.paging import DECODE, paged_job
+from tests.kernels.paging import DECODE, OverPages, paged_job
 from tests.kernels.targets import assert_accurate, param
 
 pytestmark = pytest.mark.parametrize("target", [param(DECODE)])
@@ -60,6 +61,36 @@ def test_only_a_small_launch_is_spread(target, batch, is_spread):
     settings = tuning.configure("bfloat16", 128, 4)._replace(split_keys=2048)
     outline = records.Recorder(32, 4, settings, 132, 4).outline((1, 2048, 2047, -1, 2048, 1, 0, 0))
     assert records.make_plan([[(outline, bytes(92))] * batch], settings, 132).is_spread == is_spread
+
+
+def test_the_fetch_kernel_copies_whole_vectors_and_no_more(target):
+    backend = dispatcher_for(torch.device(target.device))._backends["decode"]
+    backend._fetch_kernel.load(torch.device(target.device, 0))
+    source = torch.arange(1, 1025, dtype=torch.int32)
+    source, copy = (
+        source.pin_memory() if target.compiled else source,
+        source.new_zeros(1024, device=target.device),
+    )
+    backend.fetch(copy.data_ptr(), source.data_ptr(), 4 * 601, 0)
+    assert copy.tolist() == [*range(1, 605), *[0] * 420]
+
+
+@pytest.mark.gpu
+def test_launches_in_a_row_keep_their_own_tables(target, monkeypatch):
+    """They go round a small ring, but not while the device has yet to fetch from it."""
+    monkeypatch.setattr(staging, "SEGMENT_BYTES", 1 << 14)
+    monkeypatch.setattr(staging, "_rings", {})
+    requests = [
+        Draw(n, "cuda").qkv(HALF, heads=4, kv_heads=1, sq=1, sk=900 + 150 * n, dim=128) for n in range(8)
+    ]
+    wanted = [assert_accurate(OverPages(target), request)["out"] for request in requests]
+    steps, outs = [paged_job(target, request) for request in requests], []
+    torch.cuda._sleep(20_000_000)  # cycles: the queue fills before it starts
+    for step in steps * 12:
+        step.outputs["out"].zero_()
+        jobs.run([step])
+        outs.append(step.outputs["out"].clone())
+    assert all(torch.equal(*pair) for pair in zip(outs, wanted * 12, strict=True))
 
 
 @each_storage

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from threading import get_ident
 from typing import NamedTuple, cast
 
@@ -14,7 +15,7 @@ from attnd_kernels.backends.decode.constants import Constants
 from attnd_kernels.backends.decode.kernel import decode_kernel, prefix_kernel
 from attnd_kernels.backends.decode.partials import merge_kernel
 from attnd_kernels.backends.decode.records import Record, Recorder
-from attnd_kernels.backends.gpu import fp8, table
+from attnd_kernels.backends.gpu import fetch, fp8, table
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
@@ -86,6 +87,8 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
     def __init__(self, device: torch.device, capability: int = 0) -> None:
         super().__init__(device, capability)
+        self._fetch_kernel = fetch.make_kernel()
+        self.fetch = partial(fetch.fetch, self._fetch_kernel)
         self._kept: dict[tuple[int, int], torch.Tensor] = {}  # scratch memory, by stream and thread
         self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
@@ -177,6 +180,9 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             with self._on_device():
                 self.launch(launch, first, step)
 
+    def kernels(self, variant: DecodeVariant) -> list[Kernel]:
+        return [*super().kernels(variant), self._fetch_kernel]
+
     def upload(self, jobs: Sequence[Job], lasting: bool = False, captured: bool = False) -> Launch:
         """Plans a batch and copies its tables. They serve only until this thread's next upload, unless they
         are `lasting`, or are written at once for a CUDA graph that is being `captured`.
@@ -191,23 +197,23 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         elif lasting:
             address = (owner := Staging(content, self._device)).address
         else:
-            address, owner = ring_for(self._device, self._stream()).send(content)
+            address, owner = ring_for(self._device, self._stream()).send(content, self.fetch)
         merges = address + len(plan.work)
         prefixes = merges + len(plan.merges)
         shared = prefixes + len(plan.prefixes), address + len(content) - len(plan.records)
 
-        scratch, partial = None, 0
+        scratch, partial_at = None, 0
         if plan.scratch_rows:
             floats = plan.scratch_rows * (variant.width + 2)
             scratch = (self._new_scratch if lasting or captured else self._scratch_for_one_launch)(floats)
-            partial = scratch.data_ptr()
+            partial_at = scratch.data_ptr()
         return Launch(
             variant,
             table.Addresses(*shared, address),
             len(plan.work) // records.ENTRY_BYTES,
             table.Addresses(*shared, merges),
             len(plan.merges) // records.ENTRY_BYTES,
-            records.Scratch(partial, partial + 4 * plan.scratch_rows * variant.width),
+            records.Scratch(partial_at, partial_at + 4 * plan.scratch_rows * variant.width),
             (owner, scratch),
             plan.is_spread,
             table.Addresses(*shared, prefixes),
@@ -273,7 +279,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         dtype, width, fp8, latent = variant.dtype, variant.width, variant.fp8, variant.latent
         settings = tuning.configure(dtype, width, rows, self._capability, fp8, latent)
         if variant.rich or variant.sparse or variant.listed:
-            settings = settings._replace(prefix_rows=0)
+            settings = settings._replace(prefix_rows=0, registers=None)  # under the limit they would spill
         if variant.listed:
             # The list is one more look-up before each load. Triton loads a tile of it anew for each layout
             # only if it has fewer entries than there are threads; converting it instead can fail to compile.

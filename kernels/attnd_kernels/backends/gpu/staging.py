@@ -1,6 +1,6 @@
 """Copies tables to the device, into memory that lasts for one launch, for a job, or for good."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from threading import get_ident
 from typing import Any
 
@@ -12,6 +12,8 @@ from attnd_kernels.backends.gpu import driver
 SEGMENT_BYTES = 1 << 18  # the largest table for a ring: allocating for a larger one is little beside its work
 SEGMENTS = 4
 ALIGN = 128  # bytes: each table starts a cache line
+
+Copy = Callable[[int, int, int, int], None]  # as `driver.copy`
 
 
 class Staging:
@@ -43,14 +45,16 @@ class Ring:
             driver.use_device(device.index)
             self._memory = driver.Memory(size)
             self._address, self._copied = self._memory.address, [driver.Event() for _ in range(SEGMENTS)]
+        self._is_reachable = _is_gpu(device) and driver.is_reachable(self._host_address)
         self._segment = self._used = 0
         # For the ring's user: what it has sent to the current segment, and so need not send again.
         self.sent: dict[Hashable, Any] = {}
 
-    def send(self, content: bytes) -> tuple[int, Staging | None]:
+    def send(self, content: bytes, by_kernel: Copy | None = None) -> tuple[int, Staging | None]:
         """Starts to copy tables for the thread's next launch, and returns their address on the device.
 
         Tables too large for the ring come with the owner of their memory, to be held until that launch.
+        `by_kernel` takes the place of the driver's copy, if kernels can read the ring's pinned memory.
         """
         size = len(content)
         if size > SEGMENT_BYTES:
@@ -64,7 +68,8 @@ class Ring:
         self._used += size + -size % ALIGN
         self._host[start : start + size] = content
         if self._copied:
-            driver.copy(self._address + start, self._host_address + start, size, self._stream)
+            copy = by_kernel if by_kernel and self._is_reachable else driver.copy
+            copy(self._address + start, self._host_address + start, size, self._stream)
         return self._address + start, None
 
     def _next_segment(self) -> None:
