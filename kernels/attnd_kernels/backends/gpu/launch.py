@@ -28,8 +28,7 @@ class Tables(NamedTuple):
     work_count: int
     merges: table.Addresses
     merge_count: int
-    most_rows: int  # as in `Plan`, like the next
-    most_keys: int
+    most_rows: int  # as in `Plan`
     owner: object  # keeps their memory alive, unless that is a ring's
 
 
@@ -48,9 +47,7 @@ class Content(NamedTuple):
         work = table.Addresses(jobs, sequences, at_work)
         merges = table.Addresses(jobs, sequences, at_work - len(plan.merges))
         merge_count = len(plan.merges) // table.WORK_BYTES
-        return Tables(
-            address, work, len(plan.work), merges, merge_count, plan.most_rows, plan.most_keys, owner
-        )
+        return Tables(address, work, len(plan.work), merges, merge_count, plan.most_rows, owner)
 
 
 Bases = tuple[int, ...]  # what each operand's address in the job table counts from

@@ -20,21 +20,15 @@ class Plan(NamedTuple):
     work: Table
     merges: bytes  # the rows to merge, as another work table
     most_rows: int  # of any sequence, counting the heads that packed GQA interleaves; only split-KV reads it
-    most_keys: int  # that any work tile visits, near enough
 
 
 def make_plan(sequence_rows: Sequence[bytes], rows: int, key_bytes: int, by_head: bool = False) -> Plan:
     """`sequence_rows` has each job's rows of the sequence table. The rest is as for `order_work`."""
     sequences, jobs = read_sequences(sequence_rows)
     work = order_work(sequences, jobs, rows, key_bytes, by_head)
-    fields = sequences.T.astype(np.int64)
-    window = fields[table.HIGH] - fields[table.LOW] + fields[table.CHUNK] + rows
-    keys = np.minimum(np.maximum(window, fields[table.PREFIX]) + fields[table.SINKS], fields[table.SK])
     merges = list_merges(sequences, jobs).tobytes() if sequences[:, table.SPLIT].any() else b""
     most_rows = int((sequences[:, table.SQ] * sequences[:, table.PACK]).max(initial=0))
-    return Plan(
-        np.ascontiguousarray(work), merges, most_rows, int((keys // fields[table.SPLITS]).max(initial=0))
-    )
+    return Plan(np.ascontiguousarray(work), merges, most_rows)
 
 
 def read_sequences(sequence_rows: Sequence[bytes]) -> tuple[Table, Ints]:

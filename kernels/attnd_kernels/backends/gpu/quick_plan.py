@@ -36,11 +36,11 @@ def make_quick_plan(sequence_rows: Sequence[bytes], rows: int) -> Plan | None:
             found.append((-sk // splits, len(found) << 32 | job, sq * pack, tiles))
             split |= splits > 1
     found.sort()
-    negated_keys, owners, packed_rows, pieces = zip(*found, strict=True)
+    _, owners, packed_rows, pieces = zip(*found, strict=True)
     work = np.concatenate(pieces)
     work.view(np.int64)[:, 0] = np.array(owners, np.int64).repeat(list(map(len, pieces)))
     merges = list_merges(*read_sequences(sequence_rows)).tobytes() if split else b""
-    return Plan(work, merges, max(packed_rows), -negated_keys[0])
+    return Plan(work, merges, max(packed_rows))
 
 
 @lru_cache(256)
