@@ -2,8 +2,8 @@
 
 A tile is empty if `mask_values`, `key_ranges` or `block_mask` hides all of it, and partial if one hides some.
 Each row of tiles becomes a list of int32 pairs. Entry `2 t` counts the tiles before tile `t` that are not
-empty. Entry `2 n + 1` is the n-th such tile's index, shifted left by two, with `table.PARTIAL_VALUES` and
-`table.PARTIAL_SPARSE` in those two bits. Where `mask_values` is partial, it also becomes a bit for each pair.
+empty. Entry `2 n + 1` is the n-th such tile's index, shifted left, with a flag for each mask that hides part
+of it (`table.PARTIAL_VALUES` and so on). Where `mask_values` is partial, it also becomes a bit for each pair.
 """
 
 from typing import NamedTuple
@@ -168,7 +168,7 @@ def _list_tiles(
     for first in range(0, key_tiles, BLOCK):
         tile = first + tl.arange(0, BLOCK)
         exists, start, stop = tile < key_tiles, tile * KEYS, tl.minimum(tile * KEYS + KEYS, keys)
-        shown, entry = exists, tile << 2
+        shown, entry = exists, tile << table.FLAG_BITS
         if kinds_at != 0:
             kind = tl.load(pointer(kinds_at + row_tile * kinds_stride, tl.int8) + tile, mask=exists, other=0)
             shown, entry = shown & (kind != EMPTY), entry | tl.where(kind == PARTIAL, table.PARTIAL_VALUES, 0)
@@ -176,12 +176,12 @@ def _list_tiles(
             row = tl.minimum(first_row + tl.arange(0, ROWS), last_row)
             bounds = pointer(ranges_at + row * ranges_stride, tl.int32)
             some, whole = _range_cover(bounds, range_count, start, stop, first * KEYS, KEYS)
-            shown, entry = shown & some, entry | tl.where(whole, 0, table.PARTIAL_SPARSE)
+            shown, entry = shown & some, entry | tl.where(whole, 0, table.PARTIAL_RANGES)
         if blocks_at != 0:
             down = first_row // block_rows, last_row // block_rows
             across = start // block_keys, (stop - 1) // block_keys
             some, whole = _block_cover(blocks_at, blocks_stride, down, across, exists)
-            shown, entry = shown & some, entry | tl.where(whole, 0, table.PARTIAL_SPARSE)
+            shown, entry = shown & some, entry | tl.where(whole, 0, table.PARTIAL_BLOCKS)
         place = count + tl.cumsum(shown.to(tl.int32), 0) - shown.to(tl.int32)
         tl.store(entries + 2 * tile, place, mask=exists)
         tl.store(entries + 2 * place + 1, entry, mask=shown)

@@ -66,8 +66,10 @@ JOB, SEQUENCE, HEAD, ROW = range(4)
 WORK_FIELDS = 4
 WORK_BYTES = 4 * WORK_FIELDS
 
-# The flags of a tile that a mask tensor hides in part: `mask_values`; `key_ranges` or `block_mask`.
-PARTIAL_VALUES, PARTIAL_SPARSE = 1, 2
+# The flags of a tile that a mask tensor hides in part: `mask_values`, `key_ranges` or `block_mask`.
+PARTIAL_VALUES, PARTIAL_RANGES, PARTIAL_BLOCKS = 1, 2, 4
+PARTIAL_SPARSE = PARTIAL_RANGES | PARTIAL_BLOCKS
+FLAG_BITS = 3
 
 ALIGN = 8  # elements: rows of q, k, v and out are whole 16-byte vectors
 NO_KEY = 1 << 30  # past the end of every sequence

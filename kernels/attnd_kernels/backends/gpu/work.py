@@ -29,9 +29,7 @@ class HeadRow(NamedTuple):
 
 class KeyTile(NamedTuple):
     key: tl.tensor  # its first
-    partial: (
-        tl.tensor
-    )  # `table.PARTIAL_VALUES` and `table.PARTIAL_SPARSE`, for the masks that hide some of it
+    partial: tl.tensor  # `table.PARTIAL_VALUES` and so on, for the masks that hide some of it
 
 
 class PageTable(NamedTuple):
@@ -257,7 +255,8 @@ def key_tile(key_tiles: KeyTiles, iteration: tl.tensor, KEYS: tl.constexpr, mask
     """The key tile of one mainloop iteration. Where there are none to visit, its key is NO_KEY."""
     index = key_tiles.first + iteration
     index += tl.where(index < key_tiles.sink_tiles, 0, key_tiles.gap)
-    entry = index << 2
+    entry = index << table.FLAG_BITS
     if masked:
         entry = tl.load(key_tiles.mask_tiles + 2 * index + 1, mask=key_tiles.iterations > 0, other=0)
-    return KeyTile(tl.where(key_tiles.iterations > 0, (entry >> 2) * KEYS, table.NO_KEY), entry & 3)
+    key = tl.where(key_tiles.iterations > 0, (entry >> table.FLAG_BITS) * KEYS, table.NO_KEY)
+    return KeyTile(key, entry & ((1 << table.FLAG_BITS) - 1))
