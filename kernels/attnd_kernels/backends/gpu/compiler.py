@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from threading import Lock
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.cache import get_cache_manager
 
 from attnd_kernels.backends.gpu import triton_compat
 
@@ -28,8 +29,16 @@ class Kernel:
     """A `jit` function with its constants fixed. Its run-time arguments come first, typed by `signature`."""
 
     def __init__(
-        self, function: Any, signature: Mapping[str, Any], constants: Mapping[str, Any], **options: Any
+        self,
+        function: Any,
+        signature: Mapping[str, Any],
+        constants: Mapping[str, Any],
+        edit_ptx: Callable[[str], str] | None = None,
+        /,
+        **options: Any,
     ) -> None:
+        """What `edit_ptx` does must follow from the other arguments, since it is no part of `cache_key`."""
+        self._edit_ptx = edit_ptx
         self._function = function
         self._signature = dict(signature)
         self._constants = dict(constants)
@@ -47,7 +56,20 @@ class Kernel:
         ast.hash = self.cache_key
         if (folder := prebuilt_folder(capability)) and (files := list(folder.glob(f"{self.cache_key()}.*"))):
             return CompiledKernel(ast, {file.name: str(file) for file in files}, self.cache_key())
-        return triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
+        binary = triton.compile(ast, target=GPUTarget("cuda", capability, 32), options=self._options)
+        return self._reassemble(binary, self._edit_ptx) if self._edit_ptx else binary
+
+    def _reassemble(self, binary: Any, edit_ptx: Callable[[str], str]) -> Any:
+        """The kernel with its PTX edited. That and its machine code go in Triton's cache too."""
+        cache = get_cache_manager(hashlib.sha256(f"{binary.hash}, edited".encode()).hexdigest())
+        ptx_name, cubin_name = f"{binary.name}.ptx", f"{binary.name}.cubin"
+        files = {name: cache.get_file(name) for name in (ptx_name, cubin_name)}
+        if not all(files.values()):
+            ptx, target = edit_ptx(binary.asm["ptx"]), binary.metadata.target
+            backend = make_backend(target)
+            cubin = backend.make_cubin(ptx, {}, backend.parse_options(self._options), target.arch)
+            files = {ptx_name: cache.put(ptx, ptx_name), cubin_name: cache.put(cubin, cubin_name)}
+        return CompiledKernel(binary.src, binary.metadata_group | files, binary.hash)
 
     def prebuild(self, capability: int, root: Path) -> None:
         """Saves the machine code and its metadata where `build` finds them, if PREBUILT names `root`."""
