@@ -7,7 +7,14 @@ import torch
 
 from attnd_kernels.spec.sparse import SPARSE_NAMES
 from tests.kernels.jobs import checked
-from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS, Variant, width
+from tests.kernels.variants import (
+    BIAS_NAMES,
+    HEAD_SIZES,
+    HOPPER_SPARSE_VARIANTS,
+    HOPPER_VARIANTS,
+    Variant,
+    width,
+)
 
 TILES = (16, 32, 64, 128, 192, 256)
 EDGES = (0, 1, *(tile + step for tile in TILES for step in (-1, 0, 1)))
@@ -132,6 +139,9 @@ class Draw(random.Random):
             masked=self.random() < 0.25,
             split_kv=self.random() < 0.15 and not target.interpreted,
         )
+
+    def sparse_variant(self, target):
+        return self.choice(HOPPER_SPARSE_VARIANTS) if target.name == "hopper" else self.variant(target)
 
     def request(self, target, dtype=None, dims=None, longest=None, variant=None):
         """Any mix of what the target takes. All that lies past a length is NaN."""

@@ -17,6 +17,7 @@ from attnd_kernels.backends.gpu import compiler as gpu_compiler
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.backend import HopperBackend
+from attnd_kernels.backends.hopper.shared_code import share_consumer_code
 from attnd_kernels.backends.portable.backend import PortableBackend, PortableVariant
 from attnd_kernels.backends.wide import backend as wide
 from tests.kernels import builds
@@ -24,12 +25,14 @@ from tests.kernels import builds
 # For one program. sm_80 itself has 163 KB, but is held to the 99 KB of the other Amperes.
 SHARED_BYTES = {80: 99 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 TENSOR_COLUMNS = {100: 512}  # the others have no tensor memory
+SM_BYTES, RESERVED_BYTES = 228 << 10, 1 << 10  # of an sm_90 SM, and what CUDA takes for each program
 BARRIER_BYTES = 3 << 10  # all that hopper keeps in shared memory besides tiles
 DENSE_BYTES = {table.DENSE_FLOAT32: 4, table.DENSE_FLOAT16: 2, table.DENSE_BFLOAT16: 2}
 
 
-def hopper(dtype, head_dim, v_head_dim=None, bias=table.NO_BIAS, softcap=False, masked=False, split_kv=False):
-    return tuning.configure(dtype, head_dim, v_head_dim or head_dim, bias, softcap, masked, split_kv)
+def hopper(dtype, head_dim, v_head_dim=None, bias=table.NO_BIAS, **flags):
+    flags = dict.fromkeys(("softcap", "masked", "split_kv"), False) | flags
+    return tuning.configure(dtype, head_dim, v_head_dim or head_dim, bias, **flags)
 
 
 HOPPER_VARIANTS = {
@@ -43,6 +46,9 @@ HOPPER_VARIANTS = {
     "split-KV, float16 bias, masked": hopper(
         "float16", 64, bias=table.DENSE_FLOAT16, masked=True, split_kv=True
     ),
+    "positions, alibi": hopper("bfloat16", 128, bias=table.ALIBI, positions=True),
+    "small tiles, 64": hopper("float16", 64, small_tiles=True),
+    "small tiles, 128, masked": hopper("bfloat16", 128, masked=True, small_tiles=True),
 }
 PORTABLE_VARIANTS = [
     (90, "bfloat16", 128, True),
@@ -78,7 +84,7 @@ def slow_but(quick, cases):
 
 def tile_bytes(config):
     qk, v = sum(config.qk_widths), sum(config.v_widths)
-    by_row = config.rows * (config.q_stages * qk + config.tma_store * v)
+    by_row = config.rows * (config.q_stages * qk + (v // config.store_passes if config.tma_store else 0))
     by_key = config.keys * (config.k_stages * qk + config.v_stages * v)
     bias = config.bias_stages * config.rows * config.keys * DENSE_BYTES.get(config.bias, 0)
     return 2 * (by_row + by_key) + bias
@@ -107,17 +113,32 @@ def test_hopper(compiler, name):
     assert "Used" in log
     assert "serialized" not in log
     assert "wait is injected" not in log
+    assert "setmaxnreg" not in log  # it remarks only on one that it ignores
+
+    # However many consumers there are, there is one copy of each of the three loops, with its two waits.
+    assert kernel.ptx.count("wgmma.wait_group") == 6
+    if config.consumers == 2:  # and nothing in that copy is tied to the first warpgroup
+        assert not re.search(r"\b(bar|barrier)\.\S+\s+0\b", kernel.ptx)
+        assert kernel.ptx.count("%tid.x") == kernel.ptx.count("~128") + kernel.ptx.count(
+            "own_barrier, %tid.x"
+        )
+
+
+def test_ptx_that_cannot_be_shared_is_an_error():
+    with pytest.raises(RuntimeError, match="this Triton's PTX has nothing like"):
+        share_consumer_code(HOPPER_VARIANTS["plain 64"], "mov.u32 %r1, %tid.x; barrier.sync 0, 128;")
 
 
 @pytest.mark.slow
 def test_every_hopper_configuration_fits():
     sizes = range(8, 257, 8)
     kinds = table.NO_BIAS, table.ALIBI, table.RELATIVE, *DENSE_BYTES
-    flags = [(False, True)] * 3
-    for request in itertools.product(("float16", "bfloat16"), sizes, sizes, kinds, *flags):
+    flags = [(False, True)] * 5
+    for request in itertools.product(["float16"], sizes, sizes, kinds, *flags):
         config = tuning.configure.__wrapped__(*request)
         assert sum(config.qk_widths) >= request[1] and sum(config.v_widths) >= request[2], request
-        assert tile_bytes(config) + BARRIER_BYTES <= SHARED_BYTES[90], request
+        program_bytes = tile_bytes(config) + BARRIER_BYTES + RESERVED_BYTES
+        assert config.programs_per_sm * program_bytes <= SM_BYTES, request
 
 
 @pytest.mark.parametrize(("capability", "dtype", "width", "rich"), slow_but((2, 5), PORTABLE_VARIANTS))

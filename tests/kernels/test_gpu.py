@@ -33,6 +33,10 @@ def normal(*shape):
     return torch.randn(shape, dtype=BF16, device=DEVICE)
 
 
+def integers(stop, *shape):
+    return torch.randint(stop, shape, dtype=torch.int32, device=DEVICE)
+
+
 def qkv(batch, heads, kv_heads, sq, sk):
     return {"q": normal(batch, heads, sq, DIM)} | {name: normal(batch, kv_heads, sk, DIM) for name in "kv"}
 
@@ -49,6 +53,9 @@ def requests():
         "alibi": qkv(2, 4, 2, sq, sk) | {"alibi_slopes": torch.rand(2, 4, device=DEVICE) / 8},
         "dense bias": qkv(2, 4, 2, sq, sk) | {"bias_values": normal(2, 4, sq, sk)},
         "mask values": qkv(2, 4, 2, sq, sk) | {"mask_values": normal(2, 1, sq, sk) > 0},
+        "key ranges": qkv(2, 4, 2, sq, sk) | {"key_ranges": integers(sk, 2, 2, sq, 2, 2)},
+        "block mask": qkv(2, 4, 2, sq, sk) | {"block_mask": normal(4, 8, 16) > 0, "block_size": [40, 21]},
+        "positions": qkv(2, 4, 2, sq, sk) | {"mask": "b:90,0", "token_positions": integers(sk, 2, 304)},
     }
     return {name: request | {"return_lse": True} for name, request in found.items()}
 
@@ -227,6 +234,8 @@ def capture_and_replay(target, planned):
         for name, request, graph, results in captured:
             for tensor in "qkv":
                 request[tensor].normal_()
+            for tensor in request.keys() & {"key_ranges", "block_mask"}:  # their tile lists are built anew
+                request[tensor].copy_(request[tensor].roll(1, 1))
             graph.replay()
             assert_same_bits(results, assert_accurate(target, request).values(), name)
 
@@ -269,6 +278,23 @@ def test_a_mask_of_rows_takes_no_memory_for_each_key(target):
     out = target.attention(**tensors, mask_values=visible)
     assert torch.cuda.max_memory_allocated() - before < 100 << 20  # a bit for each pair would be 512 MB
     assert_right(out[:, :, -200:], **tensors | {"q": tensors["q"][:, :, -200:]}, mask_values=visible[-200:])
+
+
+@each_gpu_target
+@pytest.mark.parametrize("name", ["key_ranges", "block_mask"])
+def test_a_sparse_mask_on_115200_tokens_takes_no_memory_for_each_pair(target, name):
+    tokens, size = 115200, 128
+    tensors, stop = qkv(1, 1, 1, tokens, tokens), torch.arange(1, tokens + 1, device=DEVICE)
+    if name == "key_ranges":
+        mask, options = torch.stack([stop - 3000, stop], 1)[:, None], {}
+    else:
+        mask, options = normal(tokens // size, tokens // size) > 1.3, {"block_size": size}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = target.attention(**tensors, **{name: mask}, **options)
+    assert torch.cuda.max_memory_allocated() - before < 100 << 20  # a bit for each pair would be 1.6 GB
+    last = {"q": tensors["q"][:, :, -size:], name: mask[-1 if options else -size :]}
+    assert_right(out[:, :, -size:], **tensors | last, **options)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

@@ -69,10 +69,14 @@ def test_huge_logits_pick_the_best_key(target, dtype, sign, mask):
 @pytest.mark.parametrize("rise", [0.02, 0.07, 0.3, 4], ids=lambda rise: f"{rise} a key")
 @pytest.mark.parametrize("rows", ["all", "a few"])
 def test_logits_that_rise_from_tile_to_tile(target, dtype, rise, rows):
-    """`hopper` keeps an old maximum until a weight grows too large, and each warp finds that out alone."""
+    """`hopper` keeps an old maximum until a weight grows too large, and each warp finds that out alone.
+
+    It goes from the last tile back, and the other back ends from the first.
+    """
     sq, sk = (40, 300) if target.interpreted else (300, 1000)
     request = Draw(0, target.device).qkv(dtype, heads=1, sq=sq, sk=sk, dim=64)
-    request["k"][..., 0] = torch.arange(sk, device=target.device) // 4
+    steps = torch.arange(sk, device=target.device) // 4
+    request["k"][..., 0] = steps.flip(0) if target.name == "hopper" else steps
     request["q"][..., 0] = 0
     request["q"][..., :: 1 if rows == "all" else 37, 0] = 4 * rise * 8
     assert_accurate(target, request | {"return_lse": True})
@@ -85,8 +89,22 @@ def test_extreme_values_under_a_jump_in_the_logits(target, size, jump):
     """`hopper`'s weights are largest just before it gives up an old maximum."""
     request = Draw(0, target.device).qkv(BF16, heads=1, sq=200, sk=2048, dim=64)
     request["q"], request["v"] = request["q"] / 16, (request["v"] + 3) * size
-    request["q"][..., 0], request["k"][..., 0] = 8, jump * (torch.arange(2048, device=target.device) >= 128)
+    request["q"][..., 0], request["k"][..., 0] = 8, jump
+    first_visited = slice(-128, None) if target.name == "hopper" else slice(128)
+    request["k"][..., first_visited, 0] = 0
     assert_accurate(target, request)
+
+
+@each_target_and_dtype
+@pytest.mark.parametrize("spread", [4, 12, 40])
+@pytest.mark.parametrize("mask", [None, "b"])
+def test_widely_spread_logits(target, dtype, spread, mask):
+    """`hopper` keeps the row maximum fresh for some rows and keys here, and stale for the others."""
+    sq, sk = (20, 150) if target.interpreted else (300, 2000)
+    request = Draw(0, target.device).qkv(dtype, heads=1, sq=sq, sk=sk, dim=64)
+    request["q"][..., sq // 3 :, :] *= spread
+    request["k"][..., sk // 3 : sk // 2, :] /= spread
+    assert_accurate(target, request | {"mask": mask, "return_lse": True})
 
 
 @each_target

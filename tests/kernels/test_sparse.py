@@ -38,7 +38,8 @@ def over(target):
 @pytest.mark.sampled(2)
 def test_random_request(target, names, seed):
     target.skip_unless_it_takes(names)
-    assert_accurate(target, Draw(seed, target.device).sparse_request(target, names))
+    draw = Draw(seed, target.device)
+    assert_accurate(target, draw.sparse_request(target, names, variant=draw.sparse_variant(target)))
 
 
 @each_mix_and_seed((*TARGETS, DECODE), 8, interpreted=3)
@@ -47,7 +48,7 @@ def test_random_request_over_pages(target, names, seed):
     target.skip_unless_it_takes(names)
     draw = Draw(seed + 50, target.device)
     while True:
-        variant = draw.variant(target)
+        variant = draw.sparse_variant(target)
         if target is DECODE:
             variant = variant._replace(split_kv=not target.interpreted and seed % 2)
         request = draw.sparse_request(target, names, variant=variant)
@@ -69,7 +70,7 @@ def test_the_cpu_in_small_parts(target, names, seed, monkeypatch):
 def test_the_same_bits_alone_in_a_batch_and_in_slices(target, names, seed):
     target.skip_unless_it_takes(names)
     draw = Draw(seed + 80, target.device)
-    variant = draw.variant(target)
+    variant = draw.sparse_variant(target)
     requests = [draw.sparse_request(target, names, variant=variant) for _ in range(3)]
     jobs.assert_batch_invariant(target, [*requests, draw.request(target, variant=variant)], draw)
     whole, sliced = (jobs.prepare(target, requests[0]) for _ in range(2))

@@ -131,7 +131,7 @@ def test_descriptors_encoded_beforehand_are_what_tritons_launcher_would_pass(mon
     )
 
     def launched(*last):
-        arguments = (1, 2, 3), (0,) * (table.OPERANDS + 1), 4, 5, 6, *last
+        arguments = (1, 2, 3), (0,) * (table.OPERANDS + 1), 4, 5, 6, 7, *last
         if triton_compat.VERSION < (3, 7):
             return launcher.launch(*range(13), *arguments)[13:]
         return tuple(launcher.launch(arguments)[-1])

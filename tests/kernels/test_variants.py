@@ -16,6 +16,7 @@ from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS
 def test_the_list_is_short_and_covers_every_setting():
     configs = {tuning.configure(*variant) for variant in HOPPER_VARIANTS}
     assert len(configs) == len(HOPPER_VARIANTS) <= 60
+    configs |= {tuning.configure(*variant, small_tiles=True) for variant in HOPPER_VARIANTS}
     assert configs >= set(HopperBackend(torch.device("cpu")).common_variants())
     assert set(HEAD_SIZES) == {sum(widths) for widths in tuning.WIDTHS}
     for flag in ("softcap", "masked", "split_kv"):
@@ -24,6 +25,26 @@ def test_the_list_is_short_and_covers_every_setting():
         assert len({bias for bias, on in pairs if on}) >= 4
     for field in ("head_dim", "v_head_dim"):
         assert {getattr(variant, field) for variant in HOPPER_VARIANTS} == set(HEAD_SIZES)
+
+
+@pytest.mark.parametrize(
+    ("dim", "length", "options", "rows"),
+    [
+        (64, tuning.FEW_KEYS, {}, 64),
+        (64, tuning.FEW_KEYS + 1, {"mask": "b"}, 128),
+        (80, 100, {}, 128),
+        (64, 900, {"mask": "b:127,0,4"}, 64),
+        (64, 900, {"mask": "b:127,0", "kv_lens": [900, 700]}, 64),
+        (64, 900, {"mask": "b:500,0", "kv_lens": [900, 100]}, 128),
+        (64, 900, {"mask": {"type": "chunked", "size": 256}}, 64),
+        (64, 900, {"mask": {"type": "prefix", "length": 20}}, 128),
+        (128, 900, {"block_mask": torch.ones(15, 15, dtype=torch.bool), "block_size": 64}, 64),
+        (128, 900, {"block_mask": torch.ones(8, 8, dtype=torch.bool), "block_size": 128}, 128),
+    ],
+)
+def test_small_tiles_are_for_small_blocks_and_for_small_heads_on_few_keys(dim, length, options, rows):
+    request = Draw(0).qkv(torch.float16, batch=2, sq=length, sk=length, dim=dim) | options
+    assert HopperBackend(torch.device("cpu")).prepare(*checked(request)).variant.rows == rows
 
 
 @pytest.mark.parametrize("variant", HOPPER_VARIANTS, ids=lambda variant: variant.label)
@@ -50,14 +71,23 @@ def test_random_requests(target, variant):
 
 
 @pytest.mark.parametrize(
-    ("target", "variant"), [param(HOPPER, variant, label=variant.label) for variant in HOPPER_VARIANTS]
+    ("target", "variant", "shape"),
+    [
+        param(HOPPER, variant, shape, label=f"{variant.label}-{shape[3]}")
+        for variant in HOPPER_VARIANTS
+        for shape in (
+            [(10, 32, 70, 1100)]
+            if variant.split_kv
+            else [(5, 16, 530, 650), (20, 16, 270, 330)][: 1 + (max(variant[1:3]) <= tuning.SMALL_HEAD)]
+        )
+    ],
 )
-def test_more_tiles_than_the_gpu_runs_at_once(target, variant):
+def test_more_tiles_than_the_gpu_runs_at_once(target, variant, shape):
     """The kernel is persistent, so only then do its buffers pass from one tile of work to the next."""
     draw = Draw(0, target.device)
-    batch, heads, sq, sk = (10, 32, 70, 1100) if variant.split_kv else (5, 16, 530, 650)
-    shape = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
-    request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **shape)
+    batch, heads, sq, sk = shape
+    sizes = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
+    request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **sizes)
     request |= {"mask": "b", "softcap": 20.0 * variant.softcap, "return_lse": True}
     request["kv_lens"] = [sk, 40, *(draw.randint(1, sk) for _ in range(batch - 2))]
     kind = BIAS_NAMES[variant.bias]

@@ -101,3 +101,12 @@ HOPPER_VARIANTS = (
     Variant("bfloat16", 256, 256, masked=True, split_kv=True),
     Variant("float16", 256, 256, DENSE_FLOAT32),
 )
+# What requests with sparse masks or `token_positions` draw from, since those make several builds of each.
+HOPPER_SPARSE_VARIANTS = (
+    Variant("float16", 64, 64),
+    Variant("float16", 64, 64, DENSE_FLOAT32),
+    Variant("float16", 64, 64, RELATIVE, masked=True, split_kv=True),
+    Variant("bfloat16", 128, 128, ALIBI, masked=True),
+    Variant("bfloat16", 128, 128, split_kv=True),
+    Variant("bfloat16", 256, 256, softcap=True, masked=True),
+)

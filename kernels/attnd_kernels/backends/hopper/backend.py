@@ -1,6 +1,6 @@
 """Launches the Hopper kernel."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from attnd_kernels.backends.gpu.sequences import uses_split_kv
 from attnd_kernels.backends.hopper import tuning
 from attnd_kernels.backends.hopper.config import Config, Constants
 from attnd_kernels.backends.hopper.kernel import hopper_kernel
+from attnd_kernels.backends.hopper.shared_code import share_consumer_code
 from attnd_kernels.backends.hopper.tma import anchor, descriptor
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.forms import KEPT_FORMS
@@ -40,7 +41,6 @@ class RowShapes(NamedTuple):
 
 class HopperBackend(TritonBackend[Config]):
     name = "hopper"
-    sparse_masks = frozenset()
     merge_uses_pdl = True
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
@@ -49,11 +49,12 @@ class HopperBackend(TritonBackend[Config]):
     def common_variants(self) -> list[Config]:
         features = (table.NO_BIAS, False), (table.ALIBI, False), (table.NO_BIAS, True)
         return [
-            tuning.configure(dtype, size, size, bias, False, masked, split_kv)
+            tuning.configure(dtype, size, size, bias, False, masked, split_kv, small_tiles=small_tiles)
             for dtype in ("float16", "bfloat16")
             for size in (64, 128)
             for bias, masked in features
-            for split_kv in (False, True)
+            for split_kv, small_tiles in ((False, False), (True, False), (False, True))
+            if not small_tiles or size <= tuning.SMALL_HEAD
         ]
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
@@ -78,6 +79,8 @@ class HopperBackend(TritonBackend[Config]):
             problem.softcap > 0,
             is_masked(problem, inputs),
             uses_split_kv(problem),
+            "token_positions" in inputs,
+            _wants_small_tiles(problem),
         )
 
     def _make_kernel(self, variant: Config) -> Kernel:
@@ -85,19 +88,40 @@ class HopperBackend(TritonBackend[Config]):
         names = [name for name in hopper_kernel.arg_names if name.endswith("_desc")]
         descriptors = dict(zip(names, _descriptors(self._device, variant, any_shapes), strict=True))
         types = {name: mangle_type(value) for name, value in descriptors.items()}
-        scalars = {"count": "i32", "counter": "i64", "busy_consumers": "i32"}
+        scalars = {"count": "i32", "dealt": "i32", "counter": "i64", "busy_consumers": "i32"}
         signature = SIGNATURE | {"bases": ("i64",) * (table.OPERANDS + 1)} | scalars | types
-        return Kernel(hopper_kernel, signature, {"C": Constants(variant)}, maxnreg=variant.launch_registers)
+        edit = partial(share_consumer_code, variant) if variant.consumers > 1 else None
+        constants = {"C": Constants(variant)}
+        return Kernel(hopper_kernel, signature, constants, edit, maxnreg=variant.launch_registers)
 
     def _launch(
         self, kernel: Kernel, job: GpuJob, tables: Tables, bases: tuple[int, ...], stream: int
     ) -> None:
+        config: Config = job.variant  # type: ignore[assignment]
         count, counter = tables.work_count, tables.counter
         anchor_base, descriptors = _encoded(kernel, self._device, *job.batch_key)  # type: ignore[misc]
         bases += anchor_base
-        busy_consumers = 1 if tables.most_rows <= Config.consumer_rows else Config.consumers
-        programs = min(count, self._num_sms)
-        kernel.launch(programs, stream, tables.work, bases, count, counter, busy_consumers, *descriptors)
+        busy_consumers = 1 if tables.most_rows <= Config.consumer_rows else config.consumers
+        programs = min(count, self._num_sms * config.programs_per_sm)
+        # The host cannot tell how many keys a mask tensor leaves to each work tile.
+        dealt = int(count <= 2 * programs and not config.masked)
+        kernel.launch(
+            programs, stream, tables.work, bases, count, dealt, counter, busy_consumers, *descriptors
+        )
+
+
+def _wants_small_tiles(problem: Problem) -> bool:
+    """Whether large tiles would mix a `block_mask`'s shown and hidden blocks, or have too few iterations."""
+    block_size = problem.sparse and problem.sparse.block_size
+    if block_size and min(block_size) <= Config.consumer_rows:
+        return True
+    if max(problem.head_dim, problem.v_head_dim) > tuning.SMALL_HEAD:
+        return False
+    if problem.keys <= tuning.FEW_KEYS:
+        return True
+    _, _, _, low, high, chunk, prefix, sinks = problem.shared_range or problem.ranges
+    most_keys = high - low + chunk - 1 + prefix + sinks
+    return int(most_keys if isinstance(most_keys, int) else most_keys.max(initial=0)) <= tuning.FEW_KEYS
 
 
 @lru_cache(KEPT_FORMS)
@@ -126,9 +150,11 @@ def _encoded(
 def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> list[Any]:
     """The TMA descriptors in the kernel's order: two each for q, k and v, one for the bias, two for out."""
 
-    def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int) -> list[Any]:
+    def pieces(rows: int, widths: tuple[int, ...], size: int, stride: int, passes: int = 1) -> list[Any]:
         used = [
-            descriptor(device, config.dtype, rows, width, min(size - piece * widths[0], width), stride)
+            descriptor(
+                device, config.dtype, rows, width, min(size - piece * widths[0], width * passes), stride
+            )
             for piece, width in enumerate(widths)
         ]
         return used + [None] * (2 - len(used))
@@ -141,5 +167,5 @@ def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> lis
         descriptor(device, config.bias_dtype, config.rows, keys, keys, shapes.bias_stride)
         if config.dense
         else None,
-        *pieces(rows, config.v_widths if config.tma_store else (), shapes.v_head_dim, shapes.out_stride),
+        *pieces(rows, config.out_widths, shapes.v_head_dim, shapes.out_stride, config.store_passes),
     ]

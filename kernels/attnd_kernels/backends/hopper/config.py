@@ -18,7 +18,9 @@ _BIAS_DTYPES = {
 }
 
 
-NAMED_BARRIERS = 16  # on an SM
+SM_REGISTERS = 1 << 16
+PRODUCER_REGISTERS = 40  # for each thread of a producer or the tile scheduler
+NAMED_BARRIERS = 16  # for one program
 TRITON_BARRIERS = 3  # Triton keeps named barriers 0 to 2 for itself
 
 
@@ -41,21 +43,24 @@ class Config:
     v_widths: tuple[int, ...]
     bias: int  # `table.NO_BIAS`, `table.ALIBI` and so on
     softcap: bool
-    masked: bool  # has `mask_values`
+    masked: bool  # has a mask tensor, and so tile lists
     split_kv: bool  # for few rows on many keys: split-KV, with packed GQA
+    positions: bool  # has `token_positions`
 
     # What `tuning` chose for it.
+    consumers: int  # warpgroups, each with its own rows of the work tile
     keys: int  # in one tile of K or V
     q_stages: int  # pipeline stages in shared memory, like the next three
     k_stages: int
     v_stages: int
     bias_stages: int
-    tma_store: bool  # the epilogue stores through shared memory and TMA, not straight from registers
+    # The epilogue stores through shared memory and TMA, in one pass, or in two through half the memory. With
+    # 0, it stores straight from registers.
+    store_passes: int
     ping_pong: bool  # the consumers alternate on the tensor cores
+    programs_per_sm: int
 
-    consumers: ClassVar[int] = 2  # warpgroups, each with its own rows of the work tile
     consumer_rows: ClassVar[int] = 64  # the M dimension of `wgmma`
-    launch_registers: ClassVar[int] = 168  # for each thread, before `setmaxnreg` moves them between roles
 
     def __post_init__(self) -> None:
         if self.barriers.ping_pong + self.ping_pong * self.consumers > NAMED_BARRIERS or self.k_stages > 4:
@@ -63,12 +68,30 @@ class Config:
 
     def __hash__(self) -> int:
         """Each launch looks its variant up several times, and these fields tell nearly all apart."""
-        return hash((self.dtype, self.qk_widths, self.bias, self.masked, self.split_kv))
+        return hash((self.dtype, self.qk_widths, self.bias, self.masked, self.split_kv, self.keys))
 
     @property
     def pack_gqa(self) -> bool:
         """Whether a tile may interleave the rows of all the query heads that share a key head."""
         return self.split_kv
+
+    @property
+    def pairs_heads(self) -> bool:
+        """Whether the two consumers may take the same rows of two heads that share a key head.
+
+        The work tile then spans half as many rows, so it visits fewer keys at a mask's edges. A tile list
+        and a dense bias's tile each belong to one head.
+        """
+        return self.consumers == 2 and not (self.split_kv or self.masked or self.dense or self.positions)
+
+    @property
+    def tma_store(self) -> bool:
+        return self.store_passes > 0
+
+    @property
+    def out_widths(self) -> tuple[int, ...]:
+        """The width of each of the epilogue's buffers."""
+        return tuple(width // self.store_passes for width in self.v_widths) if self.tma_store else ()
 
     @property
     def rows(self) -> int:
@@ -81,7 +104,7 @@ class Config:
 
     @cached_property
     def tile(self) -> Tile:
-        return Tile(self.rows, self.keys)
+        return Tile(self.rows, self.keys, self.pairs_heads)
 
     @property
     def v_width(self) -> int:
@@ -106,7 +129,7 @@ class Config:
     @property
     def shared_bytes(self) -> int:
         qk, v = sum(self.qk_widths), self.v_width
-        by_row = self.rows * (self.q_stages * qk + self.tma_store * v)
+        by_row = self.rows * (self.q_stages * qk + sum(self.out_widths))
         by_key = self.keys * (self.k_stages * qk + self.v_stages * v)
         bias = self.bias_stages * self.rows * self.keys * self.bias_element.itemsize if self.dense else 0
         return 2 * (by_row + by_key) + bias
@@ -124,9 +147,15 @@ class Config:
         return (4,) * (self.consumers - 1) + (1,) * (1 + self.producers)
 
     @property
+    def launch_registers(self) -> int:
+        """For each thread, before `setmaxnreg` moves them. The one-warp roles together fill a warpgroup."""
+        return SM_REGISTERS // (self.programs_per_sm * 128 * (self.consumers + 1)) // 8 * 8
+
+    @property
     def worker_registers(self) -> tuple[int, ...]:
         """The registers for each thread of each worker. The roles use up all that the launch reserves."""
-        return (232,) * (self.consumers - 1) + (40,) * (1 + self.producers)
+        consumer = (self.launch_registers * (self.consumers + 1) - PRODUCER_REGISTERS) // self.consumers
+        return (consumer,) * (self.consumers - 1) + (PRODUCER_REGISTERS,) * (1 + self.producers)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from attnd_kernels.backends.gpu import table, triton_compat
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import softmax
-from attnd_kernels.backends.hopper.layouts import accumulator, columns, heads_and_rows
-from attnd_kernels.backends.hopper.tile_scheduler import WorkTile
+from attnd_kernels.backends.hopper.layouts import accumulator, columns, halves, heads_and_rows
+from attnd_kernels.backends.hopper.tile_scheduler import OutputRows, WorkTile
 from attnd_kernels.backends.hopper.tma import store_rows
 
 
@@ -37,23 +37,38 @@ def store_output(
     pieces: gl.tuple,
     buffers: gl.tuple,
     out_desc: gl.tuple,
-    CONSUMER: gl.constexpr,
+    consumer: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    if C.tma_store:
-        tma.store_wait(0)  # the previous work tile's output has left the buffers
-        triton_compat.barrier()
-        for piece in gl.static_range(len(pieces)):
-            buffers[piece].index(CONSUMER).store(pieces[piece].to(C.element))
-        fence_async_shared()
-        triton_compat.barrier()
-        store_rows(
-            out_desc, buffers, CONSUMER, work_tile.out.address, work_tile.out.stride, work_tile.out.rows
-        )
+    if C.store_passes == 1:
+        _store_with_tma(work_tile.out, pieces, 0, buffers, out_desc, consumer, C)
+    elif C.store_passes == 2:
+        left, right = halves(pieces[0])
+        _store_with_tma(work_tile.out, (left,), 0, buffers, out_desc, consumer, C)
+        _store_with_tma(work_tile.out, (right,), left.shape[1], buffers, out_desc, consumer, C)
     elif _is_split(work_tile.work) if C.split_kv else False:
         _store_directly(work_tile.work, table.PARTIAL, pieces, gl.float32, C)
     else:
         _store_directly(work_tile.work, table.OUT, pieces, C.element, C)
+
+
+@gluon.jit
+def _store_with_tma(
+    out: OutputRows,
+    pieces: gl.tuple,
+    column: gl.constexpr,
+    buffers: gl.tuple,
+    out_desc: gl.tuple,
+    consumer: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    tma.store_wait(0)  # the previous store has left the buffers
+    triton_compat.barrier()
+    for piece in gl.static_range(len(pieces)):
+        buffers[piece].index(consumer).store(pieces[piece].to(C.element))
+    fence_async_shared()
+    triton_compat.barrier()
+    store_rows(out_desc, buffers, consumer, out.address, out.stride, out.rows, column)
 
 
 @gluon.jit

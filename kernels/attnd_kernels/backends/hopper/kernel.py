@@ -1,8 +1,11 @@
-"""The kernel's entry: it lays out shared memory and gives each warp its role. One program stays on each SM.
+"""The kernel's entry: it lays out shared memory and gives each warp its role. Programs stay on their SMs.
 
 tile scheduler   1 warp        claims work tiles and describes them to the others   tile_scheduler.py
 producers        2 or 3 warps  load K (and a dense bias), V and Q with TMA          producers.py
 consumers        2 warpgroups  run both GEMMs and the softmax, on 64 rows each      mainloop.py
+
+The two consumers run one copy of the code: see `shared_code.py`. With small tiles a program has only one, and
+two or three programs share an SM.
 """
 
 from triton.experimental import gluon
@@ -10,11 +13,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
+from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper.mainloop import consume
 from attnd_kernels.backends.hopper.pipeline import SharedStorage, make_barriers, tile_buffers, tile_pipeline
 from attnd_kernels.backends.hopper.producers import load_keys, load_queries, load_values
-from attnd_kernels.backends.hopper.ptx import declare_vote, launch_dependents
-from attnd_kernels.backends.hopper.tile_scheduler import schedule, work_tile_pipeline
+from attnd_kernels.backends.hopper.ptx import (
+    declare_own_barrier,
+    declare_vote,
+    identify_warpgroup,
+    launch_dependents,
+)
+from attnd_kernels.backends.hopper.tile_scheduler import prefetch_tables, schedule, work_tile_pipeline
 
 
 @gluon.jit
@@ -22,6 +31,7 @@ def hopper_kernel(
     tables: gl.tuple,
     bases: gl.tuple,
     count: gl.tensor,
+    dealt: gl.tensor,
     counter: gl.tensor,
     busy_consumers: gl.tensor,
     q_desc: tensor_descriptor,
@@ -35,8 +45,8 @@ def hopper_kernel(
     out_rest_desc: tensor_descriptor,
     C: gl.constexpr,
 ) -> None:
-    """`tables` and `bases` are as in `work.read_work`; `count` is the number of work tiles, and `counter` the
-    address of the int32 through which programs claim them.
+    """`tables` and `bases` are as in `work.read_work`; `count`, `dealt` and `counter` are as in
+    `tile_scheduler.schedule`.
 
     Each `*_desc` is a TMA descriptor, and `*_rest_desc` is for the second piece of a head size such as 96 =
     64 + 32. One that the configuration does not use is None, since Triton cannot pass tuples of them.
@@ -48,9 +58,11 @@ def hopper_kernel(
     q_pieces = (q_desc, q_rest_desc)[: 0 if C.split_kv else len(C.qk_widths)]
     k_pieces = (k_desc, k_rest_desc)[: len(C.qk_widths)]
     v_pieces = (v_desc, v_rest_desc)[: len(C.v_widths)]
-    out_pieces = (out_desc, out_rest_desc)[: len(C.v_widths) if C.tma_store else 0]
+    out_pieces = (out_desc, out_rest_desc)[: len(C.out_widths)]
 
     declare_vote()
+    declare_own_barrier()
+    first_work = wk.read_work(tables, bases, gl.program_id(0))
     if C.split_kv:
         launch_dependents()
     q = tile_pipeline(
@@ -58,25 +70,26 @@ def hopper_kernel(
     )
     k = tile_pipeline(tile_buffers(C.element, C.k_stages, C.keys, C.qk_widths), C.barriers.k, consumers)
     v = tile_pipeline(tile_buffers(C.element, C.v_stages, C.keys, C.v_widths), C.barriers.v, consumers)
+    prefetch_tables(first_work)  # they arrive while the other barriers are set up
     bias, out = (), ()
     if C.dense:
         bias = tile_pipeline(
             tile_buffers(C.bias_element, C.bias_stages, C.rows, (C.keys,)), C.barriers.bias, consumers
         )
     if C.tma_store:
-        out = tile_buffers(C.element, C.consumers, C.consumer_rows, C.v_widths)
-    shared = SharedStorage(work_tile_pipeline(), make_barriers(1).index(0), q, k, v, bias, out)
+        out = tile_buffers(C.element, C.consumers, C.consumer_rows, C.out_widths)
+    shared = SharedStorage(work_tile_pipeline(C), make_barriers(1).index(0), q, k, v, bias, out)
     fence_async_shared()
 
     gl.warp_specialize(
         (
-            (_consume_if_busy, (consumers, bases, shared, out_pieces, C)),
-            (consume, (bases, shared, out_pieces, 0, C)),
-            (schedule, (tables, bases, count, counter, shared, C)),
+            (_consume_if_busy, (consumers, bases, shared, out_pieces, C, True)),
+            (_consume_if_busy, (consumers, bases, shared, out_pieces, C, C.consumers == 1)),
+            (schedule, (tables, bases, count, dealt, counter, shared, C)),
             (load_keys, (bases, shared, k_pieces, (bias_desc,)[: 1 if C.dense else 0], C)),
             (load_values, (bases, shared, v_pieces, C)),
             (load_queries, (bases, shared, q_pieces, C)),
-        )[: 3 + C.producers],
+        )[2 - C.consumers : 3 + C.producers],
         C.worker_warps,
         C.worker_registers,
     )
@@ -84,7 +97,15 @@ def hopper_kernel(
 
 @gluon.jit
 def _consume_if_busy(
-    consumers: gl.tensor, bases: gl.tuple, shared: SharedStorage, out_desc: gl.tuple, C: gl.constexpr
+    consumers: gl.tensor,
+    bases: gl.tuple,
+    shared: SharedStorage,
+    out_desc: gl.tuple,
+    C: gl.constexpr,
+    HAS_CODE: gl.constexpr,
 ) -> None:
-    if consumers > 1 if C.split_kv else True:
-        consume(bases, shared, out_desc, 1, C)
+    """The second consumer has no code of its own: `shared_code.py` sends its warps to the first's."""
+    if HAS_CODE:
+        consumer = identify_warpgroup() if C.consumers > 1 else 0
+        if consumer < consumers if C.split_kv else True:
+            consume(bases, shared, out_desc, consumer, C)

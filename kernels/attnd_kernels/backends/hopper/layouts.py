@@ -44,6 +44,14 @@ def thread_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def halves(tile: gl.tensor) -> gl.tuple:
+    """The left and the right half of an accumulator's columns."""
+    width: gl.constexpr = tile.shape[1] // 2
+    sides = gl.split(gl.reshape(tile, (tile.shape[0], 2, width)).permute(0, 2, 1))
+    return [gl.convert_layout(side, accumulator(width), assert_trivial=True) for side in sides]
+
+
+@gluon.jit
 def as_column(rows: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """A value for each row, as a column that broadcasts against the tile."""
     return gl.convert_layout(rows, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]

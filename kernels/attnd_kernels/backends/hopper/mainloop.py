@@ -21,9 +21,9 @@ next, and its epilogue runs there:
   GEMMs        | QK(A) PV(A)     | QK(B) PV(A, last)            | QK(B) PV(B, first)   |
   then         | softmax(A)      | softmax(B), epilogue of A    | softmax(B)           |
 
-There are two loop bodies, and no more, because both consumers' code must fit in the instruction cache. The
-general one, in `consume`, takes any key tile. The fast one, in `_unmasked_iterations`, takes only tiles that
-need no mask, and has no branch but its loop's.
+The general loop, in `consume`, takes any key tile. The fast one, in `_unmasked_iterations`, takes only tiles
+that need no mask, and has no branch but its loop's. `_rescaling_iterations` takes its place where logits are
+widely spread. Keep them short: all that any warp runs for a work tile competes for the instruction cache.
 """
 
 from typing import NamedTuple
@@ -76,14 +76,14 @@ class InFlight(NamedTuple):
 
 @gluon.jit
 def consume(
-    bases: gl.tuple, shared: SharedStorage, out_desc: gl.tuple, CONSUMER: gl.constexpr, C: gl.constexpr
+    bases: gl.tuple, shared: SharedStorage, out_desc: gl.tuple, consumer: gl.tensor, C: gl.constexpr
 ) -> None:
     """Runs one consumer warpgroup until the tile scheduler has no more work."""
-    if C.consumers == CONSUMER + 1:  # consumer 0 goes first
-        _ping_pong_arrive(CONSUMER, C)
+    if C.consumers == consumer + 1:  # consumer 0 goes first
+        _ping_pong_arrive(consumer, C)
     at = Progress(0, 0, 0)
-    has_tile, more = _wait_queries(bases, shared, at.work_index, CONSUMER, C), True
-    work_tile = read_work_tile(shared.work_tiles, at.work_index, bases, CONSUMER, C)
+    has_tile, more = _wait_queries(bases, shared, at.work_index, consumer, C), True
+    work_tile = read_work_tile(shared.work_tiles, at.work_index, bases, consumer, C)
     state, weights = softmax.initial_state(work_tile, C), softmax.no_weights(C)
     out = [gl.zeros([C.consumer_rows, width], gl.float32, accumulator(width)) for width in C.v_widths]
     normaliser, first_pv = gl.zeros_like(state.row_max), True
@@ -93,40 +93,46 @@ def consume(
     # issued all the same, and the useless result is dropped.
     while more:
         first, more = at.iteration == 0, has_tile
-        in_flight = _issue_gemms(weights, out, first_pv, shared, at, CONSUMER, C)
+        in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
         if first & (at.work_index > 0):
             normaliser = finish_rows(work_tile, state, C)
             work_tile = read_work_tile(
-                shared.work_tiles, at.work_index - (~has_tile).to(gl.int32), bases, CONSUMER, C
+                shared.work_tiles, at.work_index - (~has_tile).to(gl.int32), bases, consumer, C
             )
             state = softmax.initial_state(work_tile, C)
-        key, is_partial = key_tile(work_tile, at.iteration, C)
-        scores = _wait_scores(in_flight, work_tile, key, shared, at, has_tile, CONSUMER, C)
-        scores = apply_masks(scores, work_tile, key, is_partial, C)
-        exponentials, state, rescale = softmax.update_with_rescale(scores, state, work_tile, C)
+        key, partial = key_tile(work_tile, at.iteration, C)
+        scores = _wait_scores(in_flight, work_tile, key, shared, at, has_tile, consumer, C)
+        scores = apply_masks(scores, work_tile, key, partial, C)
+        exponentials, state, rescale, gaps = softmax.update_with_rescale(scores, state, work_tile, C)
         out = _wait_pv(in_flight, shared, at)
         weights, first_pv = pack_pairs(exponentials, C.element), first
         if not first:
             out = scale_rows(out, rescale)
         elif at.work_index > 0:
-            ended = read_work_tile(shared.work_tiles, at.work_index - 1, bases, CONSUMER, C)
-            store_output(ended, scale_rows(out, normaliser), shared.out, out_desc, CONSUMER, C)
+            ended = read_work_tile(shared.work_tiles, at.work_index - 1, bases, consumer, C)
+            store_output(ended, scale_rows(out, normaliser), shared.out, out_desc, consumer, C)
 
         at = Progress(at.work_index, at.kv_index + 1, at.iteration + 1)
         if has_tile:
-            weights, out, first_pv, state, at = _unmasked_iterations(
-                weights, out, first_pv, state, work_tile, shared, at, CONSUMER, C
-            )
+            if _look_ahead(work_tile, at.iteration, C)[1]:
+                if softmax.is_widely_spread(gaps, work_tile, C):
+                    weights, out, first_pv, state, at = _rescaling_iterations(
+                        weights, out, first_pv, state, work_tile, shared, at, consumer, C
+                    )
+                else:
+                    weights, out, first_pv, state, at = _unmasked_iterations(
+                        weights, out, first_pv, state, work_tile, shared, at, consumer, C
+                    )
             if at.iteration >= work_tile.key_tiles.iterations:
                 if C.q_stages > 1:
-                    pipeline.consumer_release(shared.q, at.work_index * C.consumers + CONSUMER)
+                    pipeline.consumer_release(shared.q, at.work_index * C.consumers + consumer)
                 at = Progress(at.work_index + 1, at.kv_index, 0)
-                has_tile = _wait_queries(bases, shared, at.work_index, CONSUMER, C)
+                has_tile = _wait_queries(bases, shared, at.work_index, consumer, C)
 
     if C.tma_store:
         tma.store_wait(0)
-    if CONSUMER == 0:  # matches consumer 1's last arrival
-        _ping_pong_wait(CONSUMER, C)
+    if consumer == 0:  # matches consumer 1's last arrival
+        _ping_pong_wait(consumer, C)
 
 
 @gluon.jit
@@ -138,7 +144,7 @@ def _unmasked_iterations(
     work_tile: WorkTile,
     shared: SharedStorage,
     at: Progress,
-    CONSUMER: gl.constexpr,
+    consumer: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:
     """The fast loop: it takes key tiles for as long as they need no mask, and keeps the row maximum stale.
@@ -146,13 +152,13 @@ def _unmasked_iterations(
     A warp whose weights overflow the stale row maximum leaves the inner loop, without the other warps, and
     redoes that tile's softmax with a rescale.
     """
-    key, unmasked = _look_ahead(work_tile, at.iteration, C)
+    key, unmasked = _look_ahead(work_tile, at.iteration, C)[0], True
     while unmasked:
         scores, sums, overflowed = _zero_scores(C), gl.zeros_like(state.sums), False
         stays = unmasked
         while stays:
-            in_flight = _issue_gemms(weights, out, first_pv, shared, at, CONSUMER, C)
-            scores = _wait_scores(in_flight, work_tile, key, shared, at, True, CONSUMER, C)
+            in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
+            scores = _wait_scores(in_flight, work_tile, key, shared, at, True, consumer, C)
             state = softmax.with_sums(state, sums)
             key, unmasked = _look_ahead(work_tile, at.iteration + 1, C)
             weights, sums, overflowed = softmax.update_with_stale_max(scores, state, C)
@@ -161,10 +167,35 @@ def _unmasked_iterations(
             weights, first_pv = copy_registers(weights), False
             at, stays = Progress(at.work_index, at.kv_index + 1, at.iteration + 1), unmasked & ~overflowed
         if overflowed:
-            exponentials, state, rescale = softmax.update_with_rescale(scores, state, work_tile, C)
+            exponentials, state, rescale, _ = softmax.update_with_rescale(scores, state, work_tile, C)
             weights, out = pack_pairs(exponentials, C.element), scale_rows(out, rescale)
         else:
             state = softmax.with_sums(state, sums)
+    return weights, out, first_pv, state, at
+
+
+@gluon.jit
+def _rescaling_iterations(
+    weights: gl.tensor,
+    out: gl.tuple,
+    first_pv: gl.tensor,
+    state: softmax.SoftmaxState,
+    work_tile: WorkTile,
+    shared: SharedStorage,
+    at: Progress,
+    consumer: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """As `_unmasked_iterations`, for widely spread logits: each tile raises the row maximum."""
+    key, unmasked = _look_ahead(work_tile, at.iteration, C)[0], True
+    while unmasked:
+        in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
+        scores = _wait_scores(in_flight, work_tile, key, shared, at, True, consumer, C)
+        key, unmasked = _look_ahead(work_tile, at.iteration + 1, C)
+        exponentials, state, rescale, _ = softmax.update_with_rescale(scores, state, work_tile, C)
+        out = scale_rows(_wait_pv(in_flight, shared, at), rescale)
+        weights, first_pv = pack_pairs(exponentials, C.element), False
+        at = Progress(at.work_index, at.kv_index + 1, at.iteration + 1)
     return weights, out, first_pv, state, at
 
 
@@ -176,13 +207,11 @@ def _zero_scores(C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _look_ahead(work_tile: WorkTile, iteration: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """An iteration's first key, and whether the fast loop may take it: it exists and needs no mask."""
-    key, is_partial = key_tile(
+    key, partial = key_tile(
         work_tile, gl.minimum(iteration, work_tile.key_tiles.iterations - 1) if C.masked else iteration, C
     )
     unmasked = (
-        (iteration < work_tile.key_tiles.iterations)
-        & ~needs_range_mask(work_tile, key, C)
-        & (is_partial == 0)
+        (iteration < work_tile.key_tiles.iterations) & ~needs_range_mask(work_tile, key, C) & (partial == 0)
     )
     # Right of the diagonal each tile outscores the last, which would overflow a stale row maximum.
     if C.bias == table.ALIBI:
@@ -197,7 +226,7 @@ def _issue_gemms(
     first_pv: gl.tensor,
     shared: SharedStorage,
     at: Progress,
-    CONSUMER: gl.constexpr,
+    consumer: gl.tensor,
     C: gl.constexpr,
 ) -> InFlight:
     """Issues this tile's QK and the previous tile's PV.
@@ -205,15 +234,15 @@ def _issue_gemms(
     `first_pv` says that `weights` are their work tile's first, so that PV overwrites `out` instead of adding
     to it.
     """
-    _ping_pong_wait(CONSUMER, C)
-    qk = _issue_qk(shared, at.work_index * C.consumers + CONSUMER, at.kv_index, C)
+    _ping_pong_wait(consumer, C)
+    qk = _issue_qk(shared, at.work_index * C.consumers + consumer, at.kv_index, C)
     pipeline.consumer_wait(shared.v, at.kv_index)
     pv = out[:0]
     for piece in gl.static_range(len(out)):
         operand = as_operand(weights, C.element, C.v_widths[piece])
         v = shared.v.buffers[piece].index(pipeline.stage_of(shared.v, at.kv_index))
         pv += (warpgroup_mma(operand, v, out[piece], use_acc=~first_pv, is_async=True),)
-    _ping_pong_arrive(CONSUMER, C)
+    _ping_pong_arrive(consumer, C)
     triton_compat.barrier()  # Triton needs a barrier in each loop, and here it costs nothing
     return InFlight(qk, pv, operand)
 
@@ -226,15 +255,15 @@ def _wait_scores(
     shared: SharedStorage,
     at: Progress,
     has_tile: gl.tensor,
-    CONSUMER: gl.constexpr,
+    consumer: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tensor:
     """Waits for QK, releases its operands' stages, and applies the softcap and the bias."""
-    bias = fetch_bias(shared.bias, at.kv_index, has_tile, CONSUMER, C)
+    bias = fetch_bias(shared.bias, at.kv_index, has_tile, consumer, C)
     qk = warpgroup_mma_wait(len(in_flight.out), deps=[in_flight.qk])
     if C.q_stages == 1 and not C.pack_gqa:  # the next work tile's Q needs this very stage
         pipeline.consumer_release(
-            shared.q, CONSUMER, (at.iteration + 1 >= work_tile.key_tiles.iterations) & has_tile
+            shared.q, consumer, (at.iteration + 1 >= work_tile.key_tiles.iterations) & has_tile
         )
     if C.k_stages == 2:  # with two stages, any delay in releasing K's would stall a later QK
         barrier_arrive_now(
@@ -269,36 +298,36 @@ def _issue_qk(shared: SharedStorage, q_index: gl.tensor, kv_index: gl.tensor, C:
 
 @gluon.jit
 def _wait_queries(
-    bases: gl.tuple, shared: SharedStorage, work_index: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
+    bases: gl.tuple, shared: SharedStorage, work_index: gl.tensor, consumer: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     """Waits until a work tile's Q is in shared memory. Returns False if the program has no such tile."""
     exists = wait_work_tile(shared.work_tiles, work_index)
     if not C.pack_gqa:
-        pipeline.consumer_wait(shared.q, work_index * C.consumers + CONSUMER, exists)
+        pipeline.consumer_wait(shared.q, work_index * C.consumers + consumer, exists)
     elif exists:  # TMA cannot interleave heads, so the consumer gathers its own packed rows
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
-        work = read_work_tile(shared.work_tiles, work_index, bases, CONSUMER, C).work
+        work = read_work_tile(shared.work_tiles, work_index, bases, consumer, C).work
         head, row = heads_and_rows(work, layout, C)
         triton_compat.barrier()
         for piece in gl.static_range(len(C.qk_widths)):
             column = columns(C.qk_widths[piece], layout) + piece * C.qk_widths[0]
             inside = wk.is_live(work, row)[:, None] & sc.within(work, table.HEAD_DIM, column)
             q = gl.load(sc.tile_pointers(work, table.Q, head, row, column, C.element), mask=inside, other=0.0)
-            shared.q.buffers[piece].index(CONSUMER).store(q)
+            shared.q.buffers[piece].index(consumer).store(q)
         fence_async_shared()
         triton_compat.barrier()
     return exists
 
 
 @gluon.jit
-def _ping_pong_wait(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+def _ping_pong_wait(consumer: gl.tensor, C: gl.constexpr) -> None:
     """Waits until the other consumer has issued its GEMMs."""
     if C.ping_pong:
-        barrier_sync(C.barriers.ping_pong + CONSUMER, CONSUMER_THREADS, True)
+        barrier_sync(C.barriers.ping_pong + consumer, CONSUMER_THREADS, True)
 
 
 @gluon.jit
-def _ping_pong_arrive(CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+def _ping_pong_arrive(consumer: gl.tensor, C: gl.constexpr) -> None:
     """Lets the other consumer issue its GEMMs."""
     if C.ping_pong:
-        barrier_arrive(C.barriers.ping_pong + 1 - CONSUMER, CONSUMER_THREADS, True)
+        barrier_arrive(C.barriers.ping_pong + 1 - consumer, CONSUMER_THREADS, True)

@@ -11,11 +11,13 @@ from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.hopper import pipeline
 from attnd_kernels.backends.hopper.pipeline import Pipeline, SharedStorage
+from attnd_kernels.backends.hopper.ptx import prefetch
 from attnd_kernels.backends.hopper.tile_scheduler import key_tile, read_work_tile, wait_work_tile
 from attnd_kernels.backends.hopper.tma import find_rows, load_rows
 
 # The K producer asks the tile scheduler for the next work tile when it has this many tiles left to load.
 LOOKAHEAD = gl.constexpr(3)
+CACHE_LINE = gl.constexpr(128)  # bytes
 
 
 class KeySource(NamedTuple):
@@ -31,21 +33,28 @@ class KeySource(NamedTuple):
 def load_queries(bases: gl.tuple, shared: SharedStorage, q_desc: gl.tuple, C: gl.constexpr) -> None:
     work_index = 0
     while wait_work_tile(shared.work_tiles, work_index):
-        work = read_work_tile(shared.work_tiles, work_index, bases, 0, C).work
-        address, stride = find_rows(work, table.Q, work.head, work.row)
-        rows = _rows_left(work)
-        for consumer in range(C.consumers):
-            first = consumer * C.consumer_rows
-            _load(
-                shared.q,
-                work_index * C.consumers + consumer,
-                q_desc,
-                address + first * stride,
-                stride,
-                rows - first,
-                0,
-            )
+        sources: gl.tuple = ()
+        for consumer in gl.static_range(C.consumers):
+            work = read_work_tile(shared.work_tiles, work_index, bases, consumer, C).work
+            sources += ((find_rows(work, table.Q, work.head, work.row), _rows_left(work)),)
+            _prefetch_rows(work, C)
+        for consumer in gl.static_range(C.consumers):
+            start, rows = sources[consumer]
+            _load(shared.q, work_index * C.consumers + consumer, q_desc, start[0], start[1], rows, 0)
         work_index += 1
+
+
+@gluon.jit
+def _prefetch_rows(work: Work, C: gl.constexpr) -> None:
+    """Brings near what a consumer would otherwise wait for at the start of its next work tile."""
+    row = work.row + gl.arange(0, C.consumer_rows, gl.BlockedLayout([1], [32], [1], [0]))
+    row = gl.minimum(row, gl.load(work.sequence + table.SQ) - 1)
+    if C.q_stages == 1:  # Q cannot be loaded until the last work tile has done with the stage
+        start = wk.address(work, table.Q, work.head, row)
+        for offset in range(0, 2 * wk.job_int(work, table.HEAD_DIM), CACHE_LINE):
+            prefetch(start + offset, "L2")
+    if wk.has(work, table.KEY_RANGES) if C.masked else False:
+        prefetch(wk.mask_address(work, table.KEY_RANGES, work.head, row), "L1")
 
 
 @gluon.jit

@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from attnd_kernels.backends.gpu import positions, sparse, table
 from attnd_kernels.backends.gpu import scores as sc
-from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper import pipeline
 from attnd_kernels.backends.hopper.layouts import accumulator, as_column, by_thread, columns, heads_and_rows
@@ -15,20 +15,20 @@ from attnd_kernels.backends.hopper.tile_scheduler import WorkTile
 
 @gluon.jit
 def fetch_bias(
-    pipe: Pipeline, kv_index: gl.tensor, has_tile: gl.tensor, CONSUMER: gl.constexpr, C: gl.constexpr
+    pipe: Pipeline, kv_index: gl.tensor, has_tile: gl.tensor, consumer: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     """Reads this consumer's rows of a dense bias, if there is one, and releases their stage."""
-    bias = 0.0
     if C.dense:
         pipeline.consumer_wait(pipe, kv_index, has_tile)
-        rows = (
-            pipe.buffers[0]
-            .index(pipeline.stage_of(pipe, kv_index))
-            .slice(CONSUMER * C.consumer_rows, C.consumer_rows)
-        )
-        bias = rows.load(accumulator(C.keys))
+        tile = pipe.buffers[0].index(pipeline.stage_of(pipe, kv_index))
+        if consumer == 0:  # a slice must start at a constant
+            bias = tile.slice(0, C.consumer_rows).load(accumulator(C.keys))
+        else:
+            bias = tile.slice(C.rows - C.consumer_rows, C.consumer_rows).load(accumulator(C.keys))
         fence_async_shared()  # the reads may still be queued, and the next TMA load would overtake them
         pipeline.consumer_release(pipe, kv_index, has_tile)
+    else:
+        bias = 0.0
     return bias
 
 
@@ -44,16 +44,17 @@ def to_scores(
             "tanh.approx.f32 $0, $1;", "=f,f", [scores * work_tile.tanh_scale], gl.float32, True, 1
         )
     if C.bias == table.ALIBI:
-        own, fixed = sc.column_parts(column)
-        distance = gl.abs(
-            ((key - work_tile.shift - row)[:, None] + own).to(gl.float32) + fixed.to(gl.float32)
-        )
+        if C.positions:
+            distance = positions.distances(work_tile.work, row, key, column).to(gl.float32)
+        else:
+            own, fixed = sc.column_parts(column)
+            distance = ((key - work_tile.shift - row)[:, None] + own).to(gl.float32) + fixed.to(gl.float32)
         slope = (
             (-sc.per_head(work_tile.work, table.SLOPES, head) / work_tile.logit_scale)[:, None]
             if C.pack_gqa
             else work_tile.slope
         )
-        scores = gl.fma(distance, slope, scores)
+        scores = gl.fma(gl.abs(distance), slope, scores)
     elif C.bias == table.RELATIVE:
         scores = _add_relative(scores, work_tile, head, row, key, column, C)
     elif C.dense:
@@ -69,16 +70,17 @@ def needs_range_mask(work_tile: WorkTile, key: gl.tensor, C: gl.constexpr) -> gl
 
 @gluon.jit
 def apply_masks(
-    scores: gl.tensor, work_tile: WorkTile, key: gl.tensor, is_partial: gl.tensor, C: gl.constexpr
+    scores: gl.tensor, work_tile: WorkTile, key: gl.tensor, partial: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    head, row = heads_and_rows(work_tile.work, accumulator(C.keys), C)
-    if C.masked:  # noqa: SIM102 (this test is made at compile time, the next at run time)
-        if is_partial != 0:
-            scores = sc.apply_mask_values(
-                scores, work_tile.work, head, row, key, columns(C.keys, accumulator(C.keys))
-            )
-    if needs_range_mask(work_tile, key, C):
-        scores = _apply_range_mask(scores, work_tile.work, row, key, C)
+    """`partial` is as in `work.KeyTile`."""
+    work, column = work_tile.work, columns(C.keys, accumulator(C.keys))
+    head, row = heads_and_rows(work, accumulator(C.keys), C)
+    by_range = needs_range_mask(work_tile, key, C)
+    if by_range if C.positions else False:
+        scores, by_range = positions.apply_mask(scores, work, row, key, column), False
+    if by_range | (partial != 0) if C.masked else by_range:
+        visible = _visible_bits(scores, work_tile, head, row, key, by_range, partial, C)
+        scores = _apply_bitmask(scores, visible, C)
     return scores
 
 
@@ -99,7 +101,10 @@ def _add_relative(
         reach + table.RELATIVE_MARGIN
     )
     distance = key - work_tile.shift - wk.locate(work, 0, C.pack_gqa).row  # from the first row
-    if (distance + C.keys <= -reach) | (distance - C.consumer_rows >= reach):
+    if C.positions:
+        clamped = gl.minimum(gl.maximum(positions.distances(work, row, key, column), -reach), reach)
+        scores = gl.fma(scores, work_tile.logit_scale, gl.load(by_distance[:, None] + clamped))
+    elif (distance + C.keys <= -reach) | (distance - C.consumer_rows >= reach):
         scores = gl.fma(
             scores,
             work_tile.logit_scale,
@@ -113,17 +118,51 @@ def _add_relative(
 
 
 @gluon.jit
-def _apply_range_mask(
-    scores: gl.tensor, work: wk.Work, row: gl.tensor, key: gl.tensor, C: gl.constexpr
+def _visible_bits(
+    scores: gl.tensor,
+    work_tile: WorkTile,
+    head: gl.tensor,
+    row: gl.tensor,
+    key: gl.tensor,
+    by_range: gl.tensor,
+    partial: gl.tensor,
+    C: gl.constexpr,
 ) -> gl.tensor:
-    """Applies the structured mask. Each thread builds a bitmask of its visible keys for each of its rows."""
-    tile = by_thread(scores)
-    like = gl.max(gl.max(tile, 3), 1)  # `[rows, threads]`; only its layout is used
-    own_key = key + 2 * gl.arange(0, 4, gl.SliceLayout(0, like.type.layout))[None, :]
-    sinks = gl.load(work.sequence + table.SINKS)
-    start, stop = as_column(wk.key_start(work, row), like), as_column(wk.key_stop(work, row), like)
-    visible = _first_bits(stop - own_key) & (~_first_bits(start - own_key) | _first_bits(sinks - own_key))
+    """Each thread's bitmask of its visible keys, for each of its rows: `[rows, 4 threads]`."""
+    work, like = work_tile.work, gl.max(gl.max(by_thread(scores), 3), 1)  # only its layout is used
+    own = 2 * gl.arange(0, 4, gl.SliceLayout(0, like.type.layout))[None, :]  # each thread's first column
+    visible = gl.full_like(like, -1, dtype=gl.int32)
+    if by_range if C.masked else True:
+        sinks = _first_bits(gl.load(work.sequence + table.SINKS) - (key + own))
+        early = _bits_before(wk.key_start(work, row), key + own)
+        visible = _bits_before(wk.key_stop(work, row), key + own) & (~early | sinks)
+    if C.masked:
+        if (partial & table.PARTIAL_RANGES) != 0:
+            visible &= sparse.in_ranges(work_tile.key_ranges, work, row, key, _bits_before, own)
+        if (partial & table.PARTIAL_BLOCKS) != 0:
+            visible &= sparse.in_blocks(work, head, row, key, C.keys, _bits_before, own)
+        if (partial & table.PARTIAL_VALUES) != 0:
+            words = wk.pointer(wk.address(work, table.MASK_BITS, head, row), gl.int32)
+            words += key // 32 * wk.job_int(work, table.MASK_STEP)
+            visible &= _own_bits(words, wk.is_live(work, row), own, C)
+    return visible
 
+
+@gluon.jit
+def _own_bits(words: gl.tensor, live: gl.tensor, own: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """From each row's bit for each key of the tile, picks each thread's: two of every eight."""
+    bits = 0
+    for word in gl.static_range(C.keys // 32):
+        pairs = (as_column(gl.load(words + word, mask=live, other=0), own) >> own) & 0x03030303
+        bits |= ((pairs * 0x01041040).to(gl.uint32) >> 24).to(gl.int32) << (
+            8 * word
+        )  # this product's top byte joins them
+    return bits
+
+
+@gluon.jit
+def _apply_bitmask(scores: gl.tensor, visible: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    tile = by_thread(scores)
     visible = gl.expand_dims(gl.expand_dims(visible, 1), 3).broadcast_to(tile.shape).reshape(scores.shape)
     visible = gl.convert_layout(visible, accumulator(C.keys), assert_trivial=True)
     count: gl.constexpr = C.keys // 2
@@ -149,6 +188,12 @@ def _select_code(count: int) -> str:
 @gluon.constexpr_function
 def _select_operands(count: int) -> str:
     return ",".join(["=&f"] * count + ["f"] * count + ["r"] * count)
+
+
+@gluon.jit
+def _bits_before(stop: gl.tensor, own: gl.tensor) -> gl.tensor:
+    """Each thread's bitmask of the keys before each row's `stop`. `own` is each thread's first key."""
+    return _first_bits(as_column(stop, own) - own)
 
 
 @gluon.jit

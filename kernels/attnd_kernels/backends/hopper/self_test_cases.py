@@ -29,11 +29,17 @@ def requests(device: torch.device, heads: int = 48) -> list[Request]:
         return {"q": normal(dtype, 2, heads, rows, size), "k": k, "v": v}
 
     visible = torch.arange(650, device=device) // 150 % 3 != 1
+    starts = torch.arange(530, dtype=torch.int32, device=device)[:, None]
+    ranges, positions = torch.stack([starts // 2, starts + 200], 2), 120 + starts[:, 0] // 3
+    blocks = normal(torch.float32, heads, 9, 11) > 0  # so small that programs share an SM
     return [
         qkv(torch.bfloat16, 530, 650, 128) | {"mask": "b"},
         qkv(torch.float16, 530, 650, 64)
         | {"bias_values": normal(torch.float32, 530, 650), "mask_values": visible},
         qkv(torch.bfloat16, 20, 3000, 128) | {"mask": "b", "bias": "alibi"},  # split-KV
+        qkv(torch.bfloat16, 530, 650, 128) | {"mask": "b", "scale": 3.0},  # the row maximum is kept fresh
+        qkv(torch.float16, 530, 650, 64) | {"key_ranges": ranges, "block_mask": blocks, "block_size": 64},
+        qkv(torch.float16, 530, 650, 64) | {"mask": "b:99,0", "bias": "alibi", "token_positions": positions},
     ]
 
 

@@ -4,27 +4,33 @@
 one that they were given, and need neither a row reduction nor a rescale of the output. Only if a weight then
 comes out too large is the tile redone with a new maximum. Each warp decides that for its own rows.
 
+**Widely spread logits keep it fresh.** They would have nearly every tile redone. A tile's own scores show the
+spread: each thread has a quarter of a row's keys, and `is_widely_spread` asks how often that quarter's
+maximum would have been too stale for the rest.
+
 **The scale and the maximum share one FMA.** It subtracts `row_max * scale_log2` as rounded, so all of a row's
 weights share a small factor, which `finalize` takes out. For a huge maximum the rounding error is itself
 huge, and the weights would overflow. Such a row rounds `scale_log2` down to a power of two, which makes the
 product exact; its scores are by then too far apart for that to change a weight that counts.
 """
 
+import math
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attnd_kernels.backends.gpu import table
-from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST
-from attnd_kernels.backends.hopper.layouts import accumulator, as_column, pack_pairs, thread_sums
-from attnd_kernels.backends.hopper.ptx import compute_here, warp_any
+from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, NEG_INF
+from attnd_kernels.backends.hopper.layouts import accumulator, as_column, by_thread, pack_pairs, thread_sums
+from attnd_kernels.backends.hopper.ptx import compute_here, warp_any, warpgroup_at_least
 from attnd_kernels.backends.hopper.tile_scheduler import WorkTile
 
 HUGE = gl.constexpr(2.0**26)  # for a smaller `row_max * scale_log2`, the shared factor is 1/4 to 4
 # The limit on a weight under a stale maximum. float16 must hold the weight. bfloat16 holds any, but its
 # product with a value must fit float32.
 MAX_WEIGHT_FLOAT16, MAX_WEIGHT_BFLOAT16 = gl.constexpr(2.0**15), gl.constexpr(2.0**32)
+WIDE_THREADS = gl.constexpr(10)  # of 128. With this many, redoing tiles costs more than a fresh maximum does
 
 
 class SoftmaxState(NamedTuple):
@@ -59,15 +65,29 @@ def no_weights(C: gl.constexpr) -> gl.tensor:
 def update_with_rescale(
     scores: gl.tensor, state: SoftmaxState, work_tile: WorkTile, C: gl.constexpr
 ) -> gl.tuple:
-    """The usual update. Returns the tile's weights in float32, the new state, and the output's rescale."""
-    new_max = gl.maximum(state.row_max, gl.max(scores, 1))
+    """The usual update. Returns the tile's weights in float32, the new state, the output's rescale, and how
+    far each thread's maximum of each row lies below the tile's.
+    """
+    thread_max = gl.max(gl.max(by_thread(scores), 3), 1)
+    tile_max = gl.max(thread_max, 1)
+    gaps = gl.where(thread_max > NEG_INF, tile_max[:, None] - thread_max, 0.0)
+    new_max = gl.maximum(
+        state.row_max, gl.convert_layout(tile_max, state.row_max.type.layout, assert_trivial=True)
+    )
     scale_log2 = _logit_scale(work_tile, C) * LOG2_E
     scale_log2 = gl.where(gl.abs(new_max * scale_log2) < HUGE, scale_log2, _power_of_two(scale_log2))
     offset = new_max * -scale_log2
     rescale = gl.exp2(state.row_max * scale_log2 + offset)
     weights = gl.exp2(gl.fma(scores, scale_log2[:, None], offset[:, None]))
     sums = compute_here(gl.fma(state.sums, as_column(rescale, state.sums), thread_sums(weights)))
-    return weights, SoftmaxState(new_max, scale_log2, offset, sums), rescale
+    return weights, SoftmaxState(new_max, scale_log2, offset, sums), rescale, gaps
+
+
+@gluon.jit
+def is_widely_spread(gaps: gl.tensor, work_tile: WorkTile, C: gl.constexpr) -> gl.tensor:
+    """Whether a stale maximum would often overflow. All of the warpgroup gets the same answer."""
+    too_stale = gaps * _logit_scale(work_tile, C) > _headroom(C.dtype)
+    return warpgroup_at_least(too_stale, WIDE_THREADS)
 
 
 @gluon.jit
@@ -99,6 +119,12 @@ def finalize(state: SoftmaxState, work_tile: WorkTile, C: gl.constexpr) -> gl.tu
     correction = gl.exp2(-gl.fma(state.row_max, state.scale_log2, state.offset))
     row_sum = gl.convert_layout(gl.sum(state.sums, 1), state.row_max.type.layout, assert_trivial=True)
     return state.row_max * _logit_scale(work_tile, C), row_sum * correction, correction
+
+
+@gluon.constexpr_function
+def _headroom(dtype: str) -> float:
+    """By how much a logit may pass a stale maximum."""
+    return math.log((MAX_WEIGHT_FLOAT16 if dtype == "float16" else MAX_WEIGHT_BFLOAT16).value)
 
 
 @gluon.jit

@@ -102,9 +102,10 @@ def store_rows(
     address: gl.tensor,
     stride: gl.tensor,
     rows: gl.tensor,
+    column: gl.tensor,
 ) -> None:
     for piece in gl.static_range(len(descriptors)):
-        at = _coordinates(descriptors[piece], address, stride, rows, 0)
+        at = _coordinates(descriptors[piece], address, stride, rows, column)
         tile = buffers[piece].index(stage).reshape(descriptors[piece].block_shape)
         triton_compat.tma_store(descriptors[piece], at, tile)
         address += 2 * descriptors[piece].block_shape[3]

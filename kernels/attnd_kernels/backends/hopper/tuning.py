@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper.config import Config
 
 # A head size is padded to the first of these sums that holds it.
@@ -20,34 +21,66 @@ class Buffers(NamedTuple):
     k_stages: int
     v_stages: int
     bias_stages: int
-    tma_store: bool
+    store_passes: int
 
 
 # The fastest first. A request takes the first that fits.
 BUFFERS = (
-    Buffers(128, 2, 3, 3, 2, True),
-    Buffers(128, 2, 2, 2, 2, True),
-    Buffers(128, 1, 2, 2, 2, True),
-    Buffers(128, 1, 2, 2, 2, False),
-    Buffers(64, 2, 2, 2, 2, True),
-    Buffers(64, 1, 2, 2, 2, True),
-    Buffers(64, 1, 2, 2, 2, False),
-    Buffers(64, 1, 2, 2, 1, False),
+    Buffers(128, 2, 3, 3, 2, 1),
+    Buffers(128, 2, 2, 2, 2, 1),
+    Buffers(128, 1, 2, 2, 2, 1),
+    Buffers(128, 1, 2, 2, 2, 2),
+    Buffers(128, 1, 2, 2, 2, 0),
+    Buffers(64, 2, 2, 2, 2, 1),
+    Buffers(64, 1, 2, 2, 2, 1),
+    Buffers(64, 1, 2, 2, 2, 2),
+    Buffers(64, 1, 2, 2, 2, 0),
+    Buffers(64, 1, 2, 2, 1, 0),
 )
+# Small tiles have 64 rows and 64 keys. A program then has one consumer, and shares its SM with others, whose
+# mainloops hide the start and end of its work tiles. The fastest first: how many programs, and their buffers.
+SMALL_TILES = (
+    (3, Buffers(64, 2, 2, 2, 2, 1)),
+    (2, Buffers(64, 2, 2, 2, 2, 1)),
+    (2, Buffers(64, 1, 2, 2, 2, 1)),
+)
+SM_SHARED_BYTES, PROGRAM_BYTES = 228 << 10, 4 << 10  # all of an SM's; and what a program takes besides tiles
+# Heads up to this size take small tiles where no row sees more than so many keys.
+SMALL_HEAD, FEW_KEYS = 64, 384
 
 
 @cache
 def configure(
-    dtype: str, head_dim: int, v_head_dim: int, bias: int, softcap: bool, masked: bool, split_kv: bool
+    dtype: str,
+    head_dim: int,
+    v_head_dim: int,
+    bias: int,
+    softcap: bool,
+    masked: bool,
+    split_kv: bool,
+    positions: bool = False,
+    small_tiles: bool = False,
 ) -> Config:
+    """`small_tiles` asks for those of SMALL_TILES, which not every request can have."""
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
+    needs = dtype, qk, v, bias, softcap, masked, split_kv, positions
+    if small_tiles and not (split_kv or positions) and sum(v) <= WIDEST_OUTPUT:
+        for programs, buffers in SMALL_TILES:
+            config = Config(*needs, 1, *buffers, ping_pong=False, programs_per_sm=programs)
+            has_registers = programs == 2 or (sum(v) <= SMALL_HEAD and bias in (table.NO_BIAS, table.ALIBI))
+            if has_registers and programs * (config.shared_bytes + PROGRAM_BYTES) <= SM_SHARED_BYTES:
+                return config
+    # A wide output, or the keys' positions, leave no registers for the scores of 128 keys.
+    most_keys = 64 if positions or sum(v) > WIDEST_OUTPUT else 128
     for buffers in BUFFERS:
+        if buffers.keys > most_keys or (buffers.store_passes == 2 and len(v) > 1):
+            continue
         if split_kv:  # with packed GQA, a consumer loads its own Q and stores its own output
-            buffers = buffers._replace(q_stages=1, tma_store=False)
+            buffers = buffers._replace(q_stages=1, store_passes=0)
             if buffers.k_stages > 2 and 2 * buffers.keys * buffers.k_stages * sum(qk + v) > SPLIT_KV_BYTES:
                 continue
-        config = Config(dtype, qk, v, bias, softcap, masked, split_kv, *buffers, ping_pong=False)
-        if config.shared_bytes <= SHARED_BYTES and (buffers.keys == 64 or sum(v) <= WIDEST_OUTPUT):
+        config = Config(*needs, 2, *buffers, ping_pong=False, programs_per_sm=1)
+        if config.shared_bytes <= SHARED_BYTES:
             # A dense bias's pipeline takes the named barriers that ping-pong would need.
             return replace(config, ping_pong=not (split_kv or config.dense))
     raise AssertionError("the last buffers fit any request")
