@@ -10,7 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 OURS = "attnd"
-SUITES = {"plain": "Plain attention", "features": "Masks, biases and more", "untuned": "Shapes not tuned on"}
+SUITES = {
+    "plain": "Plain attention",
+    "short": "Short sequences",
+    "features": "Masks, biases and more",
+    "sparse": "Sparse masks",
+    "models": "Other models' shapes",
+    "untuned": "Shapes not tuned on",
+}
 WIN, LOSS, PEER = "#1f6fb2", "#d1603d", "#b8bec6"
 BAR = 0.4  # of a row's height
 

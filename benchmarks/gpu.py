@@ -1,11 +1,14 @@
-"""Our kernels beside every peer that runs, in one process, outputs checked: `python -m benchmarks.gpu`."""
+"""Our kernels beside every peer that runs, side by side, outputs checked: `python -m benchmarks.gpu`."""
 
 import argparse
+import gc
+import itertools
 import json
 import multiprocessing
 import os
 import statistics
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,13 +18,23 @@ import triton
 
 from attnd_kernels import attention
 from benchmarks import host
-from benchmarks.cases import PLAIN, SUITES, UNEVEN, Case, Tensors
-from benchmarks.peers import PEERS, Call, flash_attention_3
+from benchmarks.cases import (
+    BLOCKS,
+    PLAIN,
+    SUITE_TARGETS,
+    SUITES,
+    UNEVEN,
+    UNEVEN_TARGET,
+    VIDEO,
+    VIDEO_TARGET,
+    Case,
+    Tensors,
+)
+from benchmarks.peers import PEERS, Call, flash_attention_3, has_flash_attention_4
 from benchmarks.race import Result, race
 
 OURS = "attnd"
-PLAIN_TARGETS = 1.03, 0.95  # over the fastest peer: the geometric mean, and the least
-UNEVEN_TARGET = 0.9  # over our own speed at even lengths: the geometric mean
+MOST_WORKERS = 14
 
 
 def ours(t: Tensors) -> Call:
@@ -29,12 +42,42 @@ def ours(t: Tensors) -> Call:
 
 
 def warm(case: Case) -> None:
-    """Fills Triton's and Inductor's caches on disk. `race` reports whatever fails."""
+    """Compiles the case's kernels in this process. `race` reports whatever fails."""
     t = Tensors(case)
-    for make in ours, PEERS["Flex"]:
+    for make in ours, *PEERS.values():
         with suppress(Exception):
             if call := make(t):
                 call()
+    _free_memory()
+
+
+def run_case(case: Case) -> Result:
+    result = race(Tensors(case), {OURS: ours, **PEERS})
+    _free_memory()
+    return result
+
+
+def _free_memory() -> None:
+    """The other workers share the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Workers:
+    """Processes that all compile at once, and then take turns on the GPU.
+
+    A case is timed, with all its peers, in the process that compiled it: FA4 keeps its kernels in memory.
+    """
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        count, context = min(os.cpu_count() or 1, MOST_WORKERS), multiprocessing.get_context("spawn")
+        workers = [ProcessPoolExecutor(1, context) for _ in range(count)]
+        self._worker_of = dict(zip(cases, itertools.cycle(workers), strict=False))
+        for warming in [worker.submit(warm, case) for case, worker in self._worker_of.items()]:
+            warming.result()
+
+    def run(self, case: Case) -> Result:
+        return self._worker_of[case].submit(run_case, case).result()
 
 
 def right_peers(result: Result) -> set[str]:
@@ -70,11 +113,11 @@ def summary(result: Result) -> dict[str, object]:
     return {"teraflops": speeds, "errors": result.errors, "fastest_peer": fastest_peer(result)}
 
 
-def run_suite(name: str, results: dict[Case, Result]) -> None:
+def run_suite(name: str, workers: Workers, results: dict[Case, Result]) -> None:
     columns = [name, OURS, *PEERS, "over the fastest", "error: ours / its / allowed", "target"]
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in SUITES[name]:
-        result = results[case] = race(Tensors(case), {OURS: ours, **PEERS})
+        result = results[case] = workers.run(case)
         if OURS in result.failures or not result.errors[OURS] <= result.bound:
             sys.exit(f"{case.name}: our kernel failed or is wrong: {result}")
         print(table_row(case, result), flush=True)
@@ -82,8 +125,13 @@ def run_suite(name: str, results: dict[Case, Result]) -> None:
     ratios = [speedup(results[case]) for case in SUITES[name]]
     mean, least = statistics.geometric_mean(ratios), min(ratios)
     print(f"\nOver the fastest peer: geometric mean {mean:.2f}x, least {least:.2f}x.")
-    if name == "plain":
-        print(f"Targets: mean {verdict(mean, PLAIN_TARGETS[0])}; least {verdict(least, PLAIN_TARGETS[1])}.")
+    if targets := SUITE_TARGETS.get(name):
+        print(f"Targets: mean {verdict(mean, targets[0])}; least {verdict(least, targets[1])}.")
+    if VIDEO in SUITES[name]:
+        kept = results[VIDEO].teraflops(OURS) / results[BLOCKS].teraflops(OURS)
+        print(
+            f"The longest over our speed on the shortest: {kept:.2f}x. Target {verdict(kept, VIDEO_TARGET)}."
+        )
     if name == "uneven" and PLAIN[0] in results:
         pairs = zip(UNEVEN, PLAIN, strict=True)
         kept = statistics.geometric_mean(
@@ -110,24 +158,26 @@ def main() -> None:
         sys.exit("This needs an NVIDIA GPU. For the CPU, run `python -m benchmarks.cpu`.")
 
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    cases = [case for name in names for case in SUITES.get(name, ())]
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(warm, cases))
+    workers = Workers([case for name in names for case in SUITES.get(name, ())])
 
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, triton {triton.__version__}. Speeds in TFLOP/s.")
     print("They are the device's own, from CUDA graphs; the host's time is in the suite `host`.")
-    if not flash_attention_3():
-        print("FlashAttention-3 is not installed, so ratios and targets leave out the strongest peer.")
+    for version, installed in (3, flash_attention_3()), (4, has_flash_attention_4()):
+        if not installed:
+            print(
+                f"FlashAttention-{version} is not installed, so ratios and targets leave out a strong peer."
+            )
     results: dict[Case, Result] = {}
+    suites = {}
     for name in names:
         if name == "host":
             host.report()
-        else:
-            run_suite(name, results)
-    if arguments.json:
-        suites = {n: {case.name: summary(results[case]) for case in SUITES[n]} for n in names if n in SUITES}
-        arguments.json.write_text(json.dumps({"card": card, "suites": suites}, indent=1))
+            continue
+        run_suite(name, workers, results)
+        suites[name] = {case.name: summary(results[case]) for case in SUITES[name]}
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"card": card, "suites": suites}, indent=1))
 
 
 if __name__ == "__main__":

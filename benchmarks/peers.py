@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._inductor.lowering import make_pointwise, register_lowering
 from torch._inductor.virtualized import ops
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from attnd_kernels import reference
 from benchmarks.cases import Tensors
@@ -29,9 +29,82 @@ def flash_attention_3() -> Any:
     return next((import_module(name) for name in names if find_spec(name)), None)
 
 
+def has_flash_attention_4() -> bool:
+    return bool(find_spec("flash_attn") and find_spec("flash_attn.cute"))
+
+
+def fa4(t: Tensors) -> Call | None:
+    case = t.case
+    if not has_flash_attention_4() or case.dtype == torch.float32:
+        return None
+    from flash_attn import cute
+
+    options: dict[str, Any] = {"causal": case.causal, "softcap": float(case.softcap)}
+    options |= _fa4_bias(t) | _fa4_mask(t)
+    if case.sink_logits:
+        options["learnable_sink"] = t.options["sink_logits"].to(case.dtype)
+    if not case.ragged:
+        return lambda: cute.flash_attn_func(t.q, t.k, t.v, **options)[0]
+    starts = torch.tensor(t.starts, dtype=torch.int32).cuda()
+    for side in "qk":
+        options |= {f"cu_seqlens_{side}": starts, f"max_seqlen_{side}": t.keys}
+    return lambda: cute.flash_attn_varlen_func(t.q, t.k, t.v, **options)[0]
+
+
+def _fa4_bias(t: Tensors) -> dict[str, Any]:
+    from benchmarks import fa4_mods
+
+    match t.case.bias:
+        case None:
+            return {}
+        case "alibi":
+            add, tensor = fa4_mods.add_alibi, t.options["alibi_slopes"].float()
+        case "relative":
+            add, tensor = fa4_mods.add_by_distance, _by_distance(t).float()
+        case _:
+            add, tensor = fa4_mods.add_dense, t.options["bias_values"].expand(t.batch, -1, -1, -1)
+    return {"score_mod": add, "aux_tensors": [tensor]}
+
+
+def _fa4_mask(t: Tensors) -> dict[str, Any]:
+    """Any mask but a window is lists of partial and full blocks, so that hidden blocks are skipped."""
+    from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch
+
+    from benchmarks import fa4_mods
+
+    case = t.case
+    if case.window:
+        return {"window_size": (case.window - 1, 0)}
+    if case.blocks:
+        lists = _block_lists(torch.zeros_like(t.block_mask), t.block_mask)
+        return {"block_sparse_tensors": BlockSparseTensorsTorch(*lists, block_size=(case.blocks[0],) * 2)}
+    if not (case.prefix or case.chunk or case.documents):
+        return {}
+    visible, size = t.visible(t.keys), 128
+    blocks = pad(visible, (0, -t.keys % size) * 2).unfold(0, size, size).unfold(1, size, size)[None, None]
+    shown = blocks.sum((-2, -1))
+    lists = _block_lists((shown > 0) & (shown < size**2), shown == size**2)
+    starts = visible.byte().argmax(1)  # under these masks, each row sees one run of keys
+    return {
+        "causal": False,
+        "mask_mod": fa4_mods.in_range,
+        "aux_tensors": [starts.int(), (starts + visible.sum(1)).int()],
+        "block_sparse_tensors": BlockSparseTensorsTorch(*lists, block_size=(size, size)),
+    }
+
+
+def _block_lists(partial_blocks: Tensor, full_blocks: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As FA4 and Flex take them: for each kind, each row's count, and its blocks in the order of the keys."""
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        return blocks.sum(3).int(), (~blocks).byte().argsort(dim=3, stable=True).int()
+
+    return *listed(partial_blocks), *listed(full_blocks)
+
+
 def fa3(t: Tensors) -> Call | None:
     case, module = t.case, flash_attention_3()
-    if not module or case.bias or case.prefix or case.documents or case.dtype == torch.float32:
+    if not module or case.bias or case.prefix or case.documents or case.blocks or case.dtype == torch.float32:
         return None
     options: dict[str, Any] = {
         "causal": case.causal,
@@ -56,7 +129,7 @@ def fa3(t: Tensors) -> Call | None:
 
 def fa2(t: Tensors) -> Call | None:
     case = t.case
-    if case.bias or case.prefix or case.chunk or case.documents or case.softcap:
+    if case.bias or case.prefix or case.chunk or case.documents or case.blocks or case.softcap:
         return None
     if case.dtype == torch.float32 or case.v_head_dim:
         return None
@@ -82,7 +155,7 @@ def efficient(t: Tensors) -> Call | None:
 
 def _sdpa(t: Tensors, backend: SDPBackend) -> Call | None:
     case = t.case
-    if case.ragged or case.softcap or case.sink_logits:
+    if case.ragged or case.softcap or case.sink_logits or case.blocks:
         return None
     q, k, v = (x.transpose(1, 2) for x in (t.q, t.k, t.v))
     plain = not (case.bias or case.window or case.prefix or case.chunk or case.documents)
@@ -129,7 +202,7 @@ def flex(t: Tensors) -> Call:
     slopes, sinks = t.options.get("alibi_slopes"), t.options.get("sink_logits")
 
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        visible = j <= i + shift
+        visible = j <= i + shift if case.causal else j >= 0
         if case.window:
             visible = visible & (i - j < case.window)
         if case.prefix:
@@ -145,13 +218,15 @@ def flex(t: Tensors) -> Call:
             score = score + slopes[h] * (j - i)
         return score if values is None else score + values[b * (case.bias == "bh"), h, i, j]
 
-    mask = (
-        create_block_mask(sees, None, None, q.shape[2], k.shape[2])
-        if case.causal and case.rows != 1
-        else None
-    )
-
+    mask = None
     settings: dict[str, Any] = {"enable_gqa": True, "return_lse": sinks is not None}
+    if case.blocks:
+        lists = _block_lists(torch.zeros_like(t.block_mask), t.block_mask)
+        mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=case.blocks[0])
+        if case.blocks[0] < 128:  # its default tiles must divide the blocks
+            settings["kernel_options"] = {"BLOCK_M": case.blocks[0], "BLOCK_N": case.blocks[0]}
+    elif (case.causal or case.ragged) and case.rows != 1:
+        mask = create_block_mask(sees, None, None, q.shape[2], k.shape[2])
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         result = flex_attention(q, k, v, change, mask, **settings)
@@ -188,6 +263,7 @@ def _add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
 
 
 PEERS: dict[str, Callable[[Tensors], Call | None]] = {
+    "FA4": fa4,
     "FA3": fa3,
     "cuDNN": cudnn,
     "FA2": fa2,

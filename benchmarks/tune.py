@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("case")
     parser.add_argument("trials", nargs="*")
     arguments = parser.parse_args()
-    for case in SUITES["plain"] + SUITES["features"]:
+    for case in (case for name in SUITES if name != "untuned" for case in SUITES[name]):
         if arguments.case in case.name:
             tune(case, arguments.trials)
 
