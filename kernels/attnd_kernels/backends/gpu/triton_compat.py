@@ -9,7 +9,7 @@ import triton
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The releases under which `hopper` has run on a GPU with `encode_descriptor`. Under any other, it must first
 # pass its self-test.
-TRIED = ((3, 6),)
+TRIED = (3, 6), (3, 9)
 
 # What we take from Gluon under a name of ours: where each release from that one on has it.
 _GLUON = {
