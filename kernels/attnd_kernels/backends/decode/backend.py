@@ -205,7 +205,9 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         scratch, partial_at = None, 0
         if plan.scratch_rows:
             floats = plan.scratch_rows * (variant.width + 2)
-            scratch = (self._new_scratch if lasting or captured else self._scratch_for_one_launch)(floats)
+            # An in-process call has no pages, and must keep none of torch's memory: see `lasting_copy`.
+            may_keep = batch[0].paged and not (lasting or captured)
+            scratch = (self._scratch_for_one_launch if may_keep else self._new_scratch)(floats)
             partial_at = scratch.data_ptr()
         return Launch(
             variant,
