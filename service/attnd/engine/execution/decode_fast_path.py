@@ -224,7 +224,7 @@ class DecodeFastPath:
                 job.records.clear()
         # While the kernel runs. It can now fail only by a CUDA fault, which ends the engine and every cache.
         finished, dropped = self._commit(batch)
-        self._metrics.count_batch("decode", len(batch.arrivals), batch.flops)
+        self._metrics.count_batch(batch.jobs[0].backend, len(batch.arrivals), batch.flops)
         self._metrics.count_path("decode_fast_path", len(batch.arrivals))
         self._runner.wait_for_device()
         seconds = monotonic() - began
