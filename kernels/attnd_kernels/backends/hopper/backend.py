@@ -164,8 +164,6 @@ def _descriptors(device: torch.device, config: Config, shapes: RowShapes) -> lis
         *pieces(rows, () if config.pack_gqa else config.qk_widths, shapes.head_dim, shapes.q_stride),
         *pieces(keys, config.qk_widths, shapes.head_dim, shapes.k_stride),
         *pieces(keys, config.v_widths, shapes.v_head_dim, shapes.v_stride),
-        descriptor(device, config.bias_dtype, config.rows, keys, keys, shapes.bias_stride)
-        if config.dense
-        else None,
+        descriptor(device, config.bias_dtype, rows, keys, keys, shapes.bias_stride) if config.dense else None,
         *pieces(rows, config.out_widths, shapes.v_head_dim, shapes.out_stride, config.store_passes),
     ]

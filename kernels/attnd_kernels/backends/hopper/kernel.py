@@ -15,7 +15,13 @@ from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descript
 
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper.mainloop import consume
-from attnd_kernels.backends.hopper.pipeline import SharedStorage, make_barriers, tile_buffers, tile_pipeline
+from attnd_kernels.backends.hopper.pipeline import (
+    Pipeline,
+    SharedStorage,
+    make_barriers,
+    tile_buffers,
+    tile_pipeline,
+)
 from attnd_kernels.backends.hopper.producers import load_keys, load_queries, load_values
 from attnd_kernels.backends.hopper.ptx import (
     declare_own_barrier,
@@ -73,9 +79,7 @@ def hopper_kernel(
     prefetch_tables(first_work)  # they arrive while the other barriers are set up
     bias, out = (), ()
     if C.dense:
-        bias = tile_pipeline(
-            tile_buffers(C.bias_element, C.bias_stages, C.rows, (C.keys,)), C.barriers.bias, consumers
-        )
+        bias = _bias_pipeline(k.threads, C)
     if C.tma_store:
         out = tile_buffers(C.element, C.consumers, C.consumer_rows, C.out_widths)
     shared = SharedStorage(work_tile_pipeline(C), make_barriers(1).index(0), q, k, v, bias, out)
@@ -93,6 +97,12 @@ def hopper_kernel(
         C.worker_warps,
         C.worker_registers,
     )
+
+
+@gluon.jit
+def _bias_pipeline(threads: gl.tensor, C: gl.constexpr) -> Pipeline:
+    buffers = tile_buffers(C.bias_element, C.bias_stages * C.consumers, C.consumer_rows, (C.keys,))
+    return Pipeline(buffers, make_barriers(C.bias_stages), C.barriers.bias, threads)
 
 
 @gluon.jit

@@ -80,7 +80,7 @@ def consume(
 ) -> None:
     """Runs one consumer warpgroup until the tile scheduler has no more work."""
     if C.consumers == consumer + 1:  # consumer 0 goes first
-        _ping_pong_arrive(consumer, C)
+        _ping_pong_arrive(shared, consumer, C)
     at = Progress(0, 0, 0)
     has_tile, more = _wait_queries(bases, shared, at.work_index, consumer, C), True
     work_tile = read_work_tile(shared.work_tiles, at.work_index, bases, consumer, C)
@@ -132,7 +132,7 @@ def consume(
     if C.tma_store:
         tma.store_wait(0)
     if consumer == 0:  # matches consumer 1's last arrival
-        _ping_pong_wait(consumer, C)
+        _ping_pong_wait(shared, consumer, C)
 
 
 @gluon.jit
@@ -234,7 +234,7 @@ def _issue_gemms(
     `first_pv` says that `weights` are their work tile's first, so that PV overwrites `out` instead of adding
     to it.
     """
-    _ping_pong_wait(consumer, C)
+    _ping_pong_wait(shared, consumer, C)
     qk = _issue_qk(shared, at.work_index * C.consumers + consumer, at.kv_index, C)
     pipeline.consumer_wait(shared.v, at.kv_index)
     pv = out[:0]
@@ -242,7 +242,7 @@ def _issue_gemms(
         operand = as_operand(weights, C.element, C.v_widths[piece])
         v = shared.v.buffers[piece].index(pipeline.stage_of(shared.v, at.kv_index))
         pv += (warpgroup_mma(operand, v, out[piece], use_acc=~first_pv, is_async=True),)
-    _ping_pong_arrive(consumer, C)
+    _ping_pong_arrive(shared, consumer, C)
     triton_compat.barrier()  # Triton needs a barrier in each loop, and here it costs nothing
     return InFlight(qk, pv, operand)
 
@@ -320,14 +320,19 @@ def _wait_queries(
 
 
 @gluon.jit
-def _ping_pong_wait(consumer: gl.tensor, C: gl.constexpr) -> None:
+def _ping_pong_wait(shared: SharedStorage, consumer: gl.tensor, C: gl.constexpr) -> None:
     """Waits until the other consumer has issued its GEMMs."""
     if C.ping_pong:
-        barrier_sync(C.barriers.ping_pong + consumer, CONSUMER_THREADS, True)
+        barrier_sync(C.barriers.ping_pong + consumer, CONSUMER_THREADS, _both_are_busy(shared, C))
 
 
 @gluon.jit
-def _ping_pong_arrive(consumer: gl.tensor, C: gl.constexpr) -> None:
+def _ping_pong_arrive(shared: SharedStorage, consumer: gl.tensor, C: gl.constexpr) -> None:
     """Lets the other consumer issue its GEMMs."""
     if C.ping_pong:
-        barrier_arrive(C.barriers.ping_pong + 1 - consumer, CONSUMER_THREADS, True)
+        barrier_arrive(C.barriers.ping_pong + 1 - consumer, CONSUMER_THREADS, _both_are_busy(shared, C))
+
+
+@gluon.jit
+def _both_are_busy(shared: SharedStorage, C: gl.constexpr) -> gl.tensor:
+    return shared.k.threads > CONSUMER_THREADS if C.split_kv else gl.to_tensor(True)

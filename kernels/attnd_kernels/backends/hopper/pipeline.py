@@ -30,7 +30,7 @@ class SharedStorage(NamedTuple):
     q: Pipeline  # each work tile takes one stage for each consumer
     k: Pipeline
     v: Pipeline
-    bias: Pipeline | tuple[()]
+    bias: Pipeline | tuple[()]  # each stage has a buffer for each consumer
     out: gl.tuple  # the epilogue's buffers, `[consumers, rows, width]` for each piece
 
 

@@ -75,7 +75,7 @@ def load_keys(
                 shared.fetch_next, pred=(iteration > 0) & (iteration + LOOKAHEAD + 1 == iterations)
             )
             if C.dense:
-                _load_bias_tile(work_tile.work, shared, kv_index, bias_desc, key, C)
+                _load_bias_tile(work_tile.work, shared.bias, kv_index, bias_desc, key, C)
             kv_index += 1
         work_index += 1
     for extra in range(2):  # the consumers wait for this many K tiles past the last
@@ -118,17 +118,22 @@ def _load_key_tile(pipe: Pipeline, n: gl.tensor, source: gl.tuple, keys: KeySour
 
 @gluon.jit
 def _load_bias_tile(
-    work: Work, shared: SharedStorage, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr
+    work: Work, pipe: Pipeline, n: gl.tensor, source: gl.tuple, key: gl.tensor, C: gl.constexpr
 ) -> None:
     size: gl.constexpr = C.bias_element.primitive_bitwidth // 8
     start, stride = find_rows(work, table.BIAS, work.head, work.row)
     # Columns past the last key are cut off the way that `tma.py` cuts off rows, but only by whole 16-byte
     # vectors.
-    skipped = gl.minimum(gl.maximum(key + C.keys - gl.load(work.sequence + table.SK), 0), C.keys) & -(
-        16 // size
-    )
+    past_the_end = key + C.keys - gl.load(work.sequence + table.SK)
+    skipped = gl.minimum(gl.maximum(past_the_end, 0), C.keys) & -(16 // size)
     address = start + (key * wk.job_int(work, table.BIAS_STEP) - skipped).to(gl.int64) * size
-    _load(shared.bias, n, source, address, stride, _rows_left(work), skipped)
+    stage, rows = pipeline.stage_of(pipe, n), _rows_left(work)
+    pipeline.producer_acquire(pipe, n)
+    mbarrier.expect(pipe.full.index(stage), C.consumers * _stage_bytes(pipe.buffers))
+    for consumer in gl.static_range(C.consumers):
+        buffer = stage * C.consumers + consumer
+        load_rows(source, pipe.buffers, buffer, pipe.full.index(stage), address, stride, rows, skipped)
+        address, rows = address + C.consumer_rows * stride, rows - C.consumer_rows
 
 
 @gluon.jit

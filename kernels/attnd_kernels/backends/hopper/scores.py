@@ -20,11 +20,8 @@ def fetch_bias(
     """Reads this consumer's rows of a dense bias, if there is one, and releases their stage."""
     if C.dense:
         pipeline.consumer_wait(pipe, kv_index, has_tile)
-        tile = pipe.buffers[0].index(pipeline.stage_of(pipe, kv_index))
-        if consumer == 0:  # a slice must start at a constant
-            bias = tile.slice(0, C.consumer_rows).load(accumulator(C.keys))
-        else:
-            bias = tile.slice(C.rows - C.consumer_rows, C.consumer_rows).load(accumulator(C.keys))
+        rows = pipe.buffers[0].index(pipeline.stage_of(pipe, kv_index) * C.consumers + consumer)
+        bias = rows.load(accumulator(C.keys))
         fence_async_shared()  # the reads may still be queued, and the next TMA load would overtake them
         pipeline.consumer_release(pipe, kv_index, has_tile)
     else:

@@ -1,6 +1,5 @@
 """Tile sizes and pipeline depths. `python -m benchmarks.tune` measures them beside the alternatives."""
 
-from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -79,8 +78,9 @@ def configure(
             buffers = buffers._replace(q_stages=1, store_passes=0)
             if buffers.k_stages > 2 and 2 * buffers.keys * buffers.k_stages * sum(qk + v) > SPLIT_KV_BYTES:
                 continue
-        config = Config(*needs, 2, *buffers, ping_pong=False, programs_per_sm=1)
+        elif bias >= table.DENSE_FLOAT32:  # its pipeline takes two of the named barriers
+            buffers = buffers._replace(v_stages=2)
+        config = Config(*needs, 2, *buffers, ping_pong=True, programs_per_sm=1)
         if config.shared_bytes <= SHARED_BYTES:
-            # A dense bias's pipeline takes the named barriers that ping-pong would need.
-            return replace(config, ping_pong=not (split_kv or config.dense))
+            return config
     raise AssertionError("the last buffers fit any request")
