@@ -1,6 +1,5 @@
 """The state folder's parts alone, under faults that are too slow or too large to stage in a server."""
 
-import mmap
 import os
 import zlib
 from unittest.mock import Mock
@@ -13,7 +12,7 @@ from attnd.engine.kv_cache.block_pool import BlockPool, FreeList
 from attnd.engine.kv_cache.page_registry import PageRegistry
 from attnd.engine.tiers import copies, recovery
 from attnd.engine.tiers.copies import Copier, Copy
-from attnd.engine.tiers.disk import DiskBlocks, PageFiles
+from attnd.engine.tiers.disk import FILE_BYTES, DiskBlocks, PageFiles
 from attnd.engine.tiers.index import Changes, Index, Record
 from attnd.engine.tiers.records import LAYER, NO_APPEND, PAGE, Header, Tables
 from attnd.ipc.commands import NO_WINDOWS
@@ -87,11 +86,14 @@ def test_blocks_that_were_freed_one_by_one_rejoin_the_free_list_together(tmp_pat
     assert len(sorts) == 1
 
 
-def test_a_hole_never_reaches_a_neighbour_where_pages_of_memory_are_large(tmp_path, monkeypatch):
-    monkeypatch.setattr(mmap, "PAGESIZE", large := 64 << 10)
-    (files := PageFiles(tmp_path)).write(0, memoryview(b"x" * 4 * large))
-    files.discard([(0, UNIT), (large - UNIT, large + 2 * UNIT)])
-    assert files.path(0).read_bytes() == b"x" * large + bytes(large) + b"x" * 2 * large
+def test_a_hole_frees_its_space_and_never_reaches_a_neighbour(tmp_path):
+    (files := PageFiles(tmp_path)).write(0, memoryview(b"x" * 64 * UNIT))
+    files.flush([(0, 64 * UNIT)])
+    files.discard([(UNIT, UNIT), (15 * UNIT, 34 * UNIT), (63 * UNIT, FILE_BYTES)])
+    units = b"x\0" + b"x" * 13 + bytes(34) + b"x" * 14 + b"\0"
+    assert files.path(0).read_bytes() == b"".join(bytes([each]) * UNIT for each in units)
+    assert files.path(0).stat().st_blocks * 512 <= 32 * UNIT
+    assert files.paths() == [files.path(0)]
 
 
 def test_a_read_that_stalls_is_given_up_and_never_touches_its_target(tmp_path, monkeypatch):

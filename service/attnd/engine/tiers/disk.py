@@ -5,8 +5,9 @@ lives on while a record in the index lists it. So a crash in a write damages not
 """
 
 import contextlib
-import mmap
+import ctypes
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,9 @@ from attnd_kernels.spec.ranges import Ints
 
 FILE_BYTES = 256 << 20
 ALL_UNITS = 1 << 48
+
+_libc = ctypes.CDLL(None)
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it needs
 
 
 class PageFiles:
@@ -64,16 +68,12 @@ class PageFiles:
 
     def discard(self, runs: Iterable[tuple[int, int]]) -> None:
         """Punches holes. Where the file system cannot, the space stays taken until it is written again."""
+        if sys.platform != "linux":
+            return
         for number, at, part in (piece for run in runs for piece in _by_file(*run)):
-            with contextlib.suppress(OSError), _opened(self.path(number), os.O_RDWR) as file:
-                # Whole pages of memory only. They may be 64 KiB, and the kernel would round the end up.
-                start = at + -at % mmap.PAGESIZE
-                stop = min(at + part.stop - part.start, os.fstat(file).st_size)
-                if (size := (stop - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0 and hasattr(
-                    mmap, "MADV_REMOVE"
-                ):
-                    with mmap.mmap(file, size, offset=start) as mapped:
-                        mapped.madvise(mmap.MADV_REMOVE)
+            with contextlib.suppress(OSError), _opened(self.path(number), os.O_WRONLY) as file:
+                # Not `mmap.madvise`, which would hold the GIL, and so the engine, while the disk works.
+                _libc.fallocate(file, _PUNCH_HOLE, ctypes.c_int64(at), ctypes.c_int64(part.stop - part.start))
 
 
 class DiskBlocks(ColumnTable):
