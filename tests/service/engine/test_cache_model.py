@@ -67,7 +67,7 @@ class Caches(RuleBasedStateMachine):
 
     def teardown(self):
         self.pool.__exit__()
-        wait_until(lambda: self.pool.server.metric("attnd_cache_total_bytes") == 0, 10)
+        self.assert_settled(lambda: self.pool.server.metric("attnd_cache_total_bytes") == 0)
 
     def unless_full(self, send, shape, pages):
         """The answer to a call that writes so many pages, or None after a 507, which must be deserved."""
@@ -76,12 +76,18 @@ class Caches(RuleBasedStateMachine):
             return response
         assert_error(response, 507, "cache_full")
         assert used + pages * shape.page_bytes + TABLE_BYTES > self.budget
-        assert self.used() <= used
+        assert self.is_back_at(used)
         self.seen["full"] += 1
         return None
 
     def used(self):
         return self.pool.used()
+
+    def is_back_at(self, used):
+        return self.used() == used
+
+    def assert_settled(self, condition):
+        assert condition()
 
     def changed(self, caches, layer=None):
         self.repeatable = [
@@ -185,7 +191,7 @@ class Caches(RuleBasedStateMachine):
         used, ttl = self.used(), 0.05
         cache = self.pool.create(ttl_seconds=ttl, **choose.choice(SHAPES)._asdict())
         assert Step([cache], [130], [0]).send().status_code in (200, 404, 507)
-        wait_until(lambda: self.used() <= used)
+        wait_until(lambda: self.is_back_at(used))
         # It may have had no page to give back. Each look restarts its idle time.
         wait_until(lambda: time.sleep(2 * ttl) or cache.try_get().status_code == 404)
         self.seen["expire"] += 1
@@ -199,7 +205,7 @@ class Caches(RuleBasedStateMachine):
     def memory_is_accounted_for(self):
         sizes = [c.shape.page_bytes * pages_kept(c) for c in self.caches]
         most = min(sum(sizes) + TABLE_BYTES * len(sizes), self.budget)
-        wait_until(lambda: max(sizes) <= self.used() <= most, 10)  # a snapshot keeps old pages for a moment
+        self.assert_settled(lambda: max(sizes) <= self.used() <= most)
 
 
 class LastingCaches(Caches):
@@ -214,6 +220,13 @@ class LastingCaches(Caches):
 
     def used(self):
         return self.pool.server.metric("attnd_cache_total_bytes") - self.ballast_bytes
+
+    def is_back_at(self, used):
+        """A snapshot keeps old pages for a moment, and `used` may have counted some."""
+        return self.used() <= used
+
+    def assert_settled(self, condition):
+        wait_until(condition, 10)
 
     def unless_full(self, send, shape, pages):
         self.budget = POOL_BYTES
