@@ -7,7 +7,7 @@ from attnd_kernels.spec.kv_layout import FP8
 
 GQA = CacheShape(8, 128, 128, "bfloat16")
 MLA = CacheShape(1, 576, 512, "bfloat16", v_from_k=512)
-FP8_GQA, FP8_MLA = (shape._replace(storage_dtype=FP8) for shape in (GQA, MLA))
+FP8_GQA = GQA._replace(storage_dtype=FP8)
 
 
 @dataclass(frozen=True)

@@ -151,8 +151,7 @@ class Dispatcher:
         if self._has_usual_backends and self.device.type == "cuda":
             from attnd_kernels.backends.gpu import first_start
 
-            major, minor = torch.cuda.get_device_capability(self.device)
-            first_start.fill_cache(10 * major + minor, PROGRESS_SECONDS)
+            first_start.fill_cache(self._capability, PROGRESS_SECONDS)
         with ThreadPoolExecutor(min(usable_cores(), 16)) as pool:
             compiles = [pool.submit(self._compile, *pair) for pair in wanted]
             while left := wait(compiles, PROGRESS_SECONDS).not_done:
@@ -195,8 +194,13 @@ class Dispatcher:
     def _widener(self) -> "Widener":
         from attnd_kernels.widening import Widener
 
+        return Widener(self.device, self._capability)
+
+    @cached_property
+    def _capability(self) -> int:
+        """Such as 90, or 0 on a CPU."""
         major, minor = torch.cuda.get_device_capability(self.device) if self.device.type == "cuda" else (0, 0)
-        return Widener(self.device, 10 * major + minor)
+        return 10 * major + minor
 
     def _usable(self) -> list[Backend]:
         return [b for b in self._backends.values() if b.name not in self._off]
@@ -233,10 +237,8 @@ class Dispatcher:
             return [CpuBackend()]
         if device.type == "cpu":
             return [CpuBackend(), *gpu_backends(device, 0)]
-        major, minor = torch.cuda.get_device_capability(device)
-        capability = 10 * major + minor
-        hopper = capability == HOPPER_CAPABILITY and self._trusts_hopper()
-        return [*gpu_backends(device, capability, hopper), CpuBackend()]
+        hopper = self._capability == HOPPER_CAPABILITY and self._trusts_hopper()
+        return [*gpu_backends(device, self._capability, hopper), CpuBackend()]
 
     def _trusts_hopper(self) -> bool:
         from attnd_kernels.backends.hopper import self_test

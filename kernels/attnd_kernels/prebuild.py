@@ -13,11 +13,10 @@ from pathlib import Path
 
 from attnd_kernels.append_kernel import Appender
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
+from attnd_kernels.backends.gpu.first_start import MOST_JOBS
 from attnd_kernels.cgroups import usable_cores
 from attnd_kernels.dispatch import CPU, HOPPER_CAPABILITY, gpu_backends
 from attnd_kernels.widening import Widener
-
-MOST_JOBS = 16  # by default, since each takes about 1 GB
 
 
 @cache

@@ -17,6 +17,7 @@ from attnd_kernels.pages import Paged, Pages, PageTable
 from attnd_kernels.spec import kv_layout
 from attnd_kernels.spec.kv_layout import KVLayout, pages_for
 from attnd_kernels.spec.problem import Problem
+from attnd_kernels.spec.ranges import key_span
 
 ROWS = 32  # of a page's head, for each program
 _SIGNATURE = {"units": "i64", "stored": ("i64",) * 3, "wide": ("i64",) * 3, "sizes": ("i32",) * 3}
@@ -71,12 +72,10 @@ class Widener:
 
 def _seen_entries(problem: Problem, paged: Paged, index: int) -> PageTable:
     """The entries of a sequence's table whose pages hold a key that its structured mask shows."""
-    sq, sk, _, low, high, chunk, prefix, sinks = (field.item(index) for field in problem.ranges)
-    start, stop = max(low, 0) // chunk * chunk, min(max(sq - 1 + high, prefix), sk) if sq else 0
-    if (
-        problem.sparse and "key_indices" in problem.sparse.tensors
-    ):  # a listed key is read even if it is hidden
-        start, stop = 0, sk
+    sq, sk, *_, sinks = one = tuple(field.item(index) for field in problem.ranges)
+    start, stop = key_span(one) if sq else (0, 0)
+    if problem.sparse and "key_indices" in problem.sparse.tensors:
+        start, stop = 0, sk  # a listed key is read even if it is hidden
     gap, entry = paged.gap(index), np.arange(len(paged.tables[index]))
     page = entry + (entry >= gap.first) * gap.pages
     is_seen = (page < pages_for(stop)) & (

@@ -23,6 +23,13 @@ def half(target):
     return next(dtype for dtype in reversed(target.dtypes) if dtype != F64)
 
 
+def assert_accurate_over_pages(target, request, storage):
+    if storage:
+        assert_accurate_in_fp8(target, request)
+    else:
+        assert_accurate(OverPages(target), request)
+
+
 def latent(target, dtype, dim, v_from_k, heads=4, rows=1, lengths=(150, 9)):
     tensors = Draw(dim, target.device).qkv(
         dtype, batch=len(lengths), heads=heads, kv_heads=1, sq=rows, sk=max(lengths), dim=dim
@@ -113,7 +120,7 @@ def test_an_fp8_window_with_freed_pages(target, hidden_by):
 def test_a_latent_cache(target, storage, dim, v_from_k):
     target.skip_unless_it_takes(head_dim=dim)
     request = latent(target, half(target), dim, v_from_k, rows=2)
-    assert_accurate_in_fp8(target, request) if storage else assert_accurate(OverPages(target), request)
+    assert_accurate_over_pages(target, request, storage)
 
 
 @pytest.mark.parametrize("target", [param(WIDE)])
@@ -121,7 +128,7 @@ def test_a_latent_cache(target, storage, dim, v_from_k):
 @pytest.mark.parametrize(("dim", "v_from_k"), [(512, 512), (400, 336), (570, 510), (576, 8)])
 def test_wide_latents_of_other_sizes(target, storage, dim, v_from_k):
     request = latent(target, BF16, dim, v_from_k, rows=20)
-    assert_accurate_in_fp8(target, request) if storage else assert_accurate(OverPages(target), request)
+    assert_accurate_over_pages(target, request, storage)
 
 
 @pytest.mark.parametrize("target", [param(DECODE), param(WIDE)])
@@ -137,7 +144,7 @@ def test_deepseek_s_shapes(target, storage, heads, rows, names):
     if names:
         keys = request["k"].shape[2]
         request["key_indices"] = Draw(0, target.device).integers(-9, keys + 9, 2, 1, rows, keys - 9)
-    assert_accurate_in_fp8(target, request) if storage else assert_accurate(OverPages(target), request)
+    assert_accurate_over_pages(target, request, storage)
 
 
 @pytest.mark.parametrize("target", [param(t) for t in (CPU, PORTABLE, DECODE)])
@@ -145,7 +152,7 @@ def test_deepseek_s_shapes(target, storage, heads, rows, names):
 @pytest.mark.sampled(2)
 def test_the_widest_keys_in_float32(target, storage):
     request = latent(target, F32, 570, 510, lengths=(40, 3))
-    assert_accurate_in_fp8(target, request) if storage else assert_accurate(OverPages(target), request)
+    assert_accurate_over_pages(target, request, storage)
 
 
 def on_an_h100(request, layout=None):
@@ -191,7 +198,5 @@ def test_which_back_end_takes_a_cache(rows, keys, dim, storage, backend):
 def test_a_gpu_refuses_more_lists_than_its_host_can_plan(batch, rows, limit):
     request = {name: shaped(batch, 1, rows, 8) for name in "qkv"}
     request["key_indices"] = shaped(batch, 1, rows, 1, dtype=torch.int32)
-    problem, inputs = jobs.checked(request)
-    cpu = torch.device("cpu")
     with pytest.raises(InvalidRequest, match=f"decode takes (key_indices for )?at most {limit}"):
-        Dispatcher(cpu, gpu_backends(cpu, 90, True)).backend_for(problem, inputs)
+        on_an_h100(request)

@@ -85,11 +85,16 @@ def _compact(field: Ints) -> NDArray[np.integer[Any]] | int:
     return least if least == most else field.astype(np.min_scalar_type(min(least, -1 - most)))
 
 
+def key_span(one: OneRange) -> tuple[int, int]:
+    """The first row's start, and the last row's stop."""
+    sq, sk, _, low, high, chunk, prefix, _ = one
+    return max(low, 0) // chunk * chunk, min(max(sq - 1 + high, prefix), sk)
+
+
 def keys_seen(one: OneRange) -> int:
-    """How many keys lie between the first row's start and the last row's stop, or among its sinks."""
-    sq, sk, _, low, high, chunk, prefix, sinks = one
-    stop = min(max(sq - 1 + high, prefix), sk)
-    return stop - max(min(max(low, 0) // chunk * chunk, stop) - sinks, 0) if sq else 0
+    """How many keys lie in the sequence's `key_span`, or among its sinks."""
+    (start, stop), sq, sinks = key_span(one), one[0], one[-1]
+    return stop - max(min(start, stop) - sinks, 0) if sq else 0
 
 
 def area_of(one: OneRange) -> int:

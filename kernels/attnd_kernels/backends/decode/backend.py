@@ -90,7 +90,6 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         self._fetch_kernel = fetch.make_kernel()
         self.fetch = partial(fetch.fetch, self._fetch_kernel)
         self._kept: dict[tuple[int, int], torch.Tensor] = {}  # scratch memory, by stream and thread
-        self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
     def refusal(self, problem: Problem, inputs: Tensors) -> str | None:
         if problem.dtype == "float64":
@@ -258,10 +257,9 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             main = max(head_dim - has_tail * TAIL, problem.v_head_dim)
         rows = sharing_rows(problem, inputs)
         sparse, positions = "key_ranges" in inputs or "block_mask" in inputs, "token_positions" in inputs
-        rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         # Many rows mostly come from speculative decoding with a tree mask, so only the rich kernel is built
         # for them. Latent attention has them in every step.
-        rich = rich or positions or (rows > tuning.FEW_ROWS and not latent)
+        rich = needs_rich_kernel(problem, inputs) or (rows > tuning.FEW_ROWS and not latent)
         variant = DecodeVariant(
             problem.dtype,
             next(width for width in WIDTHS if width >= main),
@@ -327,6 +325,11 @@ def _make_merger(dtype: str, width: int, spread: bool, pdl: bool) -> Kernel:
     # Left alone, the assembler saves registers by starting few of a spread launch's loads at a time.
     options = {"num_warps": 2 if width <= 128 else 4, "maxnreg": 168 if spread else None}
     return Kernel(merge_kernel, _MERGE_SIGNATURE, constants, **options, launch_pdl=pdl)
+
+
+def needs_rich_kernel(problem: Problem, inputs: Tensors) -> bool:
+    has_tensor = "mask_values" in inputs or "token_positions" in inputs
+    return problem.bias not in ("none", "alibi") or problem.softcap > 0 or has_tensor
 
 
 def sharing_rows(problem: Problem, inputs: Tensors) -> int:

@@ -50,7 +50,7 @@ def decode_kernel(
         tl.debug_barrier()
     total = _attend(rows, q, source, begin, end, C)
 
-    if (spread != 0) | (tl.load(work.sequence + table.SPLITS) > 1):
+    if (spread != 0) | wk.is_split(work):
         partials.store(scratch, scratch_row + tl.arange(0, C.rows), live, total)
     else:
         epilogue_args = sc.read_epilogue_args(work, head)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from attnd_kernels.backends.decode.tuning import Settings
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.pages import GAP, PAGE_TOKENS
-from attnd_kernels.spec.ranges import OneRange
+from attnd_kernels.spec.ranges import OneRange, key_span
 
 # Operands for the tokens that the kernel is to append. They reuse the indices of two that it does not need.
 NEW_K, NEW_V = table.PARTIAL, table.STATS
@@ -133,8 +133,7 @@ class Recorder(NamedTuple):
 
 def _key_tiles(ranges: OneRange, keys: int) -> int:
     """What `work.all_key_tiles` counts for a work tile of all the rows."""
-    sq, sk, _, low, high, chunk, prefix, sinks = ranges
-    start, stop = max(low, 0) // chunk * chunk, min(max(sq - 1 + high, prefix), sk)
+    (start, stop), sinks = key_span(ranges), ranges[table.SINKS]
     end = -(-stop // keys)
     begin = start // keys if start < stop else end
     return min(-(-sinks // keys), begin) + end - begin

@@ -64,6 +64,7 @@ class CompiledBackend(Backend, Generic[K]):
         # Without it, two threads that miss those caches would each load a kernel of their own.
         self._making = Lock()
         self._compiled: set[Hashable] = set()
+        self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
     @abstractmethod
     def _variant(self, problem: Problem, inputs: Tensors) -> K: ...
@@ -104,7 +105,6 @@ class TritonBackend(CompiledBackend[V]):
     def __init__(self, device: torch.device, capability: int = 0) -> None:
         super().__init__(device, capability)
         self._classifier = cache(MaskClassifier)
-        self._in_graphs: list[object] = []  # what captured launches read, for as long as they may be replayed
 
     @abstractmethod
     def _make_kernel(self, variant: V) -> Kernel: ...

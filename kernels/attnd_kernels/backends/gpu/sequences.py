@@ -9,7 +9,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.operands import kernel_ranges
 from attnd_kernels.backends.gpu.plan import Table, count_up
 from attnd_kernels.spec.problem import Problem
-from attnd_kernels.spec.ranges import Ints, OneRange
+from attnd_kernels.spec.ranges import Ints, OneRange, key_span
 
 SPLIT_KV_MAX_ROWS = 128
 SPLIT_KV_MIN_KEYS = 1024
@@ -94,9 +94,9 @@ def split_keys(sequences: Table, problem: Problem, tile_rows: int, num_sms: int)
 
 def _shared_splits(one: OneRange, heads: int, pack: int, tile_rows: int, num_sms: int) -> int:
     """What `split_keys` chooses where all the sequences have one range, and so many packed `heads` in all."""
-    sq, sk, _, low, high, chunk, prefix, _ = one
-    keys = max(min(max(sq - 1 + high, prefix), sk) - max(low, 0) // chunk * chunk, 0) + 1
-    tiles = -(-sq * pack // tile_rows) * heads
+    start, stop = key_span(one)
+    keys = max(stop - start, 0) + 1
+    tiles = -(-one[table.SQ] * pack // tile_rows) * heads
     total, best, least_time = tiles * keys, 1, float("inf")
     for rounds in SPLIT_ROUNDS:
         span = total / (num_sms * rounds)

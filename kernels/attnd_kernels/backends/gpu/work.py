@@ -170,6 +170,11 @@ def is_live(work: Work, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_split(work: Work) -> tl.tensor:
+    return tl.load(work.sequence + table.SPLITS) > 1
+
+
+@triton.jit
 def row_span(
     work: Work, offset: tl.tensor, count: tl.tensor, PACK_GQA: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -23,7 +23,7 @@ def finish_rows(work_tile: WorkTile, state: softmax.SoftmaxState, C: gl.constexp
     work = work_tile.work
     head, row = heads_and_rows(work, accumulator(C.keys), C)
     row_max, row_sum, normaliser = softmax.finalize(state, work_tile, C)
-    if _is_split(work) if C.split_kv else False:
+    if wk.is_split(work) if C.split_kv else False:
         sc.store_stats(work, head, row, row_max, row_sum, wk.is_live(work, row))
     else:
         epilogue_args = sc.read_epilogue_args(work, head) if C.pack_gqa else work_tile.epilogue_args
@@ -46,7 +46,7 @@ def store_output(
         left, right = halves(pieces[0])
         _store_with_tma(work_tile.out, (left,), 0, buffers, out_desc, consumer, C)
         _store_with_tma(work_tile.out, (right,), left.shape[1], buffers, out_desc, consumer, C)
-    elif _is_split(work_tile.work) if C.split_kv else False:
+    elif wk.is_split(work_tile.work) if C.split_kv else False:
         _store_directly(work_tile.work, table.PARTIAL, pieces, gl.float32, C)
     else:
         _store_directly(work_tile.work, table.OUT, pieces, C.element, C)
@@ -69,11 +69,6 @@ def _store_with_tma(
     fence_async_shared()
     triton_compat.barrier()
     store_rows(out_desc, buffers, consumer, out.address, out.stride, out.rows, column)
-
-
-@gluon.jit
-def _is_split(work: Work) -> gl.tensor:
-    return gl.load(work.sequence + table.SPLITS) > 1
 
 
 @gluon.jit

@@ -57,7 +57,7 @@ def portable_kernel(
         )
 
     stored = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
-    if tl.load(work.sequence + table.SPLITS) > 1:
+    if wk.is_split(work):
         sc.store_stats(work, head, row, row_max, row_sum, live)
         tl.store(sc.tile_pointers(work, table.PARTIAL, head, row, dim, tl.float32), out, mask=stored)
     else:

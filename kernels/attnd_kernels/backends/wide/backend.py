@@ -1,7 +1,13 @@
 """Launches the wide kernel, with the plan and the merge kernel of `decode`."""
 
 from attnd_kernels.backends.base import Tensors
-from attnd_kernels.backends.decode.backend import SIGNATURE, DecodeBackend, DecodeVariant, sharing_rows
+from attnd_kernels.backends.decode.backend import (
+    SIGNATURE,
+    DecodeBackend,
+    DecodeVariant,
+    needs_rich_kernel,
+    sharing_rows,
+)
 from attnd_kernels.backends.decode.tuning import FEW_ROWS, Settings
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.compiler import Kernel
@@ -54,12 +60,11 @@ class WideBackend(DecodeBackend):
 
     def _variant(self, problem: Problem, inputs: Tensors, is_fp8: bool = False) -> DecodeVariant:
         positions, latent = "token_positions" in inputs, bool(problem.v_from_k)
-        rich = problem.bias not in ("none", "alibi") or problem.softcap > 0 or "mask_values" in inputs
         has_tail = problem.head_dim > (problem.v_head_dim if is_fp8 else WIDTH)
         return DecodeVariant(
             problem.dtype,
             WIDTH,
-            rich or positions,
+            needs_rich_kernel(problem, inputs),
             configure(sharing_rows(problem, inputs)),
             has_tail * TAIL,
             latent,

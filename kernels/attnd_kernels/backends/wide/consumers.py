@@ -72,7 +72,7 @@ def score_and_sum(
         out, _ = warpgroup_mma_wait(0, (out, operand))
         sm.consumer_release(step, C)
 
-    if _is_split(work):
+    if wk.is_split(work):
         stats = wk.pointer(stats_at, gl.float32) + 2 * gl.arange(0, C.rows, gl.SliceLayout(1, SCORES))
         gl.store(stats, row_max, mask=wk.is_live(work, rows.row))
         gl.store(stats + 1, row_sum, mask=wk.is_live(work, rows.row))
@@ -151,7 +151,7 @@ def _store_half(
     half: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    if _is_split(work):
+    if wk.is_split(work):
         offset = gl.arange(0, C.rows, gl.SliceLayout(1, OUT))
         dim = half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, OUT))[None, :]
         partial = wk.vector_pointer(partial_at + offset * (4 * C.width), gl.float32)[:, None] + dim
@@ -164,11 +164,6 @@ def _store_half(
         stored = wk.is_live(work, row)[:, None] & sc.within(work, table.V_HEAD_DIM, column)
         pointers = sc.tile_pointers(work, table.OUT, head, row, column, C.dtype)
         gl.store(pointers, shared.q.index(half).load(COPIED), mask=stored)
-
-
-@gluon.jit
-def _is_split(work: Work) -> gl.tensor:
-    return gl.load(work.sequence + table.SPLITS) > 1
 
 
 @gluon.jit
