@@ -6,6 +6,7 @@ import torch
 
 from attnd_kernels.appends import Append, NewTokens
 from attnd_kernels.backends.decode import records, tuning
+from attnd_kernels.backends.decode.backend import DecodeBackend
 from attnd_kernels.backends.gpu import staging
 from attnd_kernels.decode_steps import step_kind
 from attnd_kernels.dispatch import Dispatcher, gpu_backends
@@ -44,23 +45,60 @@ def launched(batch):
     [(0.7, {}), (4.3, {"bias": "alibi"}), (2.5, {"mask": "b:400,0,3", "softcap": 9.0})],
     ids=["whole", "split", "window"],
 )
-@pytest.mark.sampled(2)
-def test_a_spread_launch_has_the_bits_of_whole_splits(target, storage, splits, options, monkeypatch):
+@pytest.mark.parametrize("tiles", [1, 3])
+@pytest.mark.sampled(3)
+def test_a_spread_launch_has_the_bits_of_whole_splits(target, storage, splits, options, tiles, monkeypatch):
     draw, lengths = Draw(0, target.device), [int(splits * SPLIT), 0, 5]
     request = draw.qkv(HALF, batch=3, heads=2, kv_heads=1, sq=2, sk=lengths[0], dim=128) | options
     request |= {"kv_lens": lengths, "return_lse": True, "sink_logits": draw.normal(2)}
+    assert_spreading_keeps_the_bits(target, request, tiles, monkeypatch, storage)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("softcap", [0.0, 9.0], ids=["plain", "rich"])
+def test_spreading_keeps_the_bits_at_every_width(target, dtype, dim, softcap, monkeypatch):
+    request = Draw(0, "cuda").qkv(dtype, heads=8, kv_heads=2, sq=1, sk=5 * SPLIT + 70, dim=dim)
+    request |= {"softcap": softcap, "return_lse": True}
+    assert_spreading_keeps_the_bits(target, request, 3, monkeypatch)
+
+
+@pytest.mark.parametrize("case", ["sparse", "two tiles of rows"])
+def test_a_spread_launch_accounts_for_the_key_tiles_that_it_skips(target, case, monkeypatch):
+    draw, keys = Draw(0, target.device), 2 * SPLIT + 70
+    if case == "sparse":
+        request = draw.qkv(HALF, heads=2, kv_heads=1, sq=1, sk=keys, dim=128)
+        request["key_ranges"] = torch.tensor([[[70, 130], [SPLIT + 200, keys - 80]]], device=target.device)
+    else:  # the earlier rows see fewer
+        request = draw.qkv(HALF, heads=1, kv_heads=1, sq=60, sk=keys, dim=256) | {"mask": "b"}
+    assert_spreading_keeps_the_bits(target, request, 3, monkeypatch)
+
+
+def assert_spreading_keeps_the_bits(target, request, tiles, monkeypatch, storage=None):
+    def poisoned(backend, floats):
+        return torch.full((floats,), torch.nan, device=target.device)
+
+    monkeypatch.setattr(DecodeBackend, "_scratch_for_one_launch", poisoned)
     whole, spread = (paged_job(target, request, storage=storage) for _ in range(2))
-    for job in whole, spread:
-        monkeypatch.setattr(records, "_gains_by_spreading", lambda *_, job=job: job is spread)
-        assert launched([job]).is_spread == (job is spread)
+    for job, each in (whole, 0), (spread, tiles):
+        monkeypatch.setattr(records, "_spread", lambda *_, each=each: each)
+        assert launched([job]).spread == each
     jobs.assert_same_bits(whole, spread)
 
 
-@pytest.mark.parametrize(("batch", "is_spread"), [(1, True), (4, True), (16, False), (200, False)])
-def test_only_a_small_launch_is_spread(target, batch, is_spread):
+@pytest.mark.parametrize(("batch", "spread"), [(1, 1), (4, 4), (8, 8), (16, 0), (200, 0)])
+def test_only_a_small_launch_is_spread(target, batch, spread):
     settings = tuning.configure("bfloat16", 128, 4)._replace(split_keys=2048)
     outline = records.Recorder(32, 4, settings, 132, 4).outline((1, 2048, 2047, -1, 2048, 1, 0, 0))
-    assert records.make_plan([[(outline, bytes(92))] * batch], settings, 132).is_spread == is_spread
+    assert records.make_plan([[(outline, bytes(92))] * batch], settings, 132).spread == spread
+
+
+def test_one_long_sequence_among_short_ones_is_spread(target):
+    """No span fits them all in one wave."""
+    recorder = records.Recorder(32, 4, tuning.configure("bfloat16", 128, 4)._replace(split_keys=2048), 132, 4)
+    outlines = [recorder.outline((1, n, n - 1, -1, n, 1, 0, 0)) for n in [2048] + [128] * 59]
+    assert records.make_plan([[(its, bytes(92)) for its in outlines]], recorder.settings, 132).spread == 5
 
 
 def test_the_fetch_kernel_copies_whole_vectors_and_no_more(target):
@@ -98,7 +136,7 @@ def test_launches_in_a_row_keep_their_own_tables(target, monkeypatch):
 @pytest.mark.sampled(2)
 def test_forks_read_shared_pages_together_and_keep_their_bits(target, storage, dim, monkeypatch):
     """Six forks of one split, three of which share one more; a window that hides them; and a stranger."""
-    monkeypatch.setattr(records, "_gains_by_spreading", lambda *_: False)
+    monkeypatch.setattr(records, "_spread", lambda *_: 0)
     monkeypatch.setattr(records, "LEAST_SPARED_WAVES", 0)
     draw, shared = Draw(1, target.device), [2, 2, 2, 1, 1, 1, 1, 0]
     lengths = [max(splits, 1) * SPLIT + draw.randint(2, 60) for splits in shared]
@@ -155,7 +193,7 @@ def test_many_forks_have_the_bits_of_each_alone(target, storage, dtype):
         return dispatcher_for(inputs["q"].device).prepare(problem, inputs, "decode", paged)
 
     alone, together = ([fork(n) for n in range(70)] for _ in range(2))
-    assert all(launched([job]).is_spread for job in alone)
+    assert all(launched([job]).spread for job in alone)
     assert launched(together).prefix_count
     for job, other in zip(alone, together, strict=True):
         jobs.assert_same_bits(job, other)

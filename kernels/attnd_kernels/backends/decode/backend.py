@@ -12,7 +12,7 @@ import triton.language as tl
 from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.decode import records, tuning
 from attnd_kernels.backends.decode.constants import Constants
-from attnd_kernels.backends.decode.kernel import decode_kernel, prefix_kernel
+from attnd_kernels.backends.decode.kernel import decode_kernel, prefix_kernel, spread_kernel
 from attnd_kernels.backends.decode.partials import merge_kernel
 from attnd_kernels.backends.decode.records import Record, Recorder
 from attnd_kernels.backends.gpu import fetch, fp8, table
@@ -20,6 +20,7 @@ from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.backends.gpu.job import JobRow
+from attnd_kernels.backends.gpu.merge import MERGE_REGISTERS
 from attnd_kernels.backends.gpu.staging import Staging, lasting_copy, ring_for
 from attnd_kernels.backends.portable.tuning import TAIL, WIDTHS
 from attnd_kernels.pages import GAP, NO_GAP, Paged, Pages
@@ -31,8 +32,8 @@ from attnd_kernels.spec.sparse import SPARSE_NAMES
 from attnd_kernels.views import like_scores, sparse_masks
 
 _MERGE_SIGNATURE = {"tables": ("i64",) * 3, "scratch": ("i64",) * 2}
-_PREFIX_SIGNATURE = _MERGE_SIGNATURE | {"first": "i32"}
-SIGNATURE = _PREFIX_SIGNATURE | {"spread": "i32"}
+SIGNATURE = _MERGE_SIGNATURE | {"first": "i32"}
+_SPREAD_SIGNATURE = SIGNATURE | {"span": "i32"}
 KEPT_FLOATS = 1 << 21  # split-KV scratch memory up to this size is reused from launch to launch
 # fp8 pages that would need more scratch memory than this for another kernel are read here, however slowly.
 MOST_WIDENED_BYTES = 2 << 30
@@ -75,7 +76,7 @@ class Launch(NamedTuple):
     merge_count: int
     scratch: records.Scratch
     held: tuple[object, ...]  # keeps alive the memory behind those addresses
-    is_spread: bool
+    spread: int  # as in `records.Plan`
     prefixes: table.Addresses
     prefix_count: int
 
@@ -216,7 +217,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             len(plan.merges) // records.ENTRY_BYTES,
             records.Scratch(partial_at, partial_at + 4 * plan.scratch_rows * variant.width),
             (owner, scratch),
-            plan.is_spread,
+            plan.spread,
             table.Addresses(*shared, prefixes),
             plan.prefix_count,
         )
@@ -227,15 +228,16 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         Those over shared prefixes come first.
         """
         kernels, stream = self._kernels(launch.variant), self._stream()
-        shared, spread = launch.prefix_count, int(launch.is_spread)
+        attend, merge = kernels[2:4] if launch.spread else kernels[:2]
+        shared, span = launch.prefix_count, (launch.spread,) if launch.spread else ()
         programs = shared + launch.work_count
         stop = programs if most is None else min(programs, first + most)
         if first < shared:
             kernels[-1].launch(min(stop, shared) - first, stream, launch.prefixes, launch.scratch, first)
         if (own := max(first, shared)) < stop:
-            kernels[0].launch(stop - own, stream, launch.work, launch.scratch, own - shared, spread)
+            attend.launch(stop - own, stream, launch.work, launch.scratch, own - shared, *span)
         if launch.merge_count and stop == programs:
-            kernels[1 + spread].launch(launch.merge_count, stream, launch.merges, launch.scratch)
+            merge.launch(launch.merge_count, stream, launch.merges, launch.scratch)
 
     def _scratch_for_one_launch(self, floats: int) -> torch.Tensor:
         """Small scratch memory can be reused, since the stream runs each merge before the next launch."""
@@ -278,8 +280,8 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
     def _configured(self, variant: DecodeVariant, rows: int) -> DecodeVariant:
         dtype, width, fp8, latent = variant.dtype, variant.width, variant.fp8, variant.latent
         settings = tuning.configure(dtype, width, rows, self._capability, fp8, latent)
-        if variant.rich or variant.sparse or variant.listed:
-            settings = settings._replace(prefix_rows=0, registers=None)  # under the limit they would spill
+        if variant.rich or variant.sparse or variant.listed:  # under a limit on registers they would spill
+            settings = settings._replace(prefix_rows=0, registers=None, spread_registers=None)
         if variant.listed:
             # The list is one more look-up before each load. Triton loads a tile of it anew for each layout
             # only if it has fewer entries than there are threads; converting it instead can fail to compile.
@@ -289,7 +291,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         return variant._replace(settings=settings)
 
     def _make_kernels(self, variant: DecodeVariant) -> list[Kernel]:
-        """The attention kernel and its merge; then any merge for spread launches, and any prefix kernel."""
+        """The attention kernel and its merge; then any pair for spread launches, and any prefix kernel."""
         settings, constants = variant.settings, self._constants(variant, paged=not variant.listed)
         options = {"num_warps": settings.warps, "num_stages": settings.stages}
         kernels = [
@@ -297,10 +299,12 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             self._merger(variant, False),
         ]
         if settings.spreads:
+            limited = options | {"maxnreg": settings.spread_registers}
+            kernels.append(Kernel(spread_kernel, _SPREAD_SIGNATURE, {"C": constants}, **limited))
             kernels.append(self._merger(variant, True))
         if settings.prefix_rows:
             constants = replace(constants, rows=tl.constexpr(settings.prefix_rows))
-            kernels.append(Kernel(prefix_kernel, _PREFIX_SIGNATURE, {"C": constants}, **options))
+            kernels.append(Kernel(prefix_kernel, SIGNATURE, {"C": constants}, **options))
         return kernels
 
     def _constants(self, variant: DecodeVariant, paged: bool) -> Constants:
@@ -321,10 +325,13 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
 
 def _make_merger(dtype: str, width: int, spread: bool, pdl: bool) -> Kernel:
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 16, "SPREAD": spread, "PDL": pdl}
-    # Left alone, the assembler saves registers by starting few of a spread launch's loads at a time.
-    options = {"num_warps": 2 if width <= 128 else 4, "maxnreg": 168 if spread else None}
-    return Kernel(merge_kernel, _MERGE_SIGNATURE, constants, **options, launch_pdl=pdl)
+    """Every warp reads the tables, so a program has few. For a spread launch it has more, to fold with."""
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 8 if width <= 128 else 4}
+    warps, registers = -(-width // 256), MERGE_REGISTERS
+    if spread:
+        warps, registers = 4 if width <= 128 else 8, tuning.SPREAD_REGISTERS
+    options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": pdl}
+    return Kernel(merge_kernel, _MERGE_SIGNATURE, constants | {"SPREAD": spread, "PDL": pdl}, **options)
 
 
 def needs_rich_kernel(problem: Problem, inputs: Tensors) -> bool:

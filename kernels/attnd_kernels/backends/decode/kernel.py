@@ -21,45 +21,60 @@ from attnd_kernels.backends.gpu import scores as sc
 from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, NEG_INF
+from attnd_kernels.backends.gpu.work import Work
 from attnd_kernels.backends.portable import tiles
 
 SCANNED = tl.constexpr(32)  # key tiles that are tested against the sparse masks at once
 
 
 @triton.jit
-def decode_kernel(
-    tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, spread: tl.tensor, C: tl.constexpr
-) -> None:
-    """`scratch` is a `records.Scratch`. The launch starts at entry `first` of the work table. If it is
-    `spread`, each program takes one key tile instead of one split.
-    """
+def decode_kernel(tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, C: tl.constexpr) -> None:
+    """`scratch` is a `records.Scratch`. The launch starts at entry `first` of the work table."""
     if C.pdl:
         gdc_launch_dependents()
     work, split, scratch_row = entries.read_assignment(tables, first + tl.program_id(0), C)
-    rows, source = qr.find(work, tl.arange(0, C.rows), C), storage.find_source(work, C)
+    span = tl.load(work.sequence + records.SPLIT_TILES)
+    rows, q, source, end = _start(work, (split + 1) * span, C)
     head, row, live = rows.head, rows.row, wk.is_live(work, rows.row)
-    scale = tl.full((C.rows,), wk.job_float(work, table.SCALE), tl.float32)
-    q = storage.load_queries(work, wk.address(work, table.Q, head, row), live, scale, C)
+    total = _attend(rows, q, source, split * span, end, C)
 
-    span = tl.where(spread != 0, 1, tl.load(work.sequence + records.SPLIT_TILES))
-    begin, end = split * span, tl.minimum((split + 1) * span, qr.count_key_tiles(rows.walk, C))
-    dim = tl.arange(0, C.width)[None, :]
-    if not C.listed:
-        tail_dim = tl.arange(0, C.tail)[None, :] if C.tail else dim
-        storage.append(work, source, qr.count_to_append(rows.walk, end, C), tl.arange(0, 8), dim, tail_dim, C)
-        tl.debug_barrier()
-    total = _attend(rows, q, source, begin, end, C)
-
-    if (spread != 0) | wk.is_split(work):
+    if wk.is_split(work):
         partials.store(scratch, scratch_row + tl.arange(0, C.rows), live, total)
     else:
         epilogue_args = sc.read_epilogue_args(work, head)
         normaliser = sc.finalize_softmax(work, epilogue_args, head, row, total.row_max, total.row_sum)
+        dim = tl.arange(0, C.width)[None, :]
         out = sc.tile_pointers(work, table.OUT, head, row, dim, C.dtype)
         stored = live[:, None] & sc.within(work, table.V_HEAD_DIM, dim)
         tl.store(out, (partials.whole_out(total) * normaliser[:, None]).to(C.dtype), mask=stored)
         if C.probs:
             _add_probs(rows, q, source, end, total.row_max, normaliser, C)
+
+
+@triton.jit
+def spread_kernel(
+    tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, span: tl.tensor, C: tl.constexpr
+) -> None:
+    """Gives each program `span` key tiles instead of a split, and stores the partial of each tile apart."""
+    if C.pdl:
+        gdc_launch_dependents()
+    work, part, scratch_row = entries.read_assignment(tables, first + tl.program_id(0), C)
+    rows, q, source, end = _start(work, (part + 1) * span, C)
+    live = wk.is_live(work, rows.row)
+    step = tl.load(work.sequence + table.HEADS).to(tl.int64) * tl.load(work.sequence + table.SQ)
+    slots = scratch_row - part * step + tl.arange(0, C.rows)  # of key tile 0
+
+    for n in range(part * span, end):
+        if C.sparse:  # it must skip the tiles that a whole split would, in case they hold a NaN
+            tile = _attend(rows, q, source, n, n + 1, C)
+        else:
+            scores, _, keys, k = _scores(rows, q, source, n, C)
+            tile = _own_softmax(scores, source, keys, k, C)
+        partials.store(scratch, slots + n * step, live, tile)
+    # The merge kernel reads as many tiles for every row as the sequence's last rows visit.
+    stop = tl.minimum((part + 1) * span, tl.load(work.sequence + records.KEY_TILES))
+    for n in range(tl.maximum(part * span, end), stop):
+        partials.store(scratch, slots + n * step, live, partials.empty(C.rows, C.width, False))
 
 
 @triton.jit
@@ -109,6 +124,25 @@ def prefix_kernel(tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, C: tl.c
 
 
 @triton.jit
+def _start(work: Work, stop: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Loads the queries and appends the new tokens, for a program that takes no key tile from `stop` on.
+
+    Returns the `QueryRows`, the `Queries`, the `Source`, and where its key tiles end.
+    """
+    rows, source = qr.find(work, tl.arange(0, C.rows), C), storage.find_source(work, C)
+    scale = tl.full((C.rows,), wk.job_float(work, table.SCALE), tl.float32)
+    addresses = wk.address(work, table.Q, rows.head, rows.row)
+    q = storage.load_queries(work, addresses, wk.is_live(work, rows.row), scale, C)
+    end = tl.minimum(stop, qr.count_key_tiles(rows.walk, C))
+    if not C.listed:
+        dim = tl.arange(0, C.width)[None, :]
+        tail_dim = tl.arange(0, C.tail)[None, :] if C.tail else dim
+        storage.append(work, source, qr.count_to_append(rows.walk, end, C), tl.arange(0, 8), dim, tail_dim, C)
+        tl.debug_barrier()
+    return rows, q, source, end
+
+
+@triton.jit
 def _attend(
     rows: QueryRows, q: Queries, source: Source, begin: tl.tensor, end: tl.tensor, C: tl.constexpr
 ) -> Partial:
@@ -150,16 +184,10 @@ def _scores(rows: QueryRows, q: Queries, source: Source, n: tl.tensor, C: tl.con
 def _add_tile(
     total: Partial, scores: tl.tensor, source: Source, keys: Keys, k: tl.tensor, C: tl.constexpr
 ) -> Partial:
-    v = storage.load_values(source, keys, k, C)
     if C.folds:
-        # A NaN counts as the largest, so that it reaches the row's sum by way of the fold.
-        tile_max = tl.maximum(tl.max(tl.where(scores == scores, scores, -NEG_INF), 1), LOWEST)
-        weights = tl.exp2((scores - tile_max[:, None]) * LOG2_E)
-        tile_sum = tl.sum(weights, 1) if C.dtype == tl.float32 else _sum_in_any_order(weights)
-        total = partials.fold(
-            total, Partial(tile_max, tile_sum, storage.weigh_values(weights, v, source, keys, C))
-        )
+        total = partials.fold(total, _own_softmax(scores, source, keys, k, C))
     else:
+        v = storage.load_values(source, keys, k, C)
         weights, rescale, row_max, row_sum = tiles.online_softmax(scores, total.row_max, total.row_sum)
         out = tiles.accumulate_pv(total.out[0], weights, rescale, v, C.precision)
         total = Partial(row_max, row_sum, (out,))
@@ -167,9 +195,20 @@ def _add_tile(
 
 
 @triton.jit
+def _own_softmax(scores: tl.tensor, source: Source, keys: Keys, k: tl.tensor, C: tl.constexpr) -> Partial:
+    """The partial of one key tile alone."""
+    v = storage.load_values(source, keys, k, C)
+    # A NaN counts as the largest, so that it reaches the row's sum by way of the fold.
+    tile_max = tl.maximum(tl.max(tl.where(scores == scores, scores, -NEG_INF), 1), LOWEST)
+    weights = tl.exp2((scores - tile_max[:, None]) * LOG2_E)
+    tile_sum = tl.sum(weights, 1) if C.dtype == tl.float32 else _sum_in_any_order(weights)
+    return Partial(tile_max, tile_sum, storage.weigh_values(weights, v, source, keys, C))
+
+
+@triton.jit
 def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
     """Sums each row of weights, from 0 to 1, as integers. So the bits do not depend on how the compiler deals
-    a tile out to threads, which differs between `decode_kernel` and `prefix_kernel`.
+    a tile out to threads, which differs in `prefix_kernel`.
     """
     steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000  # of 2^-23, float32's spacing above 1
     return tl.sum(steps, 1).to(tl.float32) * 2.0**-23

@@ -2,7 +2,7 @@
 
 A row's arithmetic is fixed by its sequence alone. Each key tile gets a softmax of its own; a split folds its
 tiles from left to right; and `merge_row` joins the splits. So a launch is free to give a program a whole
-split, or to *spread* a split's tiles over as many programs and leave the folding to the merge kernel.
+split, or to *spread* a split's tiles over several programs and leave the folding to the merge kernel.
 """
 
 from typing import NamedTuple
@@ -93,15 +93,16 @@ def _fold_splits(
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Folds the tiles of each of a row's splits, two splits at a time, into the place of its first tile."""
+    """Folds the tiles of each of a row's splits, a few splits at a time, into the place of its first tile."""
     tiles, split_tiles = tl.load(sequence + records.KEY_TILES), tl.load(sequence + records.SPLIT_TILES)
-    UNROLLED: tl.constexpr = 16 if WIDTH <= 256 else 8  # tiles whose loads are in flight together
+    AT_ONCE: tl.constexpr = 4 if WIDTH <= 256 else 2  # splits, so that a thread has at most four columns
+    UNROLLED: tl.constexpr = 16  # tiles whose loads are in flight together
     dim = tl.arange(0, WIDTH)[None, :]
     if PDL:
         gdc_wait()
-    for first in range(0, tiles, 2 * split_tiles):
-        begin = first + tl.arange(0, 2) * split_tiles
-        end, total = tl.minimum(begin + split_tiles, tiles), empty(2, WIDTH, False)
+    for first in range(0, tiles, AT_ONCE * split_tiles):
+        begin = first + tl.arange(0, AT_ONCE) * split_tiles
+        end, total = tl.minimum(begin + split_tiles, tiles), empty(AT_ONCE, WIDTH, False)
         for step in range(0, tl.minimum(split_tiles, tiles), UNROLLED):
             maxima: tl.tuple = ()
             sums: tl.tuple = ()

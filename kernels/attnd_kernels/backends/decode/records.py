@@ -42,6 +42,7 @@ MEMBERS, MEMBER_COUNT = 0, 1
 
 # A program takes about as long to start as to read this many key tiles, and so does the merge kernel.
 START_TILES = 5
+SPREAD_COST = 1.5  # a key tile takes so much longer if its partial goes through the merge kernel
 PROGRAMS_PER_SM = 2
 LEAST_SPARED_WAVES = 1  # programs for each SM that shared prefixes must spare, to pay for their own launch
 
@@ -144,7 +145,7 @@ class Plan(NamedTuple):
     work: bytes
     merges: bytes
     scratch_rows: int
-    is_spread: bool = False  # whether each program takes one key tile instead of one split
+    spread: int = 0  # if not 0, each program takes so many key tiles instead of one split
     prefixes: bytes = b""  # an entry for each program of `prefix_kernel`, and then the members
     prefix_count: int = 0
 
@@ -164,8 +165,8 @@ def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) 
     ]
     ordered.sort(key=itemgetter(0), reverse=True)
     records = list(map(itemgetter(1, 2), ordered))
-    is_spread = settings.spreads and _gains_by_spreading(records, lanes)
-    prefixes = [] if is_spread or not settings.prefix_rows else _worth_sharing(records, settings, lanes)
+    spread = _spread(records, lanes) if settings.spreads else 0
+    prefixes = [] if spread or not settings.prefix_rows else _worth_sharing(records, settings, lanes)
     shared = {member: prefix.stop for prefix in prefixes for member in prefix.members}
 
     contents: list[bytes] = []
@@ -173,25 +174,36 @@ def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) 
     at = programs = merged = scratch_rows = 0
     for index, (_, (_, fields, tiles, key_tiles, splits, rows, _, _), rest, job) in enumerate(ordered):
         contents += fields, rest
-        parts, skipped = key_tiles if is_spread else splits, shared.get(index, 0) * tiles if shared else 0
+        parts, skipped = (
+            -(-key_tiles // spread) if spread else splits,
+            shared.get(index, 0) * tiles if shared else 0,
+        )
         entries.append(entry := _ENTRY.pack(job, at, programs - skipped, scratch_rows))
         work.append(entry * (parts * tiles - skipped))
-        if is_spread or splits > 1:
+        if spread or splits > 1:
             merges.append(_ENTRY.pack(job, at, merged, scratch_rows) * rows)
             merged += rows
-            scratch_rows += rows * parts
+            scratch_rows += rows * (key_tiles if spread else splits)
         at += Q_AT + len(rest) // 4
         programs += parts * tiles - skipped
     tables = b"".join(contents), b"".join(work), b"".join(merges)
-    return Plan(*tables, scratch_rows, is_spread, *_prefix_table(prefixes, records, entries, settings))
+    return Plan(*tables, scratch_rows, spread, *_prefix_table(prefixes, records, entries, settings))
 
 
-def _gains_by_spreading(records: Sequence[Record], lanes: int) -> bool:
-    """Whether the launch would leave so many SMs idle that a program for each key tile is faster."""
+def _spread(records: Sequence[Record], lanes: int) -> int:
+    """`Plan.spread`: 0 unless whole splits would leave most SMs idle, and else enough to fill them once."""
     if not 0 < len(records) < lanes:
-        return False
-    programs = sum(outline.tiles * outline.key_tiles for outline, _ in records)
-    return START_TILES * (1 + programs / (PROGRAMS_PER_SM * lanes)) < records[0][0].longest
+        return 0
+    outlines, slots = [outline for outline, _ in records], PROGRAMS_PER_SM * lanes
+    key_tiles, longest = sum(its.tiles * its.key_tiles for its in outlines), outlines[0].longest
+    if START_TILES + SPREAD_COST * key_tiles / lanes >= longest:
+        return 0
+    # Each sequence's last program is short of tiles, so one wave may need a little more than the mean.
+    mean = -(-key_tiles // slots) or 1
+    for spread in mean, mean + 1:
+        if sum(its.tiles * -(-its.key_tiles // spread) for its in outlines) <= slots:
+            return spread
+    return mean
 
 
 def _worth_sharing(records: Sequence[Record], settings: Settings, lanes: int) -> list[Prefix]:

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from attnd_kernels.backends.portable import tuning as portable
 
-FEW_ROWS = 16  # the smallest M that the tensor cores take
+FEW_ROWS = 16  # the smallest M that the tensor cores take; Triton pads fewer
 MOST_ROWS = 128  # for a key head; past this the work is compute-bound, and the other kernels are faster
 MOST_FP8_ROWS = 512  # the other kernels must first have the pages widened
+# With at most so many for a thread of each, an SM has room for a spread launch's merge to start early.
+SPREAD_REGISTERS = 168
 
 
 class Settings(NamedTuple):
@@ -23,23 +25,24 @@ class Settings(NamedTuple):
     # Whether each key tile has a softmax of its own, as `partials.py` describes. That needs a second
     # accumulator, so tiles of many rows keep a running softmax instead.
     folds: bool = True
-    spreads: bool = True  # whether a launch with little work may give each key tile a program
+    spreads: bool = True  # whether a launch with little work may share a split's key tiles among programs
     prefix_rows: int = 0  # of a tile over a shared prefix, or 0 not to share
     registers: int | None = None  # the most for a thread, so that more programs fit on an SM
+    spread_registers: int | None = None  # the same, in a spread launch
 
 
 UNSET = Settings(0, 0, 0, 0)  # of a variant that is yet to be configured
 
 # These fit the 99 KB of shared memory of any Ampere.
 _HALF = {
-    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32),
-    128: Settings(FEW_ROWS, 64, 4, 5, prefix_rows=32),
+    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, spread_registers=SPREAD_REGISTERS),
+    128: Settings(FEW_ROWS, 64, 4, 5, prefix_rows=32, spread_registers=SPREAD_REGISTERS),
     256: Settings(FEW_ROWS, 32, 4, 5, split_keys=1024),
     512: Settings(FEW_ROWS, 32, 8, 1, split_keys=512, split_waves=4),
 }
 _FP8 = {
-    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168),
-    128: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168),
+    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168, spread_registers=SPREAD_REGISTERS),
+    128: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168, spread_registers=SPREAD_REGISTERS),
     256: Settings(FEW_ROWS, 64, 4, 5, split_keys=1024),
     512: Settings(FEW_ROWS, 32, 8, 5, split_keys=1024),
 }
@@ -54,6 +57,8 @@ def configure(
         return _LATENT
     if dtype != "float32" and (rows <= FEW_ROWS or width > 128):
         settings = (_FP8 if fp8 else _HALF)[width]
+        if fp8 and rows <= FEW_ROWS // 2:  # widening leaves few issue slots for the softmax of padding
+            settings = settings._replace(rows=FEW_ROWS // 2)
         # 64 rows take Hopper's `wgmma`, which rounds its sums as the `mma` of fewer rows does.
         has_wgmma = capability == 90 and settings.prefix_rows and not fp8
         return settings._replace(prefix_rows=64) if has_wgmma else settings

@@ -20,10 +20,10 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 # second, which the compiler would otherwise do for one uint16 at a time.
 _IN_HARDWARE = """{
     .reg .b32 picked;
-    .reg .b16 two, rest;
-    prmt.b32 picked, $1, 0, BYTES;
-    mov.b32 {two, rest}, picked;
-    cvt.rn.f16x2.e4m3x2 $0, two;
+    .reg .b16 lows, highs;
+    prmt.b32 picked, $1, 0, 0x3120;
+    mov.b32 {lows, highs}, picked;
+    cvt.rn.f16x2.e4m3x2 $0, BYTES;
 }"""
 _IN_SOFTWARE = """{
     .reg .b32 high, size, rest, factor;
@@ -38,7 +38,7 @@ _IN_SOFTWARE = """{
     mov.b32 factor, 0x5C005C00;
     mul.f16x2 $0, size, factor;
 }"""
-_HARDWARE_LOW, _HARDWARE_HIGH = (tl.constexpr(_IN_HARDWARE.replace("BYTES", n)) for n in ("0x20", "0x31"))
+_HARDWARE_LOW, _HARDWARE_HIGH = (tl.constexpr(_IN_HARDWARE.replace("BYTES", n)) for n in ("lows", "highs"))
 _SOFTWARE_LOW, _SOFTWARE_HIGH = (tl.constexpr(_IN_SOFTWARE.replace("SHIFT", n)) for n in ("8", "0"))
 
 

@@ -10,6 +10,9 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.gpu.scores import LOG2_E, LOWEST, finalize_softmax, read_epilogue_args, within
 from attnd_kernels.backends.gpu.work import Work, address, pointer, read_work, sequence_stride, vector_pointer
 
+# For a thread. Left alone, the assembler saves registers by starting few of a block's loads at a time.
+MERGE_REGISTERS = 96
+
 
 class Splits(NamedTuple):
     """Where one row's partial outputs, or its statistics, lie in scratch memory."""
@@ -43,7 +46,8 @@ def merge_row(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merges one row of one head, BLOCK splits at a time.
+    """Merges one row of one head, BLOCK splits at a time. A thread sums its own columns in the splits'
+    order, so the bits do not depend on the number of warps.
 
     With PDL (programmatic dependent launch), this kernel starts, and reads its tables, while the attention
     kernel still runs.
@@ -62,17 +66,29 @@ def merge_row(
         tl.zeros((WIDTH,), tl.float32),
     )
     for first in range(0, splits, BLOCK):
-        split = first + tl.arange(0, BLOCK)
-        live = split < splits
-        pairs = pointer(stats.address + split * stats.stride, tl.float32)
-        rows = vector_pointer(partial.address + split * partial.stride, tl.float32)
-        maxima = tl.load(pairs, mask=live, other=LOWEST)
-        parts = tl.load(rows[:, None] + column[None, :], mask=live[:, None] & inside[None, :], other=0.0)
-        new_max = tl.maximum(row_max, tl.max(maxima))
-        weights, rescale = tl.exp2((maxima - new_max) * LOG2_E), tl.exp2((row_max - new_max) * LOG2_E)
-        row_sum = row_sum * rescale + tl.sum(weights * tl.load(pairs + 1, mask=live, other=0.0))
-        out = out * rescale + tl.sum(weights[:, None] * parts, 0)
+        loaded: tl.tuple = ()
+        new_max = row_max
+        for n in tl.static_range(BLOCK):
+            loaded += (_load_split(partial, stats, first + n, first + n < splits, column, inside),)
+            new_max = tl.maximum(new_max, loaded[n][0])
+        rescale = tl.exp2((row_max - new_max) * LOG2_E)
+        row_sum, out = row_sum * rescale, out * rescale
+        for n in tl.static_range(BLOCK):
+            its_max, its_sum, its_out = loaded[n]
+            weight = tl.exp2((its_max - new_max) * LOG2_E)
+            row_sum, out = tl.fma(weight, its_sum, row_sum), tl.fma(weight, its_out, out)
         row_max = new_max
 
     out *= finalize_softmax(work, epilogue_args, work.head, work.row, row_max, row_sum)
     tl.store(out_row + column, out.to(DTYPE), mask=inside)
+
+
+@triton.jit
+def _load_split(
+    partial: Splits, stats: Splits, split: tl.tensor, exists: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> tl.tuple:
+    """A split's row maximum, row sum and output."""
+    pair = pointer(stats.address + split * stats.stride, tl.float32)
+    out = vector_pointer(partial.address + split * partial.stride, tl.float32) + column
+    row_max, row_sum = tl.load(pair, mask=exists, other=LOWEST), tl.load(pair + 1, mask=exists, other=0.0)
+    return row_max, row_sum, tl.load(out, mask=exists & inside, other=0.0)

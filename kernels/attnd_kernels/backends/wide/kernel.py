@@ -25,10 +25,8 @@ _APPENDED = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))  # a
 
 
 @gluon.jit
-def wide_kernel(
-    tables: gl.tuple, scratch: gl.tuple, first: gl.tensor, spread: gl.tensor, C: gl.constexpr
-) -> None:
-    """The arguments are those of `decode_kernel`, but no launch is `spread`."""
+def wide_kernel(tables: gl.tuple, scratch: gl.tuple, first: gl.tensor, C: gl.constexpr) -> None:
+    """The arguments are those of `decode_kernel`."""
     declare_vote()
     launch_dependents()
     work, split, scratch_row = entries.read_assignment(tables, first + gl.program_id(0), C)
