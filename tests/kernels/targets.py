@@ -3,6 +3,7 @@
 import itertools
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -115,10 +116,18 @@ def assert_accurate(target, request, strict=False):
     be nothing by luck, so otherwise the bound's last term is a few roundings of the largest in `v`.
     """
     request = target.moved(request)
-    dtype = request["q"].dtype
-    ours = named(target.attention(**request), request)
     exact = named(reference.attention(**request), request)
     plain = named(reference.attention(**request, plain=True), request)
+    if getattr(target, "target", target).name == "hopper":  # few tests' shapes would reach its large tiles
+        with mock.patch("attnd_kernels.backends.hopper.backend._wants_small_tiles", return_value=False):
+            _assert_close(named(target.attention(**request), request), exact, plain, request, strict)
+    ours = named(target.attention(**request), request)
+    _assert_close(ours, exact, plain, request, strict)
+    return ours
+
+
+def _assert_close(ours, exact, plain, request, strict):
+    dtype = request["q"].dtype
     # Steps taken in float32 show only where the dtype is no narrower.
     roundings = 1 if dtype in (F16, BF16) else 4 if dtype == F32 else 256
     v = request.get("v", request["k"])
@@ -151,7 +160,6 @@ def assert_accurate(target, request, strict=False):
             assert not ours["out"].movedim(d_axis, -1)[exact["lse"] == -math.inf].any(), (
                 "an empty row is not 0"
             )
-    return ours
 
 
 def describe(request):

@@ -15,6 +15,10 @@ def test_alone_and_in_a_batch(target, seed):
     for sq, sk in [(1, 1030)] if target.interpreted else [(1, 5000), (3, 1100), (40, 2100)]:
         request = draw.qkv(dtype, heads=draw.choice([2, 6]), kv_heads=2, sq=sq, sk=sk, dim=dim)
         requests.append(request | {"mask": "b", "return_lse": True})
+    if target.compiled:  # for `hopper`'s large tiles, with and without paired heads
+        for heads, length in (2, 600), (4, 700), (6, 1100):
+            request = draw.qkv(dtype, heads=heads, kv_heads=2, sq=length, sk=length, dim=dim)
+            requests.append(request | {"return_lse": True})
 
     largest = assert_batch_invariant(target, requests, draw)
     assert largest >= 3, "requests that differ in masks and lengths must share a launch"

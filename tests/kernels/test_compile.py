@@ -47,6 +47,8 @@ HOPPER_VARIANTS = {
         "float16", 64, bias=table.DENSE_FLOAT16, masked=True, split_kv=True
     ),
     "positions, alibi": hopper("bfloat16", 128, bias=table.ALIBI, positions=True),
+    "small tiles, 32": hopper("bfloat16", 32, small_tiles=True),
+    "small tiles, split-KV": hopper("bfloat16", 128, split_kv=True, small_tiles=True),
     "small tiles, 64": hopper("float16", 64, small_tiles=True),
     "small tiles, 128, masked": hopper("bfloat16", 128, masked=True, small_tiles=True),
 }
@@ -98,7 +100,7 @@ def matrix_instructions(ptx):
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)
-    assert len(others) == 2 * config.masked + config.split_kv
+    assert len(others) == 2 * len(config.tile.heights) * config.masked + config.split_kv
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[90]
     # This makes the arithmetic of the next test true of the kernels that are not compiled here.
     assert 0 <= kernel.shared_bytes - tile_bytes(config) <= BARRIER_BYTES
@@ -116,7 +118,8 @@ def test_hopper(compiler, name):
     assert "setmaxnreg" not in log  # it remarks only on one that it ignores
 
     # However many consumers there are, there is one copy of each of the three loops, with its two waits.
-    assert kernel.ptx.count("wgmma.wait_group") == 6
+    # One more wait is for the program's last PV.
+    assert kernel.ptx.count("wgmma.wait_group") == 7
     if config.consumers == 2:  # and nothing in that copy is tied to the first warpgroup
         assert not re.search(r"\b(bar|barrier)\.\S+\s+0\b", kernel.ptx)
         assert kernel.ptx.count("%tid.x") == kernel.ptx.count("~128") + kernel.ptx.count(
@@ -263,8 +266,8 @@ def test_the_common_variants_fit_each_gpu(compiler, capability, name, dtype, wid
     if name == "portable":
         backend, variant = PortableBackend, PortableVariant(dtype, width, True, capability)
     else:
-        settings = decode_tuning.configure(dtype, width, rows, capability)
-        backend, variant = DecodeBackend, DecodeVariant(dtype, width, True, settings)
+        backend, variant = DecodeBackend, DecodeVariant(dtype, width, True, decode_tuning.UNSET)
+        variant = backend(torch.device("cpu"), capability)._configured(variant, rows)
     assert variant in backend(torch.device("cpu"), capability).common_variants()
 
     kernels = compiler(builds.build, backend, variant, capability)

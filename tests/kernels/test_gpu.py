@@ -43,21 +43,28 @@ def qkv(batch, heads, kv_heads, sq, sk):
 
 def requests():
     """One for each way that a kernel reads or writes. No length is whole tiles, and no tensor is copied."""
-    sq, sk = 301, 336
     found = {
-        "causal": qkv(2, 4, 2, sq, sk) | {"mask": "b"},
         "one row, one key": qkv(1, 1, 1, 1, 1),
+        "split keys": qkv(2, 8, 2, 3, 5003) | {"mask": "b"},
+        "split keys, many rows": qkv(2, 8, 2, 27, 5003) | {"mask": "b"},
+    }
+    for tiles, sizes in ("small", (301, 336, (40, 21))), ("large", (1101, 1136, (140, 75))):
+        found |= {f"{name}, in hopper's {tiles} tiles": its for name, its in of_size(*sizes).items()}
+    return {name: request | {"return_lse": True} for name, request in found.items()}
+
+
+def of_size(sq, sk, block_size):
+    return {
+        "causal": qkv(2, 4, 2, sq, sk) | {"mask": "b"},
         "rows that see nothing": qkv(2, 4, 2, sq, 45) | {"mask": "b:20,0"},
         "padding": qkv(3, 4, 2, sq, sk) | {"mask": "b", "q_lens": [sq, 17, sq], "kv_lens": [0, 100, sk]},
-        "split keys": qkv(2, 8, 2, 3, 5003) | {"mask": "b"},
         "alibi": qkv(2, 4, 2, sq, sk) | {"alibi_slopes": torch.rand(2, 4, device=DEVICE) / 8},
         "dense bias": qkv(2, 4, 2, sq, sk) | {"bias_values": normal(2, 4, sq, sk)},
         "mask values": qkv(2, 4, 2, sq, sk) | {"mask_values": normal(2, 1, sq, sk) > 0},
         "key ranges": qkv(2, 4, 2, sq, sk) | {"key_ranges": integers(sk, 2, 2, sq, 2, 2)},
-        "block mask": qkv(2, 4, 2, sq, sk) | {"block_mask": normal(4, 8, 16) > 0, "block_size": [40, 21]},
-        "positions": qkv(2, 4, 2, sq, sk) | {"mask": "b:90,0", "token_positions": integers(sk, 2, 304)},
+        "block mask": qkv(2, 4, 2, sq, sk) | {"block_mask": normal(4, 8, 16) > 0, "block_size": block_size},
+        "positions": qkv(2, 4, 2, sq, sk) | {"mask": "b:90,0", "token_positions": integers(sk, 2, sq + 3)},
     }
-    return {name: request | {"return_lse": True} for name, request in found.items()}
 
 
 def assert_right(out, **request):

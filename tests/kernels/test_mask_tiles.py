@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attnd_kernels.backends.gpu import table
+from attnd_kernels.backends.hopper.backend import HopperBackend
 from attnd_kernels.eager import dispatcher_for
 from tests.kernels import jobs
 from tests.kernels.draws import Draw
@@ -21,16 +22,16 @@ def listed(target, request):
         ]
         for head in job.mask.lists[0].tolist()
     ]
-    return lists, job.variant.tile
+    return lists, job.mask.tile
 
 
 def assert_lists_are_exact(target, request, visible, flag):
     """No tile is visited in vain, and none is masked in vain. `visible` is `[heads, rows, keys]`."""
-    lists, tile = listed(target, request)
+    lists, (tile_rows, tile_keys) = listed(target, request)
     assert lists == [
         [
-            {n: 0 if one.all() else flag for n, one in enumerate(rows.split(tile.keys, 1)) if one.any()}
-            for rows in head.split(tile.rows)
+            {n: 0 if one.all() else flag for n, one in enumerate(rows.split(tile_keys, 1)) if one.any()}
+            for rows in head.split(tile_rows)
         ]
         for head in visible.cpu()
     ]
@@ -62,6 +63,14 @@ def test_the_lists_of_key_ranges(target):
     assert_lists_are_exact(
         target, request | {"key_ranges": ranges.to(target.device)}, visible, table.PARTIAL_RANGES
     )
+
+
+@pytest.mark.parametrize(("mask_heads", "pack"), [(1, 2), (2, 2), (8, 1)])
+def test_two_heads_share_a_work_tile_only_if_they_share_its_list(mask_heads, pack):
+    request = Draw(0).qkv(torch.float16, heads=8, kv_heads=2, sq=700, sk=700, dim=128)
+    request["key_ranges"] = Draw(0).integers(0, 700, mask_heads, 700, 1, 2)
+    job = HopperBackend(torch.device("cpu")).prepare(*jobs.checked(request))
+    assert (job.pack, job.mask.tile) == (pack, (128 // pack, 128))
 
 
 @each_triton_target

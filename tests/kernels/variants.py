@@ -24,7 +24,8 @@ BIAS_NAMES = {
 }
 # Head sizes that share a build, by the largest of them.
 HEAD_SIZES = {
-    64: (1, 3, 8, 16, 40, 64, 64),
+    32: (1, 3, 8, 16, 32, 32),
+    64: (33, 40, 64, 64),
     80: (65, 72, 80),
     96: (81, 88, 96),
     128: (97, 120, 128, 128),
@@ -63,7 +64,7 @@ HOPPER_VARIANTS = (
         for bias, masked in ((NO_BIAS, False), (ALIBI, False), (NO_BIAS, True))
         for split_kv in (False, True)
     ),
-    # Each other feature alone. Tests that do not care use float16 and a small head.
+    # Each other feature alone.
     *(
         Variant("float16", 64, 64, bias, split_kv=split_kv)
         for bias in (RELATIVE, DENSE_FLOAT32, DENSE_FLOAT16, DENSE_BFLOAT16)
@@ -85,6 +86,7 @@ HOPPER_VARIANTS = (
     Variant("bfloat16", 128, 128, RELATIVE, masked=True, split_kv=True),
     Variant("bfloat16", 128, 128, DENSE_FLOAT32, masked=True, split_kv=True),
     # Each other head size alone.
+    Variant("float16", 32, 32),
     Variant("float16", 80, 80),
     Variant("bfloat16", 96, 96),
     Variant("float16", 64, 96),
@@ -92,6 +94,7 @@ HOPPER_VARIANTS = (
     Variant("float16", 192, 192),
     Variant("float16", 256, 256),
     # And with features, down to the least room in shared memory.
+    Variant("bfloat16", 32, 32, ALIBI, masked=True, split_kv=True),
     Variant("bfloat16", 80, 80, ALIBI, split_kv=True),
     Variant("bfloat16", 80, 80, DENSE_BFLOAT16),
     Variant("float16", 96, 96, masked=True, split_kv=True),

@@ -17,7 +17,7 @@ from attnd_kernels.backends.gpu.compiler import Kernel
 from attnd_kernels.backends.gpu.job import GpuJob, Tile, make_job
 from attnd_kernels.backends.gpu.launch import Bases, Tables, tables_for, tables_for_graph, tables_in_slices
 from attnd_kernels.backends.gpu.mask_tiles import MaskClassifier
-from attnd_kernels.backends.gpu.merge import merge_kernel
+from attnd_kernels.backends.gpu.merge import MERGE_REGISTERS, merge_kernel
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
@@ -146,8 +146,7 @@ class TritonBackend(CompiledBackend[V]):
     def _classify(self, batch: Sequence[GpuJob]) -> None:
         for job in batch:
             if job.mask:
-                tile = cast(V, job.variant).tile
-                self._classifier(tile.rows, tile.keys).launch(job.mask, self._stream())
+                self._classifier(*job.mask.tile).launch(job.mask, self._stream())
 
     def _start(self, job: GpuJob, tables: Tables, bases: Bases, stream: int) -> None:
         kernel, *others = self._kernels(job.variant)
@@ -159,8 +158,8 @@ class TritonBackend(CompiledBackend[V]):
 
     def _make_kernels(self, variant: V) -> list[Kernel]:
         kernels = [self._make_kernel(variant)]
-        if variant.masked:
-            kernels += self._classifier(variant.tile.rows, variant.tile.keys).kernels
+        for rows in variant.tile.heights if variant.masked else ():
+            kernels += self._classifier(rows, variant.tile.keys).kernels
         if variant.split_kv:
             kernels.append(self._shared_kernel(self._make_merger, variant.dtype, variant.v_width))
         return kernels
@@ -169,10 +168,11 @@ class TritonBackend(CompiledBackend[V]):
         constants = {
             "DTYPE": triton_dtype(dtype),
             "WIDTH": triton.next_power_of_2(width),
-            "BLOCK": 8,
+            "BLOCK": 8 if width <= 128 else 4 if width <= 256 else 2,
             "PDL": self.merge_uses_pdl,
         }
-        return Kernel(merge_kernel, SIGNATURE, constants, num_warps=1, launch_pdl=self.merge_uses_pdl)
+        options = {"num_warps": 1, "maxnreg": MERGE_REGISTERS, "launch_pdl": self.merge_uses_pdl}
+        return Kernel(merge_kernel, SIGNATURE, constants, **options)
 
 
 def triton_dtype(name: str) -> Any:

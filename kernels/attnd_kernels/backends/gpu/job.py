@@ -14,7 +14,7 @@ import torch
 from attnd_kernels.backends.base import Job, Tensors
 from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu import sequences, table
-from attnd_kernels.backends.gpu.mask_tiles import MaskTiles, allocate_mask
+from attnd_kernels.backends.gpu.mask_tiles import MaskTensors, MaskTiles, allocate_mask
 from attnd_kernels.backends.gpu.operands import VECTOR_BYTES, Operand, SparseTensors
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.forms import KEPT_FORMS
@@ -37,6 +37,12 @@ class Tile(NamedTuple):
     rows: int
     keys: int
     pairs_heads: bool = False  # whether it can take half as many rows of two heads that share a key head
+    per_sm: int = 1  # the work tiles that an SM runs at once, as split-KV counts them
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """The rows that it may take of one head."""
+        return (self.rows, self.rows // 2) if self.pairs_heads else (self.rows,)
 
 
 class RowFormat(NamedTuple):
@@ -224,20 +230,23 @@ def make_job(
     num_sms: int,
     paged: Paged | None = None,
 ) -> GpuJob:
-    """Makes a job for `hopper` or `portable`. `num_sms` is how many work tiles the GPU runs at once."""
+    """Makes a job for `hopper` or `portable`."""
     parts = JobRow(problem, inputs, paged)
     operands = parts.operands
-    mask = _add_tile_lists(parts, inputs, tile, paged) if is_masked(problem, inputs) else None
+    mask, sms_to_fill, first_pages, group = None, 0, None, problem.heads // problem.kv_heads
+    pack = 2 if tile.pairs_heads and not group % 2 else 1
+    if is_masked(problem, inputs):
+        masks = _mask_tensors(parts, inputs, paged)
+        if masks.heads > problem.kv_heads:  # a work tile has only one tile list
+            pack = 1
+        mask = _add_tile_lists(parts, masks, tile.rows // pack, tile.keys)
 
-    pack, sms_to_fill, first_pages, group = 1, 0, None, problem.heads // problem.kv_heads
     if sequences.uses_split_kv(problem):
-        sms_to_fill = 0 if "probs" in parts.outputs else num_sms
+        sms_to_fill = 0 if "probs" in parts.outputs else num_sms * tile.per_sm
         # A work tile has one tile list and one block of a dense bias, so either can rule out packed GQA.
         shares_list = not mask or (mask.lists.shape[1] <= problem.kv_heads and mask.lists.shape[2] == 1)
         if problem.bias != "elementwise" and shares_list:
             pack = group
-    elif tile.pairs_heads and not group % 2:
-        pack = 2
     if paged:
         operands[table.PAGES], first_pages = forms.page_tables(paged, problem)
     rows, splits, split_rows = sequences.sequence_rows(problem, pack, tile.rows, sms_to_fill, first_pages)
@@ -251,13 +260,17 @@ def make_job(
     return job
 
 
-def _add_tile_lists(parts: JobRow, inputs: Tensors, tile: Tile, paged: Paged | None) -> MaskTiles:
+def _mask_tensors(parts: JobRow, inputs: Tensors, paged: Paged | None) -> MaskTensors:
     problem, values = parts.problem, None
     if (visible := inputs.get("mask_values")) is not None:
         if paged and paged.masked_from:
             visible = forms.over_all_keys(visible, problem, paged.masked_from)
         values = forms.tile_readable(visible, problem)
-    mask = allocate_mask(problem, values, parts.sparse, tile.rows, tile.keys)
+    return MaskTensors(values, parts.sparse)
+
+
+def _add_tile_lists(parts: JobRow, masks: MaskTensors, tile_rows: int, tile_keys: int) -> MaskTiles:
+    mask = allocate_mask(parts.problem, masks, tile_rows, tile_keys)
     parts.add_mask(table.MASK_TILES, mask.lists)
     if mask.values:
         parts.operands[table.MASK_BITS] = forms.broadcast(mask.values.bits)

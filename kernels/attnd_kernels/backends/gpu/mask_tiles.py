@@ -21,6 +21,21 @@ from attnd_kernels.spec.problem import Problem
 EMPTY, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
+class MaskTensors(NamedTuple):
+    values: tuple[torch.Tensor, int] | None  # `mask_values`, with its step along the keys
+    sparse: SparseTensors
+
+    def given(self) -> list[tuple[torch.Tensor, int]]:
+        """Each mask that the request has, with the rows that one of its own rows stands for."""
+        values, (key_ranges, block_mask, _, block_size) = self
+        masks = (values and values[0], 1), (key_ranges, 1), (block_mask, block_size[0])
+        return [(mask, height) for mask, height in masks if mask is not None]
+
+    @property
+    def heads(self) -> int:
+        return max(mask.shape[1] for mask, _ in self.given())
+
+
 class ValueTiles(NamedTuple):
     """`mask_values`, and what `_classify_values` makes of it."""
 
@@ -36,6 +51,7 @@ class MaskTiles(NamedTuple):
     rows: int  # 1 where no mask differs from row to row
     keys: int
     lists: torch.Tensor  # [b, h, row tiles, 2 * (key tiles + 1)]
+    tile: tuple[int, int]  # its rows and keys
 
 
 class Source(NamedTuple):
@@ -48,22 +64,15 @@ class Source(NamedTuple):
     group: int = 1  # how many heads of the lists share one of its heads
 
 
-def allocate_mask(
-    problem: Problem,
-    values: tuple[torch.Tensor, int] | None,
-    sparse: SparseTensors,
-    tile_rows: int,
-    tile_keys: int,
-) -> MaskTiles:
-    """`values` is `mask_values` with its step along the keys. The lists broadcast where all the masks do."""
-    given = (values and values[0], 1), (sparse.key_ranges, 1), (sparse.block_mask, sparse.block_size[0])
-    masks = [mask for mask, _ in given if mask is not None]
-    batch, heads = (max(mask.shape[axis] for mask in masks) for axis in range(2))
-    covered = [mask.shape[2] * height for mask, height in given if mask is not None and mask.shape[2] > 1]
-    rows, key_tiles = min(problem.rows, *covered) if covered else 1, -(-problem.keys // tile_keys)
-    lists = masks[0].new_empty((batch, heads, -(-rows // tile_rows), 2 * key_tiles + 2), dtype=torch.int32)
-    value_tiles = _allocate_values(*values, tile_rows, tile_keys, key_tiles) if values else None
-    return MaskTiles(value_tiles, sparse, rows, problem.keys, lists)
+def allocate_mask(problem: Problem, masks: MaskTensors, tile_rows: int, tile_keys: int) -> MaskTiles:
+    """The lists broadcast where all the masks do."""
+    given, key_tiles = masks.given(), -(-problem.keys // tile_keys)
+    covered = [mask.shape[2] * height for mask, height in given if mask.shape[2] > 1]
+    batch, rows = max(len(mask) for mask, _ in given), min(problem.rows, *covered) if covered else 1
+    shape = batch, masks.heads, -(-rows // tile_rows), 2 * key_tiles + 2
+    lists = given[0][0].new_empty(shape, dtype=torch.int32)
+    values = _allocate_values(*masks.values, tile_rows, tile_keys, key_tiles) if masks.values else None
+    return MaskTiles(values, masks.sparse, rows, problem.keys, lists, (tile_rows, tile_keys))
 
 
 def _allocate_values(

@@ -61,6 +61,8 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     counts = (-(-key_heads // section_heads) * tiles)[longest_first]
     sequence = longest_first.repeat(counts)
     section, tile = np.divmod(count_up(counts), tiles[sequence])
+    # Where lengths tie, the last rows go first: under most mask tensors they see the most keys.
+    tile = tiles[sequence] - 1 - tile
     fields, section_heads = fields.take(sequence, axis=1), section_heads[sequence]
     first_head = section * section_heads
     end_head = np.minimum(first_head + section_heads, key_heads[sequence])
@@ -69,7 +71,7 @@ def order_work(sequences: Table, jobs: Ints, rows: int, key_bytes: int, by_head:
     keys = ranges.stop((row + (rows - 1)) // pack) - ranges.start(row // pack) + ranges.sinks
     shortness = -keys // fields[table.SPLITS]
     if by_head:
-        order = np.lexsort((tile, shortness, section))
+        order = np.lexsort((-tile, shortness, section))
     else:
         order = np.lexsort(
             (shortness, -((bytes_after[sequence] - end_head * head_bytes[sequence]) // WAVE_BYTES))

@@ -53,8 +53,8 @@ class HopperBackend(TritonBackend[Config]):
             for dtype in ("float16", "bfloat16")
             for size in (64, 128)
             for bias, masked in features
-            for split_kv, small_tiles in ((False, False), (True, False), (False, True))
-            if not small_tiles or size <= tuning.SMALL_HEAD
+            for split_kv in (False, True)
+            for small_tiles in (False, True)
         ]
 
     def prepare(self, problem: Problem, inputs: Tensors, paged: Paged | None = None) -> GpuJob:
@@ -111,17 +111,18 @@ class HopperBackend(TritonBackend[Config]):
 
 
 def _wants_small_tiles(problem: Problem) -> bool:
-    """Whether large tiles would mix a `block_mask`'s shown and hidden blocks, or have too few iterations."""
+    """Whether large tiles would be half empty, mix a `block_mask`'s blocks, or have too few iterations."""
+    if uses_split_kv(problem):
+        return problem.rows * (problem.heads // problem.kv_heads) <= Config.consumer_rows
     block_size = problem.sparse and problem.sparse.block_size
     if block_size and min(block_size) <= Config.consumer_rows:
         return True
-    if max(problem.head_dim, problem.v_head_dim) > tuning.SMALL_HEAD:
+    rows = problem.batch * problem.rows if problem.shared_range else int(problem.ranges.sq.sum())
+    has_small_head = max(problem.head_dim, problem.v_head_dim) <= tuning.SMALL_HEAD
+    if not has_small_head and rows * problem.heads > tuning.SMALL_REQUEST:
         return False
-    if problem.keys <= tuning.FEW_KEYS:
-        return True
-    _, _, _, low, high, chunk, prefix, sinks = problem.shared_range or problem.ranges
-    most_keys = high - low + chunk - 1 + prefix + sinks
-    return int(most_keys if isinstance(most_keys, int) else most_keys.max(initial=0)) <= tuning.FEW_KEYS
+    few_keys = tuning.FEW_KEYS if has_small_head else tuning.FEWER_KEYS
+    return problem.keys <= few_keys or problem.area <= few_keys * rows
 
 
 @lru_cache(KEPT_FORMS)

@@ -79,10 +79,10 @@ class Config:
     def pairs_heads(self) -> bool:
         """Whether the two consumers may take the same rows of two heads that share a key head.
 
-        The work tile then spans half as many rows, so it visits fewer keys at a mask's edges. A tile list
-        and a dense bias's tile each belong to one head.
+        The work tile then spans half as many rows, so it visits fewer keys at a mask's edges. A dense bias's
+        tile belongs to one head.
         """
-        return self.consumers == 2 and not (self.split_kv or self.masked or self.dense or self.positions)
+        return self.consumers == 2 and not (self.split_kv or self.dense or self.positions)
 
     @property
     def tma_store(self) -> bool:
@@ -104,7 +104,7 @@ class Config:
 
     @cached_property
     def tile(self) -> Tile:
-        return Tile(self.rows, self.keys, self.pairs_heads)
+        return Tile(self.rows, self.keys, self.pairs_heads, self.programs_per_sm)
 
     @property
     def v_width(self) -> int:

@@ -13,7 +13,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from attnd_kernels.backends.gpu import work as wk
 from attnd_kernels.backends.hopper.mainloop import consume
 from attnd_kernels.backends.hopper.pipeline import (
     Pipeline,
@@ -29,7 +28,7 @@ from attnd_kernels.backends.hopper.ptx import (
     identify_warpgroup,
     launch_dependents,
 )
-from attnd_kernels.backends.hopper.tile_scheduler import prefetch_tables, schedule, work_tile_pipeline
+from attnd_kernels.backends.hopper.tile_scheduler import schedule, work_tile_pipeline
 
 
 @gluon.jit
@@ -68,7 +67,6 @@ def hopper_kernel(
 
     declare_vote()
     declare_own_barrier()
-    first_work = wk.read_work(tables, bases, gl.program_id(0))
     if C.split_kv:
         launch_dependents()
     q = tile_pipeline(
@@ -76,7 +74,6 @@ def hopper_kernel(
     )
     k = tile_pipeline(tile_buffers(C.element, C.k_stages, C.keys, C.qk_widths), C.barriers.k, consumers)
     v = tile_pipeline(tile_buffers(C.element, C.v_stages, C.keys, C.v_widths), C.barriers.v, consumers)
-    prefetch_tables(first_work)  # they arrive while the other barriers are set up
     bias, out = (), ()
     if C.dense:
         bias = _bias_pipeline(k.threads, C)

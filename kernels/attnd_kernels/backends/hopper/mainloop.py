@@ -78,30 +78,27 @@ class InFlight(NamedTuple):
 def consume(
     bases: gl.tuple, shared: SharedStorage, out_desc: gl.tuple, consumer: gl.tensor, C: gl.constexpr
 ) -> None:
-    """Runs one consumer warpgroup until the tile scheduler has no more work."""
+    """Runs one consumer warpgroup until the tile scheduler has no more work. It has at least one tile."""
     if C.consumers == consumer + 1:  # consumer 0 goes first
         _ping_pong_arrive(shared, consumer, C)
     at = Progress(0, 0, 0)
-    has_tile, more = _wait_queries(bases, shared, at.work_index, consumer, C), True
+    has_tile = _wait_queries(bases, shared, at.work_index, consumer, C)
     work_tile = read_work_tile(shared.work_tiles, at.work_index, bases, consumer, C)
     state, weights = softmax.initial_state(work_tile, C), softmax.no_weights(C)
     out = [gl.zeros([C.consumer_rows, width], gl.float32, accumulator(width)) for width in C.v_widths]
     normaliser, first_pv = gl.zeros_like(state.row_max), True
     pipeline.consumer_wait(shared.k, at.kv_index)
 
-    # A program's first iteration has no earlier P, and its last has no K tile of its own. Both GEMMs are
-    # issued all the same, and the useless result is dropped.
-    while more:
-        first, more = at.iteration == 0, has_tile
+    # A program's first iteration has no earlier P. Its PV is issued all the same, and the result is dropped.
+    while has_tile:
+        first = at.iteration == 0
         in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
         if first & (at.work_index > 0):
             normaliser = finish_rows(work_tile, state, C)
-            work_tile = read_work_tile(
-                shared.work_tiles, at.work_index - (~has_tile).to(gl.int32), bases, consumer, C
-            )
+            work_tile = read_work_tile(shared.work_tiles, at.work_index, bases, consumer, C)
             state = softmax.initial_state(work_tile, C)
         key, partial = key_tile(work_tile, at.iteration, C)
-        scores = _wait_scores(in_flight, work_tile, key, shared, at, has_tile, consumer, C)
+        scores = _wait_scores(in_flight, work_tile, key, shared, at, consumer, C)
         scores = apply_masks(scores, work_tile, key, partial, C)
         exponentials, state, rescale, gaps = softmax.update_with_rescale(scores, state, work_tile, C)
         out = _wait_pv(in_flight, shared, at)
@@ -113,22 +110,29 @@ def consume(
             store_output(ended, scale_rows(out, normaliser), shared.out, out_desc, consumer, C)
 
         at = Progress(at.work_index, at.kv_index + 1, at.iteration + 1)
-        if has_tile:
-            if _look_ahead(work_tile, at.iteration, C)[1]:
-                if softmax.is_widely_spread(gaps, work_tile, C):
-                    weights, out, first_pv, state, at = _rescaling_iterations(
-                        weights, out, first_pv, state, work_tile, shared, at, consumer, C
-                    )
-                else:
-                    weights, out, first_pv, state, at = _unmasked_iterations(
-                        weights, out, first_pv, state, work_tile, shared, at, consumer, C
-                    )
-            if at.iteration >= work_tile.key_tiles.iterations:
-                if C.q_stages > 1:
-                    pipeline.consumer_release(shared.q, at.work_index * C.consumers + consumer)
-                at = Progress(at.work_index + 1, at.kv_index, 0)
-                has_tile = _wait_queries(bases, shared, at.work_index, consumer, C)
+        if _look_ahead(work_tile, at.iteration, C)[1]:
+            if softmax.is_widely_spread(gaps, work_tile, C):
+                weights, out, first_pv, state, at = _rescaling_iterations(
+                    weights, out, first_pv, state, work_tile, shared, at, consumer, C
+                )
+            else:
+                weights, out, first_pv, state, at = _unmasked_iterations(
+                    weights, out, first_pv, state, work_tile, shared, at, consumer, C
+                )
+        if at.iteration >= work_tile.key_tiles.iterations:
+            if C.q_stages > 1:
+                pipeline.consumer_release(shared.q, at.work_index * C.consumers + consumer)
+            at = Progress(at.work_index + 1, at.kv_index, 0)
+            has_tile = _wait_queries(bases, shared, at.work_index, consumer, C)
 
+    # The program's last work tile has no next one to run its last PV and its epilogue.
+    _ping_pong_wait(shared, consumer, C)
+    pv, operand = _issue_pv(weights, out, first_pv, shared, at.kv_index, C)
+    _ping_pong_arrive(shared, consumer, C)
+    work_tile = read_work_tile(shared.work_tiles, at.work_index - 1, bases, consumer, C)
+    normaliser = finish_rows(work_tile, state, C)
+    out = warpgroup_mma_wait(0, deps=pv + (operand,))[: len(pv)]  # noqa: RUF005 (Triton has no `*`)
+    store_output(work_tile, scale_rows(out, normaliser), shared.out, out_desc, consumer, C)
     if C.tma_store:
         tma.store_wait(0)
     if consumer == 0:  # matches consumer 1's last arrival
@@ -158,7 +162,7 @@ def _unmasked_iterations(
         stays = unmasked
         while stays:
             in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
-            scores = _wait_scores(in_flight, work_tile, key, shared, at, True, consumer, C)
+            scores = _wait_scores(in_flight, work_tile, key, shared, at, consumer, C)
             state = softmax.with_sums(state, sums)
             key, unmasked = _look_ahead(work_tile, at.iteration + 1, C)
             weights, sums, overflowed = softmax.update_with_stale_max(scores, state, C)
@@ -190,7 +194,7 @@ def _rescaling_iterations(
     key, unmasked = _look_ahead(work_tile, at.iteration, C)[0], True
     while unmasked:
         in_flight = _issue_gemms(weights, out, first_pv, shared, at, consumer, C)
-        scores = _wait_scores(in_flight, work_tile, key, shared, at, True, consumer, C)
+        scores = _wait_scores(in_flight, work_tile, key, shared, at, consumer, C)
         key, unmasked = _look_ahead(work_tile, at.iteration + 1, C)
         exponentials, state, rescale, _ = softmax.update_with_rescale(scores, state, work_tile, C)
         out = scale_rows(_wait_pv(in_flight, shared, at), rescale)
@@ -229,19 +233,10 @@ def _issue_gemms(
     consumer: gl.tensor,
     C: gl.constexpr,
 ) -> InFlight:
-    """Issues this tile's QK and the previous tile's PV.
-
-    `first_pv` says that `weights` are their work tile's first, so that PV overwrites `out` instead of adding
-    to it.
-    """
+    """Issues this tile's QK and the previous tile's PV."""
     _ping_pong_wait(shared, consumer, C)
     qk = _issue_qk(shared, at.work_index * C.consumers + consumer, at.kv_index, C)
-    pipeline.consumer_wait(shared.v, at.kv_index)
-    pv = out[:0]
-    for piece in gl.static_range(len(out)):
-        operand = as_operand(weights, C.element, C.v_widths[piece])
-        v = shared.v.buffers[piece].index(pipeline.stage_of(shared.v, at.kv_index))
-        pv += (warpgroup_mma(operand, v, out[piece], use_acc=~first_pv, is_async=True),)
+    pv, operand = _issue_pv(weights, out, first_pv, shared, at.kv_index, C)
     _ping_pong_arrive(shared, consumer, C)
     triton_compat.barrier()  # Triton needs a barrier in each loop, and here it costs nothing
     return InFlight(qk, pv, operand)
@@ -254,17 +249,14 @@ def _wait_scores(
     key: gl.tensor,
     shared: SharedStorage,
     at: Progress,
-    has_tile: gl.tensor,
     consumer: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tensor:
     """Waits for QK, releases its operands' stages, and applies the softcap and the bias."""
-    bias = fetch_bias(shared.bias, at.kv_index, has_tile, consumer, C)
+    bias = fetch_bias(shared.bias, at.kv_index, consumer, C)
     qk = warpgroup_mma_wait(len(in_flight.out), deps=[in_flight.qk])
     if C.q_stages == 1 and not C.pack_gqa:  # the next work tile's Q needs this very stage
-        pipeline.consumer_release(
-            shared.q, consumer, (at.iteration + 1 >= work_tile.key_tiles.iterations) & has_tile
-        )
+        pipeline.consumer_release(shared.q, consumer, at.iteration + 1 >= work_tile.key_tiles.iterations)
     if C.k_stages == 2:  # with two stages, any delay in releasing K's would stall a later QK
         barrier_arrive_now(
             shared.k.empty + pipeline.stage_of(shared.k, at.kv_index),
@@ -294,6 +286,29 @@ def _issue_qk(shared: SharedStorage, q_index: gl.tensor, kv_index: gl.tensor, C:
         k = shared.k.buffers[piece].index(pipeline.stage_of(shared.k, kv_index))
         qk = warpgroup_mma(q, k.permute((1, 0)), qk, use_acc=piece > 0, is_async=True)
     return qk
+
+
+@gluon.jit
+def _issue_pv(
+    weights: gl.tensor,
+    out: gl.tuple,
+    first_pv: gl.tensor,
+    shared: SharedStorage,
+    kv_index: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Issues PV, and returns its accumulators and its operand.
+
+    `first_pv` says that `weights` are their work tile's first, so that PV overwrites `out` instead of adding
+    to it.
+    """
+    pipeline.consumer_wait(shared.v, kv_index)
+    pv = out[:0]
+    for piece in gl.static_range(len(out)):
+        operand = as_operand(weights, C.element, C.v_widths[piece])
+        v = shared.v.buffers[piece].index(pipeline.stage_of(shared.v, kv_index))
+        pv += (warpgroup_mma(operand, v, out[piece], use_acc=~first_pv, is_async=True),)
+    return pv, operand
 
 
 @gluon.jit

@@ -47,12 +47,13 @@ def load_queries(bases: gl.tuple, shared: SharedStorage, q_desc: gl.tuple, C: gl
 @gluon.jit
 def _prefetch_rows(work: Work, C: gl.constexpr) -> None:
     """Brings near what a consumer would otherwise wait for at the start of its next work tile."""
-    row = work.row + gl.arange(0, C.consumer_rows, gl.BlockedLayout([1], [32], [1], [0]))
+    offset = gl.arange(0, C.consumer_rows, gl.BlockedLayout([1], [32], [1], [0]))
+    head, row = wk.locate(work, offset, C.pack_gqa)
     row = gl.minimum(row, gl.load(work.sequence + table.SQ) - 1)
     if C.q_stages == 1:  # Q cannot be loaded until the last work tile has done with the stage
-        start = wk.address(work, table.Q, work.head, row)
-        for offset in range(0, 2 * wk.job_int(work, table.HEAD_DIM), CACHE_LINE):
-            prefetch(start + offset, "L2")
+        start = wk.address(work, table.Q, head, row)
+        for line in range(0, 2 * wk.job_int(work, table.HEAD_DIM), CACHE_LINE):
+            prefetch(start + line, "L2")
     if wk.has(work, table.KEY_RANGES) if C.masked else False:
         prefetch(wk.mask_address(work, table.KEY_RANGES, work.head, row), "L1")
 
@@ -68,6 +69,8 @@ def load_keys(
         iterations = gl.maximum(work_tile.key_tiles.iterations, 1)
         mbarrier.arrive(shared.fetch_next, pred=iterations <= LOOKAHEAD + 1)
         keys = _find_keys(work_tile.work, table.K)
+        if C.pack_gqa:  # there is no producer of Q to do it
+            _prefetch_rows(work_tile.work, C)
         for iteration in range(iterations):
             key = key_tile(work_tile, iteration, C).key
             _load_key_tile(shared.k, kv_index, k_desc, keys, key)
@@ -78,8 +81,7 @@ def load_keys(
                 _load_bias_tile(work_tile.work, shared.bias, kv_index, bias_desc, key, C)
             kv_index += 1
         work_index += 1
-    for extra in range(2):  # the consumers wait for this many K tiles past the last
-        _commit_dummy(shared.k, kv_index + extra)
+    _commit_dummy(shared.k, kv_index)  # each of the consumers' iterations ends by waiting for the next K tile
 
 
 @gluon.jit

@@ -14,16 +14,14 @@ from attnd_kernels.backends.hopper.tile_scheduler import WorkTile
 
 
 @gluon.jit
-def fetch_bias(
-    pipe: Pipeline, kv_index: gl.tensor, has_tile: gl.tensor, consumer: gl.tensor, C: gl.constexpr
-) -> gl.tensor:
+def fetch_bias(pipe: Pipeline, kv_index: gl.tensor, consumer: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Reads this consumer's rows of a dense bias, if there is one, and releases their stage."""
     if C.dense:
-        pipeline.consumer_wait(pipe, kv_index, has_tile)
+        pipeline.consumer_wait(pipe, kv_index)
         rows = pipe.buffers[0].index(pipeline.stage_of(pipe, kv_index) * C.consumers + consumer)
         bias = rows.load(accumulator(C.keys))
         fence_async_shared()  # the reads may still be queued, and the next TMA load would overtake them
-        pipeline.consumer_release(pipe, kv_index, has_tile)
+        pipeline.consumer_release(pipe, kv_index)
     else:
         bias = 0.0
     return bias

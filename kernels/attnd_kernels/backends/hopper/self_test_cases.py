@@ -37,6 +37,8 @@ def requests(device: torch.device, heads: int = 48) -> list[Request]:
         qkv(torch.float16, 530, 650, 64)
         | {"bias_values": normal(torch.float32, 530, 650), "mask_values": visible},
         qkv(torch.bfloat16, 20, 3000, 128) | {"mask": "b", "bias": "alibi"},  # split-KV
+        qkv(torch.bfloat16, 3, 3000, 128) | {"mask": "b"},  # the same, in small tiles
+        qkv(torch.bfloat16, 530, 650, 128) | {"key_ranges": ranges},  # paired heads share a tile list
         qkv(torch.bfloat16, 530, 650, 128) | {"mask": "b", "scale": 3.0},  # the row maximum is kept fresh
         qkv(torch.float16, 530, 650, 64) | {"key_ranges": ranges, "block_mask": blocks, "block_size": 64},
         qkv(torch.float16, 530, 650, 64) | {"mask": "b:99,0", "bias": "alibi", "token_positions": positions},

@@ -84,7 +84,9 @@ def schedule(
     """
     pipe, work_id, n = shared.work_tiles, gl.program_id(0), 0
     while work_id < count:
-        _describe(wk.read_work(tables, bases, work_id), pipe, n, C)
+        work = wk.read_work(tables, bases, work_id)
+        _prefetch_tables(work)
+        _describe(work, pipe, n, C)
         mbarrier.arrive(pipe.full.index(pipeline.stage_of(pipe, n)))
         mbarrier.wait(shared.fetch_next, n & 1)
         if dealt != 0:
@@ -100,9 +102,12 @@ def schedule(
 
 
 @gluon.jit
-def prefetch_tables(work: Work) -> None:
-    """Fetches the job's and the sequence's rows at once. Read field by field, each 32 bytes would miss L1."""
-    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+def _prefetch_tables(work: Work) -> None:
+    """Fetches the job's and the sequence's rows at once. Read field by field, each 32 bytes would miss L1.
+
+    Only one warp may do it. All the programs want the same few lines, and their prefetches queue up in L2.
+    """
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
     job = work.job + gl.minimum(4 * lane, table.JOB_FIELDS - 1)
     sequence = work.sequence + gl.minimum(8 * (31 - lane), table.SEQUENCE_FIELDS - 1)
     prefetch(gl.where(lane < 28, job.to(gl.int64), sequence.to(gl.int64)), "L1")

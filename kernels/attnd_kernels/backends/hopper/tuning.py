@@ -7,7 +7,7 @@ from attnd_kernels.backends.gpu import table
 from attnd_kernels.backends.hopper.config import Config
 
 # A head size is padded to the first of these sums that holds it.
-WIDTHS = ((64,), (64, 16), (64, 32), (128,), (128, 64), (256,))
+WIDTHS = ((32,), (64,), (64, 16), (64, 32), (128,), (128, 64), (256,))
 SHARED_BYTES = 224 << 10  # for tiles; the tile scheduler and the mbarriers take most of the last 3 KB
 # For K and V under split-KV, which is memory-bound: more loads in flight only slow it down.
 SPLIT_KV_BYTES = 128 << 10
@@ -44,8 +44,11 @@ SMALL_TILES = (
     (2, Buffers(64, 1, 2, 2, 2, 1)),
 )
 SM_SHARED_BYTES, PROGRAM_BYTES = 228 << 10, 4 << 10  # all of an SM's; and what a program takes besides tiles
-# Heads up to this size take small tiles where no row sees more than so many keys.
-SMALL_HEAD, FEW_KEYS = 64, 384
+# Heads up to this size take small tiles where the mean row sees at most so many keys.
+SMALL_HEAD, FEW_KEYS = 64, 512
+# Larger heads take them only where the mean row sees at most FEWER_KEYS keys, and the request is small: its
+# rows over all heads, at most SMALL_REQUEST, would give an SM little more than one large tile.
+FEWER_KEYS, SMALL_REQUEST = 384, 24576
 
 
 @cache
@@ -63,10 +66,13 @@ def configure(
     """`small_tiles` asks for those of SMALL_TILES, which not every request can have."""
     qk, v = (next(widths for widths in WIDTHS if sum(widths) >= size) for size in (head_dim, v_head_dim))
     needs = dtype, qk, v, bias, softcap, masked, split_kv, positions
-    if small_tiles and not (split_kv or positions) and sum(v) <= WIDEST_OUTPUT:
+    # With packed GQA, a consumer loads its own Q and stores its own output.
+    packed = {"q_stages": 1, "store_passes": 0} if split_kv else {}
+    if small_tiles and not positions and sum(v) <= WIDEST_OUTPUT:
+        is_lean = sum(v) <= SMALL_HEAD and bias in (table.NO_BIAS, table.ALIBI) and not split_kv
         for programs, buffers in SMALL_TILES:
-            config = Config(*needs, 1, *buffers, ping_pong=False, programs_per_sm=programs)
-            has_registers = programs == 2 or (sum(v) <= SMALL_HEAD and bias in (table.NO_BIAS, table.ALIBI))
+            config = Config(*needs, 1, *buffers._replace(**packed), ping_pong=False, programs_per_sm=programs)
+            has_registers = programs == 2 or is_lean
             if has_registers and programs * (config.shared_bytes + PROGRAM_BYTES) <= SM_SHARED_BYTES:
                 return config
     # A wide output, or the keys' positions, leave no registers for the scores of 128 keys.
@@ -74,8 +80,8 @@ def configure(
     for buffers in BUFFERS:
         if buffers.keys > most_keys or (buffers.store_passes == 2 and len(v) > 1):
             continue
-        if split_kv:  # with packed GQA, a consumer loads its own Q and stores its own output
-            buffers = buffers._replace(q_stages=1, store_passes=0)
+        if split_kv:
+            buffers = buffers._replace(**packed)
             if buffers.k_stages > 2 and 2 * buffers.keys * buffers.k_stages * sum(qk + v) > SPLIT_KV_BYTES:
                 continue
         elif bias >= table.DENSE_FLOAT32:  # its pipeline takes two of the named barriers
