@@ -147,7 +147,7 @@ FEATURES = [
         "window 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, window=1024, target=1.2, flex_target=1.8
     ),
     Case("window 512, 3x5000, 8/4, d256", (5000,) * 3, 8, 4, 256, window=512, target=1.0),
-    Case("ALiBi causal 4x4096, 16 heads, d128", (4096,) * 4, 16, 16, 128, bias="alibi", target=2.0),
+    Case("ALiBi causal 4x4096, 16 heads, d128", (4096,) * 4, 16, 16, 128, bias="alibi", flex_target=2.0),
     Case("bias 1,h,s,s, 8x2048, 16 heads, d64", (2048,) * 8, 16, 16, 64, False, bias="1h", target=1.15),
     Case("bias b,h,s,s, 8x2048, 16 heads, d128", (2048,) * 8, 16, 16, 128, False, bias="bh", target=1.0),
     Case("T5 bias, 8x2048, 16 heads, d64", (2048,) * 8, 16, 16, 64, False, bias="relative", target=1.4),
@@ -171,15 +171,15 @@ FEATURES = [
         sink_logits=True,
         target=1.5,
     ),
-    Case("prefix 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, prefix=1024, target=1.6),
-    Case("chunks of 2048, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, chunk=2048, target=1.6),
+    Case("prefix 1024, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, prefix=1024, flex_target=1.6),
+    Case("chunks of 2048, 2x8192, 32/8, d128", (8192,) * 2, 32, 8, 128, chunk=2048, flex_target=1.6),
     Case(
         "12 documents as mask_values, 1x16384, 32/8, d128",
         (16384,),
         32,
         8,
         128,
-        target=1.3,
+        flex_target=1.3,
         documents=DOCUMENTS,
     ),
     # A caller can restate those two with no such mask, and then every peer takes them.

@@ -1,6 +1,6 @@
 """Our kernels over shuffled pages beside the peers, outputs checked: `python -m benchmarks.decode`.
 
-FlashInfer takes part if it is installed. It compiles for about three minutes on first use.
+FlashInfer takes part if it is installed. It compiles for about two minutes on first use.
 """
 
 import argparse
@@ -87,7 +87,8 @@ def run(contexts: Contexts, ours: Makers, others: Makers, **options: Any) -> Res
 
 
 def report_suite(cases: Sequence[Case], trials: Sequence[str]) -> None:
-    columns = "case", f"{OURS}, us", RESIDENT, "GB/s", "peers, us", "over the fastest", "over ours on"
+    columns = ["case", f"{OURS}, us", RESIDENT, "GB/s", "peers, us"]
+    columns += "over the fastest paged", "over the fastest", "over ours on"
     print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in cases:
         print(f"| {' | '.join(_cells(case, trials))} |", flush=True)
@@ -108,11 +109,7 @@ def _cells(case: Case, trials: Sequence[str]) -> list[str]:
         del result.seconds[name]
 
     peers = [f"{name} {time * 1e6:.1f}" for name, time in result.seconds.items() if name != OURS]
-    over_peers = over_ours = ""
-    if peers:
-        over_peers = f"{speedup(result):.2f}x {fastest_peer(result)}"
-        if case.target and flashinfer_peers.is_installed():  # the targets were set against it
-            over_peers += f"; {verdict(speedup(result), case.target)}"
+    over_ours = ""
     if case.baseline:
         other = Contexts(case.baseline)
         ratio = run(other, {OURS: partial(decoding, other)}, {}).seconds[OURS] / seconds[OURS]
@@ -124,9 +121,20 @@ def _cells(case: Case, trials: Sequence[str]) -> list[str]:
         f"{seconds[RESIDENT] * 1e6:.1f}",
         f"{contexts.key_bytes / seconds[OURS] / 1e9:.0f}",
         ", ".join(peers),
-        over_peers,
+        _over_paged(case, result),
+        f"{speedup(result):.2f}x {fastest_peer(result)}" if peers else "",
         over_ours,
     ]
+
+
+def _over_paged(case: Case, result: Result) -> str:
+    """Only FlashInfer's kernels read pages as ours do, so the targets are set against them."""
+    paged = result.seconds.keys() & flashinfer_peers.PEERS.keys()
+    if not paged:
+        return ""
+    fastest = min(paged, key=result.seconds.__getitem__)
+    ratio = speedup(result, fastest)
+    return f"{ratio:.2f}x {fastest}" + (f"; {verdict(ratio, case.target)}" if case.target else "")
 
 
 def report_alibi() -> None:

@@ -19,7 +19,7 @@ class Case:
     rows: int = 1
     shared: int = 0  # the sequences are forks of one cache of so many tokens, in whole pages
     listed: int = 0  # the length of each row's `key_indices`, drawn at random
-    target: float | None = None  # over the fastest peer
+    target: float | None = None  # over the fastest peer that reads pages; with no cache, over any
     baseline: "Case | None" = None  # another case that we run, to compare with
     baseline_target: float | None = None
 
@@ -48,6 +48,9 @@ SUITES = {
         _steps(1, 131072),
         _steps(256, 512),
         _steps(1, 2048, 0.9),
+        Case("1x8192", (8192,)),
+        Case("8x2048", (2048,) * 8),
+        Case("9x8192", (8192,) * 9),
         Case("ragged: 32768, and 63 of 512 to 4224", (32768, *(512 + 128 * (n % 30) for n in range(63)))),
     ],
     "fp8": [_in_fp8(_steps(64, 4096), 1.75), _in_fp8(_steps(1, 131072), 1.75), _in_fp8(_steps(256, 512))],

@@ -5,7 +5,7 @@ A maker returns None if its kernel cannot state the case. Their fp8 has one scal
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
@@ -28,12 +28,13 @@ def is_installed() -> bool:
     return find_spec("flashinfer") is not None
 
 
-def wrapper(c: Contexts, backend: str) -> Call | None:
+def wrapper(c: Contexts) -> Call | None:
+    """On its "fa2" back end. For one row, "fa3" is several times slower, and takes no fp8."""
     if not _takes_heads(c):
         return None
     pools, table = _paged_heads(c)
     made = _library().BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(), "HND", use_tensor_cores=True, backend=backend
+        _workspace(), "HND", use_tensor_cores=True, backend="fa2"
     )
     sizes = c.case.heads, c.shape.kv_heads, c.shape.head_dim, PAGE
     made.plan(*_page_lists(table, c.lengths), *sizes, q_data_type=c.q.dtype, kv_data_type=pools[0].dtype)
@@ -64,13 +65,13 @@ def cascade(c: Contexts) -> Call | None:
     return lambda: made.run(c.q[:, 0], pools)[:, None]
 
 
-def mla(c: Contexts, backend: str) -> Call | None:
+def mla(c: Contexts) -> Call | None:
     if not is_installed() or not c.shape.v_from_k or c.shape.storage_dtype or c.case.listed:
         return None
     (pool,), table = _paged(c, [c.k[:, :, 0]])
     starts, pages, _ = _page_lists(table, c.lengths)
     q, rows, latent = c.q.flatten(0, 1), c.case.rows, c.shape.v_from_k
-    made = _library().mla.BatchMLAPagedAttentionWrapper(_workspace(), backend=backend)
+    made = _library().mla.BatchMLAPagedAttentionWrapper(_workspace(), backend="fa3")
     sizes = c.case.heads, latent, c.shape.head_dim - latent, PAGE
     lists = _ints(range(0, len(q) + 1, rows)), starts, pages, _ints(c.lengths)
     made.plan(*lists, *sizes, rows > 1, c.scale, q.dtype, q.dtype)
@@ -79,11 +80,10 @@ def mla(c: Contexts, backend: str) -> Call | None:
 
 
 PEERS: dict[str, Callable[[Contexts], Call | None]] = {
-    "FlashInfer": partial(wrapper, backend="fa2"),
-    "FlashInfer fa3": partial(wrapper, backend="fa3"),
+    "FlashInfer": wrapper,
     "XQA": xqa,
     "cascade": cascade,
-    "FlashInfer MLA": partial(mla, backend="fa3"),
+    "FlashInfer MLA": mla,
 }
 
 
