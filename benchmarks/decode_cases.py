@@ -68,16 +68,16 @@ SUITES = {
         ),
     ],
     "forks": [_forks(64, 16384, 5.0), _forks(256, 4096, 3.5)],
-    # No setting may be chosen for these.
+    # No setting may be chosen for these. Once one has been, others take their place.
     "untuned": [
-        Case("7x11000", (11000,) * 7),
-        Case("3x900", (900,) * 3),
-        Case("100x1500, 28/4", (1500,) * 100, GQA._replace(kv_heads=4), 28),
-        Case("24x6000, 64/8, d64", (6000,) * 24, CacheShape(8, 64, 64, "bfloat16"), 64),
-        Case("12x20000, 16/8, d256", (20000,) * 12, CacheShape(8, 256, 256, "bfloat16"), 16),
-        _in_fp8(Case("40x3000, 64/8", (3000,) * 40, heads=64)),
-        Case("MLA 20x5000, 64 heads, 2 rows", (5000,) * 20, MLA, 64, rows=2),
-        Case("10 forks of 9984, each with 700 more", (9984 + 700,) * 10, shared=9984),
+        Case("5x14000", (14000,) * 5),
+        Case("2x3300", (3300,) * 2),
+        Case("60x2700, 40/8", (2700,) * 60, heads=40),
+        Case("36x4400, 32/4, d64", (4400,) * 36, CacheShape(4, 64, 64, "bfloat16")),
+        Case("6x9000, 8/4, d256", (9000,) * 6, CacheShape(4, 256, 256, "bfloat16"), 8),
+        _in_fp8(Case("22x7000", (7000,) * 22)),
+        Case("MLA 12x7000, 64 heads", (7000,) * 12, MLA, 64),
+        Case("24 forks of 6144, each with 450 more", (6144 + 450,) * 24, shared=6144),
     ],
 }
 UNCACHED = [

@@ -39,6 +39,14 @@ def launched(batch):
     return launch
 
 
+def planned(lengths, fp8=False):
+    """The plan for steps of 32/8 heads on 132 SMs: a job for each, with pages of its own."""
+    settings = tuning.configure("bfloat16", 128, 4, 90, fp8)._replace(split_keys=2048, prefix_rows=0)
+    recorder = records.Recorder(32, 4, settings, 132, 4)
+    steps = [[(recorder.outline((1, n, n - 1, -1, n, 1, 0, 0)), bytes(92))] for n in lengths]
+    return records.make_plan(steps, settings, 132)
+
+
 @each_storage
 @pytest.mark.parametrize(
     ("splits", "options"),
@@ -75,10 +83,11 @@ def test_a_spread_launch_accounts_for_the_key_tiles_that_it_skips(target, case, 
     assert_spreading_keeps_the_bits(target, request, 3, monkeypatch)
 
 
-def assert_spreading_keeps_the_bits(target, request, tiles, monkeypatch, storage=None):
-    def poisoned(backend, floats):
-        return torch.full((floats,), torch.nan, device=target.device)
+def poisoned(backend, floats):
+    return torch.full((floats,), torch.nan, device=backend._device)
 
+
+def assert_spreading_keeps_the_bits(target, request, tiles, monkeypatch, storage=None):
     monkeypatch.setattr(DecodeBackend, "_scratch_for_one_launch", poisoned)
     whole, spread = (paged_job(target, request, storage=storage) for _ in range(2))
     for job, each in (whole, 0), (spread, tiles):
@@ -89,16 +98,38 @@ def assert_spreading_keeps_the_bits(target, request, tiles, monkeypatch, storage
 
 @pytest.mark.parametrize(("batch", "spread"), [(1, 1), (4, 4), (8, 8), (16, 0), (200, 0)])
 def test_only_a_small_launch_is_spread(target, batch, spread):
-    settings = tuning.configure("bfloat16", 128, 4)._replace(split_keys=2048)
-    outline = records.Recorder(32, 4, settings, 132, 4).outline((1, 2048, 2047, -1, 2048, 1, 0, 0))
-    assert records.make_plan([[(outline, bytes(92))] * batch], settings, 132).spread == spread
+    assert planned([2048] * batch).spread == spread
 
 
 def test_one_long_sequence_among_short_ones_is_spread(target):
     """No span fits them all in one wave."""
-    recorder = records.Recorder(32, 4, tuning.configure("bfloat16", 128, 4)._replace(split_keys=2048), 132, 4)
-    outlines = [recorder.outline((1, n, n - 1, -1, n, 1, 0, 0)) for n in [2048] + [128] * 59]
-    assert records.make_plan([[(its, bytes(92)) for its in outlines]], recorder.settings, 132).spread == 5
+    assert planned([2048] + [128] * 59).spread == 5
+
+
+@pytest.mark.parametrize(
+    ("lengths", "fp8", "per_sm"),
+    [
+        ([131072], True, 2),
+        ([8192] * 9, False, 3),
+        ([8192] * 13, False, 2),
+        ([8192] * 26, True, 3),
+        ([512] * 256, False, 3),
+    ],
+    ids=["one wave", "288 programs", "416 programs", "fp8", "short programs"],
+)
+def test_the_programs_on_an_sm_suit_the_last_wave(target, lengths, fp8, per_sm):
+    assert planned(lengths, fp8).per_sm == per_sm
+
+
+def test_every_split_is_planned_once_and_the_short_ones_last(target):
+    lengths = [4500, 700, 2048, 6000] * 9
+    work = np.frombuffer(planned(lengths).work, np.int32).reshape(-1, records.ENTRY_FIELDS)
+    found = [(job, index - first) for index, (job, _, first, _) in enumerate(work.tolist())]
+    assert sorted(found) == [
+        (job, n) for job, keys in enumerate(lengths) for n in range(8 * -(-keys // 2048))
+    ]
+    keys = [min(lengths[job] - program // 8 * 2048, 2048) for job, program in found]
+    assert keys == sorted(keys, reverse=True)
 
 
 def test_the_fetch_kernel_copies_whole_vectors_and_no_more(target):
@@ -197,6 +228,27 @@ def test_many_forks_have_the_bits_of_each_alone(target, storage, dtype):
     assert launched(together).prefix_count
     for job, other in zip(alone, together, strict=True):
         jobs.assert_same_bits(job, other)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own", [1, SPLIT - 1])
+def test_the_merge_waits_for_both_kernels_of_a_launch_with_forks(target, own, monkeypatch):
+    """They overlap, and either may end last."""
+    monkeypatch.setattr(DecodeBackend, "_scratch_for_one_launch", poisoned)
+    request = Draw(4, "cuda").qkv(HALF, heads=8, kv_heads=2, sq=200, sk=SPLIT + own, dim=128)
+    paged = paged_job(target, request | {"q": request["q"][:, :, :1]}).paged
+    inputs = {"q": request["q"].transpose(0, 2).contiguous()}
+    problem = check_cached(describe(inputs), 200).over(paged.pages.shape, [SPLIT + own] * 200)
+    forks = paged._replace(tables=paged.tables * 200)
+    shared, unshared = (
+        dispatcher_for(inputs["q"].device).prepare(problem, inputs, "decode", forks) for _ in range(2)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "_worth_sharing", lambda *_: [])
+        launched([unshared])
+    for _ in range(20):
+        assert launched([shared]).prefix_count
+        jobs.assert_same_bits(shared, unshared)
 
 
 @pytest.mark.parametrize(

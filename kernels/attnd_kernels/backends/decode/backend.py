@@ -76,7 +76,8 @@ class Launch(NamedTuple):
     merge_count: int
     scratch: records.Scratch
     held: tuple[object, ...]  # keeps alive the memory behind those addresses
-    spread: int  # as in `records.Plan`
+    per_sm: int  # as in `records.Plan`, like the next
+    spread: int
     prefixes: table.Addresses
     prefix_count: int
 
@@ -217,6 +218,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             len(plan.merges) // records.ENTRY_BYTES,
             records.Scratch(partial_at, partial_at + 4 * plan.scratch_rows * variant.width),
             (owner, scratch),
+            plan.per_sm,
             plan.spread,
             table.Addresses(*shared, prefixes),
             plan.prefix_count,
@@ -225,17 +227,21 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
     def launch(self, launch: Launch, first: int = 0, most: int | None = None) -> None:
         """Starts at most `most` programs from `first` on, and the merge kernel if they include the last.
 
-        Those over shared prefixes come first.
+        Those over shared prefixes come last.
         """
-        kernels, stream = self._kernels(launch.variant), self._stream()
+        kernels, stream, own = self._kernels(launch.variant), self._stream(), launch.work_count
         attend, merge = kernels[2:4] if launch.spread else kernels[:2]
-        shared, span = launch.prefix_count, (launch.spread,) if launch.spread else ()
-        programs = shared + launch.work_count
+        programs = own + launch.prefix_count
         stop = programs if most is None else min(programs, first + most)
-        if first < shared:
-            kernels[-1].launch(min(stop, shared) - first, stream, launch.prefixes, launch.scratch, first)
-        if (own := max(first, shared)) < stop:
-            attend.launch(stop - own, stream, launch.work, launch.scratch, own - shared, *span)
+        if first < own:
+            arguments = min(stop, own) - first, stream, launch.work, launch.scratch, first
+            if launch.spread:
+                attend.launch(*arguments, launch.spread)
+            else:  # a kernel with a limit on its registers would otherwise run three programs on an SM
+                is_held = launch.per_sm == 2 and launch.variant.settings.registers
+                attend.launch(*arguments, reserve=self._sm_shared_bytes // 3 if is_held else 0)
+        if (shared := max(first, own)) < stop:
+            kernels[-1].launch(stop - shared, stream, launch.prefixes, launch.scratch, shared - own)
         if launch.merge_count and stop == programs:
             merge.launch(launch.merge_count, stream, launch.merges, launch.scratch)
 
@@ -281,7 +287,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         dtype, width, fp8, latent = variant.dtype, variant.width, variant.fp8, variant.latent
         settings = tuning.configure(dtype, width, rows, self._capability, fp8, latent)
         if variant.rich or variant.sparse or variant.listed:  # under a limit on registers they would spill
-            settings = settings._replace(prefix_rows=0, registers=None, spread_registers=None)
+            settings = settings._replace(prefix_rows=0, registers=None)
         if variant.listed:
             # The list is one more look-up before each load. Triton loads a tile of it anew for each layout
             # only if it has fewer entries than there are threads; converting it instead can fail to compile.
@@ -294,17 +300,18 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         """The attention kernel and its merge; then any pair for spread launches, and any prefix kernel."""
         settings, constants = variant.settings, self._constants(variant, paged=not variant.listed)
         options = {"num_warps": settings.warps, "num_stages": settings.stages}
+        limited = options | {"maxnreg": settings.registers}
         kernels = [
-            Kernel(decode_kernel, SIGNATURE, {"C": constants}, **options, maxnreg=settings.registers),
+            Kernel(decode_kernel, SIGNATURE, {"C": constants}, **limited),
             self._merger(variant, False),
         ]
         if settings.spreads:
-            limited = options | {"maxnreg": settings.spread_registers}
             kernels.append(Kernel(spread_kernel, _SPREAD_SIGNATURE, {"C": constants}, **limited))
             kernels.append(self._merger(variant, True))
         if settings.prefix_rows:
             constants = replace(constants, rows=tl.constexpr(settings.prefix_rows))
-            kernels.append(Kernel(prefix_kernel, SIGNATURE, {"C": constants}, **options))
+            early = options | {"launch_pdl": self._capability >= 90}
+            kernels.append(Kernel(prefix_kernel, SIGNATURE, {"C": constants}, **early))
         return kernels
 
     def _constants(self, variant: DecodeVariant, paged: bool) -> Constants:
@@ -329,7 +336,7 @@ def _make_merger(dtype: str, width: int, spread: bool, pdl: bool) -> Kernel:
     constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 8 if width <= 128 else 4}
     warps, registers = -(-width // 256), MERGE_REGISTERS
     if spread:
-        warps, registers = 4 if width <= 128 else 8, tuning.SPREAD_REGISTERS
+        warps, registers = 4 if width <= 128 else 8, tuning.THIRD_OF_REGISTERS
     options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": pdl}
     return Kernel(merge_kernel, _MERGE_SIGNATURE, constants | {"SPREAD": spread, "PDL": pdl}, **options)
 

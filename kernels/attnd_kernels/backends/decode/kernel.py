@@ -1,8 +1,8 @@
 """Flash-decoding: one program for each split of each key head, with packed GQA.
 
 A decode step's lengths are new every time, so its tables must be cheap to make. A sequence is one record,
-which holds its page table too. All its entries in the work table are the same, and each program works out its
-own key head, rows and split from its index.
+which holds its page table too. Its entries in the work table are all the same, but for a short last split's,
+and each program works out its own key head, rows and split from its index.
 
 With `key_indices`, each row has keys of its own. A work tile is then some heads of one row, and a key tile is
 a run of that row's list.
@@ -10,7 +10,7 @@ a run of that row's list.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnd_kernels.backends.decode import entries, masks, partials, records, storage
 from attnd_kernels.backends.decode import rows as qr
@@ -82,7 +82,10 @@ def prefix_kernel(tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, C: tl.c
     """Takes the splits that several sequences share, with the rows of them all in its tiles.
 
     No mask hides any of those keys. Each row's arithmetic is that of `decode_kernel`, and so are its bits.
+    It needs nothing from that kernel, so with programmatic dependent launch the two overlap.
     """
+    if C.pdl:
+        gdc_launch_dependents()
     index = first + tl.program_id(0)
     prefix = entries.entry_at(tables, index)
     members, program = tl.load(prefix + records.MEMBERS), index - tl.load(prefix + records.FIRST)
@@ -121,6 +124,8 @@ def prefix_kernel(tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, C: tl.c
         total = _add_tile(total, scores, source, keys, k, C)
     slot = (split * key_heads + key_head).to(tl.int64) * own_rows + own_row
     partials.store(scratch, member.scratch_row + slot, live, total)
+    if C.pdl:  # the merge waits only for this kernel, which must therefore outlast `decode_kernel`
+        gdc_wait()
 
 
 @triton.jit

@@ -34,7 +34,7 @@ PLACES = struct.Struct("<5i")  # Q_AT to LSE_AT
 NO_PLACES = bytes(PLACES.size)
 
 # An entry of the work table, or of the list of rows to merge, is a row of int32.
-JOB, RECORD, FIRST, SCRATCH_ROW = range(4)  # FIRST is the index of the sequence's first entry
+JOB, RECORD, FIRST, SCRATCH_ROW = range(4)  # an entry's index, less FIRST, numbers it in its sequence
 ENTRY_FIELDS = 4
 ENTRY_BYTES = 4 * ENTRY_FIELDS
 # In the table of shared prefixes, an entry names a run of later entries: one for each of its sequences.
@@ -43,7 +43,7 @@ MEMBERS, MEMBER_COUNT = 0, 1
 # A program takes about as long to start as to read this many key tiles, and so does the merge kernel.
 START_TILES = 5
 SPREAD_COST = 1.5  # a key tile takes so much longer if its partial goes through the merge kernel
-PROGRAMS_PER_SM = 2
+SPREAD_PER_SM = 2  # programs
 LEAST_SPARED_WAVES = 1  # programs for each SM that shared prefixes must spare, to pay for their own launch
 
 _FIELDS = struct.Struct(f"<{Q_AT}i")
@@ -145,9 +145,15 @@ class Plan(NamedTuple):
     work: bytes
     merges: bytes
     scratch_rows: int
+    per_sm: int  # how many programs of `decode_kernel` should share an SM
     spread: int = 0  # if not 0, each program takes so many key tiles instead of one split
     prefixes: bytes = b""  # an entry for each program of `prefix_kernel`, and then the members
     prefix_count: int = 0
+
+
+# Equally long programs of one sequence: their key tiles; the first and one past the last, among those of the
+# sequence; and the JOB, RECORD and SCRATCH_ROW of their entry.
+Run = tuple[int, int, int, int, int, int]
 
 
 class Prefix(NamedTuple):
@@ -159,7 +165,7 @@ class Prefix(NamedTuple):
 
 
 def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) -> Plan:
-    """Builds the tables of one launch. The longest splits go first, so that the launch ends on short ones."""
+    """Builds the tables of one launch."""
     ordered = [
         (outline.longest, outline, rest, job) for job, records in enumerate(jobs) for outline, rest in records
     ]
@@ -170,31 +176,58 @@ def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) 
     shared = {member: prefix.stop for prefix in prefixes for member in prefix.members}
 
     contents: list[bytes] = []
-    work, merges, entries = [], [], []
-    at = programs = merged = scratch_rows = 0
-    for index, (_, (_, fields, tiles, key_tiles, splits, rows, _, _), rest, job) in enumerate(ordered):
+    runs: list[Run] = []
+    merges, entries = [], []
+    at = merged = scratch_rows = 0
+    for index, (longest, (_, fields, tiles, key_tiles, splits, rows, _, _), rest, job) in enumerate(ordered):
         contents += fields, rest
-        parts, skipped = (
-            -(-key_tiles // spread) if spread else splits,
-            shared.get(index, 0) * tiles if shared else 0,
-        )
-        entries.append(entry := _ENTRY.pack(job, at, programs - skipped, scratch_rows))
-        work.append(entry * (parts * tiles - skipped))
+        span, first = spread or longest, shared.get(index, 0) * tiles if shared else 0
+        whole, left = divmod(key_tiles, span)
+        if first < whole * tiles:
+            runs.append((span, first, whole * tiles, job, at, scratch_rows))
+        if left:
+            runs.append((left, whole * tiles, (whole + 1) * tiles, job, at, scratch_rows))
+        entries.append(entry := _ENTRY.pack(job, at, merged, scratch_rows))
         if spread or splits > 1:
-            merges.append(_ENTRY.pack(job, at, merged, scratch_rows) * rows)
+            merges.append(entry * rows)
             merged += rows
             scratch_rows += rows * (key_tiles if spread else splits)
         at += Q_AT + len(rest) // 4
-        programs += parts * tiles - skipped
-    tables = b"".join(contents), b"".join(work), b"".join(merges)
-    return Plan(*tables, scratch_rows, spread, *_prefix_table(prefixes, records, entries, settings))
+    work, per_sm = _work_table(runs, settings, lanes)
+    tables = b"".join(contents), work, b"".join(merges)
+    prefix_table = _prefix_table(prefixes, records, entries, settings)
+    return Plan(*tables, scratch_rows, per_sm, spread, *prefix_table)
+
+
+def _work_table(runs: list[Run], settings: Settings, lanes: int) -> tuple[bytes, int]:
+    """`Plan.work` and `Plan.per_sm`. The longest programs go first, so that the launch ends on short ones."""
+    runs.sort(key=itemgetter(0), reverse=True)
+    work = []
+    programs = key_tiles = 0
+    for length, first, stop, job, at, scratch_row in runs:
+        work.append(_ENTRY.pack(job, at, programs - first, scratch_row) * (stop - first))
+        programs += stop - first
+        key_tiles += length * (stop - first)
+    return b"".join(work), _programs_per_sm(key_tiles, runs[0][0] if runs else 1, settings, lanes)
+
+
+def _programs_per_sm(key_tiles: int, longest: int, settings: Settings, lanes: int) -> int:
+    """Two or three. A wave that is nearly empty takes about half as long as a full one, so this takes the
+    number that leaves fewer places empty in the last wave.
+    """
+    programs = -(-key_tiles // longest)
+    if programs <= 2 * lanes:
+        return 2
+    if settings.needs_three or longest <= 2 * START_TILES:  # short programs spend much of their time starting
+        return 3
+    return 3 if -programs % (3 * lanes) <= -programs % (2 * lanes) else 2
 
 
 def _spread(records: Sequence[Record], lanes: int) -> int:
     """`Plan.spread`: 0 unless whole splits would leave most SMs idle, and else enough to fill them once."""
     if not 0 < len(records) < lanes:
         return 0
-    outlines, slots = [outline for outline, _ in records], PROGRAMS_PER_SM * lanes
+    outlines, slots = [outline for outline, _ in records], SPREAD_PER_SM * lanes
     key_tiles, longest = sum(its.tiles * its.key_tiles for its in outlines), outlines[0].longest
     if START_TILES + SPREAD_COST * key_tiles / lanes >= longest:
         return 0
@@ -253,7 +286,7 @@ def _prefix_tiles(members: Sequence[int], records: Sequence[Record], settings: S
 def _prefix_table(
     prefixes: Sequence[Prefix], records: Sequence[Record], entries: Sequence[bytes], settings: Settings
 ) -> tuple[bytes, int]:
-    """`Plan.prefixes` and `Plan.prefix_count`. `entries` has each record's entry of the work table."""
+    """`Plan.prefixes` and `Plan.prefix_count`. `entries` has an entry that names each record."""
     tiles = [_prefix_tiles(prefix.members, records, settings) for prefix in prefixes]
     count = sum(its * (prefix.stop - prefix.first) for its, prefix in zip(tiles, prefixes, strict=True))
     work: list[bytes] = []

@@ -7,8 +7,8 @@ from attnd_kernels.backends.portable import tuning as portable
 FEW_ROWS = 16  # the smallest M that the tensor cores take; Triton pads fewer
 MOST_ROWS = 128  # for a key head; past this the work is compute-bound, and the other kernels are faster
 MOST_FP8_ROWS = 512  # the other kernels must first have the pages widened
-# With at most so many for a thread of each, an SM has room for a spread launch's merge to start early.
-SPREAD_REGISTERS = 168
+# For a thread. An SM then has room for three programs of four warps, or two and an early merge.
+THIRD_OF_REGISTERS = 168
 
 
 class Settings(NamedTuple):
@@ -27,22 +27,24 @@ class Settings(NamedTuple):
     folds: bool = True
     spreads: bool = True  # whether a launch with little work may share a split's key tiles among programs
     prefix_rows: int = 0  # of a tile over a shared prefix, or 0 not to share
-    registers: int | None = None  # the most for a thread, so that more programs fit on an SM
-    spread_registers: int | None = None  # the same, in a spread launch
+    registers: int | None = None  # the most for a thread; with a limit, the plan chooses `per_sm`
+    needs_three: bool = False  # whether two programs on an SM are too slow to keep the memory busy
 
 
 UNSET = Settings(0, 0, 0, 0)  # of a variant that is yet to be configured
 
+_USUAL = Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=THIRD_OF_REGISTERS)
+
 # These fit the 99 KB of shared memory of any Ampere.
 _HALF = {
-    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, spread_registers=SPREAD_REGISTERS),
-    128: Settings(FEW_ROWS, 64, 4, 5, prefix_rows=32, spread_registers=SPREAD_REGISTERS),
+    64: _USUAL,
+    128: _USUAL._replace(keys=64),
     256: Settings(FEW_ROWS, 32, 4, 5, split_keys=1024),
     512: Settings(FEW_ROWS, 32, 8, 1, split_keys=512, split_waves=4),
 }
 _FP8 = {
-    64: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168, spread_registers=SPREAD_REGISTERS),
-    128: Settings(FEW_ROWS, 128, 4, 5, prefix_rows=32, registers=168, spread_registers=SPREAD_REGISTERS),
+    64: _USUAL._replace(needs_three=True),
+    128: _USUAL._replace(needs_three=True),
     256: Settings(FEW_ROWS, 64, 4, 5, split_keys=1024),
     512: Settings(FEW_ROWS, 32, 8, 5, split_keys=1024),
 }

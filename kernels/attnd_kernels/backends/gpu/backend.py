@@ -54,10 +54,11 @@ class CompiledBackend(Backend, Generic[K]):
         """With the CPU as `device`, `capability` says which GPU its kernels are to be built for."""
         self._device = device
         self._on_gpu = device.type == "cuda"
-        self._num_sms, self._capability = INTERPRETER_SMS, capability
+        self._num_sms, self._sm_shared_bytes, self._capability = INTERPRETER_SMS, 0, capability
         if self._on_gpu:
             properties = torch.cuda.get_device_properties(device)
             self._num_sms = properties.multi_processor_count
+            self._sm_shared_bytes = properties.shared_memory_per_multiprocessor
             self._capability = 10 * properties.major + properties.minor
         self._kernels = cache(self._make_kernels)
         self._shared_kernel = cache(lambda make, *arguments: make(*arguments))

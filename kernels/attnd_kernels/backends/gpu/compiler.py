@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 PREBUILT = "ATTND_PREBUILT_KERNELS"  # the variable that names a folder written by `attnd_kernels.prebuild`
+# A launch may ask for more than this only if the kernel needs more, since only then does Triton opt in.
+DEFAULT_SHARED_BYTES = 48 << 10
 
 _driver_lock = Lock()  # Triton builds its driver and launchers on first use, unguarded
 
@@ -115,11 +117,18 @@ class Kernel:
             arguments += triton_compat.encode_descriptor(descriptor, next(metadata)) if descriptor else [None]
         return tuple(arguments)
 
-    def launch(self, programs: int, stream: int, *arguments: Any) -> None:
+    def launch(self, programs: int, stream: int, *arguments: Any, reserve: int = 0) -> None:
+        """A program that needs over `DEFAULT_SHARED_BYTES` of shared memory takes at least `reserve`, so that
+        fewer fit on an SM.
+        """
         if INTERPRETED:
             self._function[(programs,)](*arguments, **self._constants)
             return
-        self._start(programs, 1, 1, stream, *self._before, *arguments, *self._constants.values())
+        before: tuple[Any, ...] = self._before
+        if reserve and reserve > self._binary.metadata.shared > DEFAULT_SHARED_BYTES:
+            function, (*sizes, _), *hooks = before
+            before = function, (*sizes, reserve), *hooks
+        self._start(programs, 1, 1, stream, *before, *arguments, *self._constants.values())
 
 
 def current_stream(device: torch.device) -> int:
