@@ -175,7 +175,8 @@ def test_portable(compiler, capability, dtype, width, rich):
     ),
 )
 def test_decode(compiler, capability, dtype, width, rich, rows):
-    variant = DecodeVariant(dtype, width, rich, decode_tuning.configure(dtype, width, rows, capability))
+    variant = DecodeVariant(dtype, width, rich, decode_tuning.UNSET)
+    variant = DecodeBackend(torch.device("cpu"), capability)._configured(variant, rows)
     kernel, *others = compiler(builds.build, DecodeBackend, variant, capability)
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[capability]
     assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx

@@ -231,18 +231,18 @@ def test_many_forks_have_the_bits_of_each_alone(target, storage, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("own", [1, SPLIT - 1])
-def test_the_merge_waits_for_both_kernels_of_a_launch_with_forks(target, own, monkeypatch):
-    """They overlap, and either may end last."""
+@pytest.mark.parametrize("repeats", [1, 1000], ids=["the forks end last", "the stranger ends last"])
+def test_the_merge_waits_for_both_kernels_of_a_launch_with_forks(target, repeats, monkeypatch):
+    """They overlap. The stranger's table repeats the forks' pages backwards, and its splits grow with it."""
     monkeypatch.setattr(DecodeBackend, "_scratch_for_one_launch", poisoned)
-    request = Draw(4, "cuda").qkv(HALF, heads=8, kv_heads=2, sq=200, sk=SPLIT + own, dim=128)
+    request = Draw(4, "cuda").qkv(HALF, heads=8, kv_heads=2, sq=100, sk=SPLIT + PAGE_TOKENS, dim=128)
     paged = paged_job(target, request | {"q": request["q"][:, :, :1]}).paged
+    tables = paged.tables * 99 + [np.tile(paged.tables[0][::-1], repeats)]
     inputs = {"q": request["q"].transpose(0, 2).contiguous()}
-    problem = check_cached(describe(inputs), 200).over(paged.pages.shape, [SPLIT + own] * 200)
-    forks = paged._replace(tables=paged.tables * 200)
-    shared, unshared = (
-        dispatcher_for(inputs["q"].device).prepare(problem, inputs, "decode", forks) for _ in range(2)
-    )
+    lengths = [len(table) * PAGE_TOKENS for table in tables]
+    problem = check_cached(describe(inputs), 100).over(paged.pages.shape, lengths)
+    dispatcher, batch = dispatcher_for(inputs["q"].device), paged._replace(tables=tables)
+    shared, unshared = (dispatcher.prepare(problem, inputs, "decode", batch) for _ in range(2))
     with monkeypatch.context() as patch:
         patch.setattr(records, "_worth_sharing", lambda *_: [])
         launched([unshared])

@@ -76,7 +76,7 @@ class Launch(NamedTuple):
     merge_count: int
     scratch: records.Scratch
     held: tuple[object, ...]  # keeps alive the memory behind those addresses
-    per_sm: int  # as in `records.Plan`, like the next
+    per_sm: int  # this and `spread` are those of `records.Plan`
     spread: int
     prefixes: table.Addresses
     prefix_count: int
@@ -238,8 +238,8 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             if launch.spread:
                 attend.launch(*arguments, launch.spread)
             else:  # a kernel with a limit on its registers would otherwise run three programs on an SM
-                is_held = launch.per_sm == 2 and launch.variant.settings.registers
-                attend.launch(*arguments, reserve=self._sm_shared_bytes // 3 if is_held else 0)
+                only_two = launch.per_sm == 2 and launch.variant.settings.registers is not None
+                attend.launch(*arguments, reserve=self._sm_shared_bytes // 3 if only_two else 0)
         if (shared := max(first, own)) < stop:
             kernels[-1].launch(stop - shared, stream, launch.prefixes, launch.scratch, shared - own)
         if launch.merge_count and stop == programs:

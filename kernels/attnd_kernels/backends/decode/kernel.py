@@ -124,7 +124,8 @@ def prefix_kernel(tables: tl.tuple, scratch: tl.tuple, first: tl.tensor, C: tl.c
         total = _add_tile(total, scores, source, keys, k, C)
     slot = (split * key_heads + key_head).to(tl.int64) * own_rows + own_row
     partials.store(scratch, member.scratch_row + slot, live, total)
-    if C.pdl:  # the merge waits only for this kernel, which must therefore outlast `decode_kernel`
+    # The merge waits only for this kernel, so one of its programs must outlast `decode_kernel`.
+    if tl.program_id(0) == tl.num_programs(0) - 1 if C.pdl else False:
         gdc_wait()
 
 

@@ -151,8 +151,8 @@ class Plan(NamedTuple):
     prefix_count: int = 0
 
 
-# Equally long programs of one sequence: their key tiles; the first and one past the last, among those of the
-# sequence; and the JOB, RECORD and SCRATCH_ROW of their entry.
+# Equally long programs of one sequence, as `(key tiles, first, stop, job, record, scratch row)`. `first` and
+# `stop` number the programs within the sequence. It is a bare tuple, since every step makes two.
 Run = tuple[int, int, int, int, int, int]
 
 
@@ -215,8 +215,8 @@ def _programs_per_sm(key_tiles: int, longest: int, settings: Settings, lanes: in
     """Two or three. A wave that is nearly empty takes about half as long as a full one, so this takes the
     number that leaves fewer places empty in the last wave.
     """
-    programs = -(-key_tiles // longest)
-    if programs <= 2 * lanes:
+    programs = -(-key_tiles // longest)  # all the work, as if each program were the longest
+    if programs <= 2 * lanes:  # with room for three, some SMs would get three while others stood idle
         return 2
     if settings.needs_three or longest <= 2 * START_TILES:  # short programs spend much of their time starting
         return 3

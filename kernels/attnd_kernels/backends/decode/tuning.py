@@ -61,6 +61,8 @@ def configure(
         settings = (_FP8 if fp8 else _HALF)[width]
         if fp8 and rows <= FEW_ROWS // 2:  # widening leaves few issue slots for the softmax of padding
             settings = settings._replace(rows=FEW_ROWS // 2)
+        if not 90 <= capability < 120:  # these have no shared memory for a third program
+            settings = settings._replace(registers=None)
         # 64 rows take Hopper's `wgmma`, which rounds its sums as the `mma` of fewer rows does.
         has_wgmma = capability == 90 and settings.prefix_rows and not fp8
         return settings._replace(prefix_rows=64) if has_wgmma else settings

@@ -118,8 +118,8 @@ class Kernel:
         return tuple(arguments)
 
     def launch(self, programs: int, stream: int, *arguments: Any, reserve: int = 0) -> None:
-        """A program that needs over `DEFAULT_SHARED_BYTES` of shared memory takes at least `reserve`, so that
-        fewer fit on an SM.
+        """Each program takes at least `reserve` bytes of shared memory, so that fewer fit on an SM. That has
+        no effect on a kernel that needs at most `DEFAULT_SHARED_BYTES`.
         """
         if INTERPRETED:
             self._function[(programs,)](*arguments, **self._constants)
