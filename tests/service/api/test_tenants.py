@@ -324,8 +324,13 @@ def test_metrics_and_logs_name_the_tenant(team):
     refused = chat.post(encode(q=torch.ones(2, 2)), headers={"x-request-id": "of-chat"})
     assert refused.status_code == 422
     wait_until(lambda: [chat.metric(f"attnd_tenant_{name}", **labels) - 1 for name in names] == before)
-    line = wait_until(lambda: next((line for line in chat.log().splitlines() if "of-chat" in line), None))
-    assert json.loads(line)["tenant"] == "chat"
+
+    def logged():
+        """It asks again, since an earlier test's flood of errors may have used up this second's lines."""
+        chat.post(encode(q=torch.ones(2, 2)), headers={"x-request-id": "of-chat"})
+        return next((line for line in chat.log().splitlines() if "of-chat" in line), None)
+
+    assert json.loads(wait_until(logged))["tenant"] == "chat"
 
 
 def test_keys_rotate_on_sighup_and_a_bad_file_changes_nothing(team, shared):
