@@ -1,6 +1,6 @@
 """Our kernels over shuffled pages beside the peers, outputs checked: `python -m benchmarks.decode`.
 
-FlashInfer takes part if it is installed. It compiles for about two minutes on first use.
+FlashInfer takes part if it is installed. It compiles for a few minutes on first use.
 """
 
 import argparse
