@@ -96,7 +96,13 @@ def matrix_instructions(ptx):
     return set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S*", ptx))
 
 
-@pytest.mark.parametrize("name", slow_but((1,), HOPPER_VARIANTS))
+def mbarrier_offsets(ptx):
+    """In shared memory. PTX has each as a register plus a constant, or at offset 0 as that register alone."""
+    added = dict(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx))
+    return [int(added.get(register, 0)) for register in re.findall(r"mbarrier\.init\S+ \[(%r\d+)\]", ptx)]
+
+
+@pytest.mark.parametrize("name", slow_but((1, 10), HOPPER_VARIANTS))
 def test_hopper(compiler, name):
     config = HOPPER_VARIANTS[name]
     kernel, *others = compiler(builds.build, HopperBackend, config, 90)
@@ -104,6 +110,7 @@ def test_hopper(compiler, name):
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[90]
     # This makes the arithmetic of the next test true of the kernels that are not compiled here.
     assert 0 <= kernel.shared_bytes - tile_bytes(config) <= BARRIER_BYTES
+    assert min(mbarrier_offsets(kernel.ptx)) >= tile_bytes(config), "an mbarrier lies inside a tile"
 
     assert {found.split(".")[0] for found in matrix_instructions(kernel.ptx)} == {"wgmma"}
     copies = set(re.findall(r"cp\.async\.bulk\.tensor\.\dd\.(shared|global)", kernel.ptx))
@@ -229,6 +236,7 @@ def test_wide(compiler, features):
     variant = DecodeVariant("bfloat16", 512, False, wide.configure(128))._replace(**features)
     kernel, *_ = compiler(builds.build, wide.WideBackend, variant, 90)
     assert kernel.shared_bytes <= SHARED_BYTES[90]
+    assert min(mbarrier_offsets(kernel.ptx)) > 0, "an mbarrier lies inside a tile"
     assert "cp.async.cg" in kernel.ptx and "cp.async.ca" not in kernel.ptx, "each copy must take 16 bytes"
     log = compiler(builds.assembler_log, kernel.ptx)
     assert "Used" in log and "serialized" not in log and "wait is injected" not in log

@@ -136,8 +136,7 @@ def test_the_same_bits_alone_and_in_a_batch(target, feature):
             request["mask_values"] = torch.arange(sk, device=target.device) >= 300 * n
         requests.append(request | {"mask": ["b", None, "b:600,0,4"][n % 3], "return_lse": True})
     # `hopper` gives small tiles, and so a launch of their own, to the requests whose rows fit in one.
-    has_small = target.name == "hopper" and feature != "dense"
-    small = sum(request["q"][..., 0].numel() <= 64 for request in requests) if has_small else 0
+    small = sum(request["q"][..., 0].numel() <= 64 for request in requests) if target.name == "hopper" else 0
     assert assert_batch_invariant(target, requests, draw) == max(small, len(requests) - small)
 
 

@@ -10,7 +10,7 @@ from attnd_kernels.backends.hopper.backend import HopperBackend
 from tests.kernels.draws import Draw
 from tests.kernels.jobs import checked
 from tests.kernels.targets import HOPPER, assert_accurate, param
-from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS
+from tests.kernels.variants import BIAS_NAMES, HEAD_SIZES, HOPPER_VARIANTS, crowded_request
 
 
 def test_the_list_is_short_and_covers_every_setting():
@@ -95,19 +95,4 @@ def test_random_requests(target, variant):
 )
 def test_more_tiles_than_the_gpu_runs_at_once(target, variant, shape):
     """The kernel is persistent, so only then do its buffers pass from one tile of work to the next."""
-    draw = Draw(0, target.device)
-    batch, heads, sq, sk = shape
-    sizes = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
-    request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **sizes)
-    request |= {"mask": "b", "softcap": 20.0 * variant.softcap, "return_lse": True}
-    request["kv_lens"] = [sk, 40, *(draw.randint(1, sk) for _ in range(batch - 2))]
-    kind = BIAS_NAMES[variant.bias]
-    if kind == "alibi":
-        request["bias"] = "alibi"
-    elif kind == "relative":
-        request |= draw.relative(heads)
-    elif kind != "none":
-        request["bias_values"] = draw.normal(sq, sk, dtype=getattr(torch, kind))
-    if variant.masked:
-        request["mask_values"] = torch.arange(sk) // 150 % 3 != 1
-    assert_accurate(target, request)
+    assert_accurate(target, crowded_request(variant, shape, Draw(0, target.device)))

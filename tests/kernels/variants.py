@@ -5,6 +5,8 @@ Each takes seconds to compile and `hopper` has thousands, so its tests draw from
 
 from typing import NamedTuple
 
+import torch
+
 from attnd_kernels.backends.gpu.table import (
     ALIBI,
     DENSE_BFLOAT16,
@@ -113,3 +115,22 @@ HOPPER_SPARSE_VARIANTS = (
     Variant("bfloat16", 128, 128, split_kv=True),
     Variant("bfloat16", 256, 256, softcap=True, masked=True),
 )
+
+
+def crowded_request(variant, shape, draw):
+    """A request for that variant, with more work tiles than a GPU runs at once."""
+    batch, heads, sq, sk = shape
+    sizes = {"sq": sq, "sk": sk, "dim": variant.head_dim, "v_dim": variant.v_head_dim}
+    request = draw.qkv(getattr(torch, variant.dtype), batch=batch, heads=heads, kv_heads=4, **sizes)
+    request |= {"mask": "b", "softcap": 20.0 * variant.softcap, "return_lse": True}
+    request["kv_lens"] = [sk, 40, *(draw.randint(1, sk) for _ in range(batch - 2))]
+    kind = BIAS_NAMES[variant.bias]
+    if kind == "alibi":
+        request["bias"] = "alibi"
+    elif kind == "relative":
+        request |= draw.relative(heads)
+    elif kind != "none":
+        request["bias_values"] = draw.normal(sq, sk, dtype=getattr(torch, kind))
+    if variant.masked:
+        request["mask_values"] = torch.arange(sk) // 150 % 3 != 1
+    return request

@@ -113,9 +113,7 @@ class HopperBackend(TritonBackend[Config]):
 def _wants_small_tiles(problem: Problem) -> bool:
     """Whether large tiles would be half empty, mix a `block_mask`'s blocks, or have too few iterations."""
     if uses_split_kv(problem):
-        # Not with a dense bias: under Triton 3.9, one such kernel has given a NaN whose cause is not known.
-        rows = problem.rows * (problem.heads // problem.kv_heads)
-        return rows <= Config.consumer_rows and problem.bias != "elementwise"
+        return problem.rows * (problem.heads // problem.kv_heads) <= Config.consumer_rows
     block_size = problem.sparse and problem.sparse.block_size
     if block_size and min(block_size) <= Config.consumer_rows:
         return True

@@ -69,9 +69,9 @@ def hopper_kernel(
     declare_own_barrier()
     if C.split_kv:
         launch_dependents()
-    q = tile_pipeline(
-        tile_buffers(C.element, C.q_stages * C.consumers, C.consumer_rows, C.qk_widths), C.barriers.q, 1
-    )
+    q_buffers = tile_buffers(C.element, C.q_stages * C.consumers, C.consumer_rows, C.qk_widths)
+    # With packed GQA no producer fills them, so they must have no mbarriers: see `make_barriers`.
+    q = Pipeline(q_buffers, (), 0, 0) if C.pack_gqa else tile_pipeline(q_buffers, C.barriers.q, 1)
     k = tile_pipeline(tile_buffers(C.element, C.k_stages, C.keys, C.qk_widths), C.barriers.k, consumers)
     v = tile_pipeline(tile_buffers(C.element, C.v_stages, C.keys, C.v_widths), C.barriers.v, consumers)
     bias, out = (), ()

@@ -235,7 +235,8 @@ def _issue_gemms(
 ) -> InFlight:
     """Issues this tile's QK and the previous tile's PV."""
     _ping_pong_wait(shared, consumer, C)
-    qk = _issue_qk(shared, at.work_index * C.consumers + consumer, at.kv_index, C)
+    q_stage = consumer if C.pack_gqa else pipeline.stage_of(shared.q, at.work_index * C.consumers + consumer)
+    qk = _issue_qk(shared, q_stage, at.kv_index, C)
     pv, operand = _issue_pv(weights, out, first_pv, shared, at.kv_index, C)
     _ping_pong_arrive(shared, consumer, C)
     triton_compat.barrier()  # Triton needs a barrier in each loop, and here it costs nothing
@@ -279,10 +280,10 @@ def _wait_pv(in_flight: InFlight, shared: SharedStorage, at: Progress) -> gl.tup
 
 
 @gluon.jit
-def _issue_qk(shared: SharedStorage, q_index: gl.tensor, kv_index: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def _issue_qk(shared: SharedStorage, q_stage: gl.tensor, kv_index: gl.tensor, C: gl.constexpr) -> gl.tensor:
     qk = _zero_scores(C)
     for piece in gl.static_range(len(C.qk_widths)):
-        q = shared.q.buffers[piece].index(pipeline.stage_of(shared.q, q_index))
+        q = shared.q.buffers[piece].index(q_stage)
         k = shared.k.buffers[piece].index(pipeline.stage_of(shared.k, kv_index))
         qk = warpgroup_mma(q, k.permute((1, 0)), qk, use_acc=piece > 0, is_async=True)
     return qk

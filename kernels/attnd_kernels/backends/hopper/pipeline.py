@@ -46,6 +46,9 @@ def tile_buffers(dtype: gl.constexpr, stages: gl.constexpr, rows: gl.constexpr, 
 
 @gluon.jit
 def make_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Make only those that some warp uses. Triton gives an unused one's memory to a tile, but the GPU may
+    write the mbarrier's state there late, over the tile. As 16-bit floats, that state is NaN.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
         mbarrier.init(barriers.index(index), count=1)
