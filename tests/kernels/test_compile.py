@@ -188,6 +188,8 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
     assert max(build.shared_bytes for build in (kernel, *others)) <= SHARED_BYTES[capability]
     assert matrix_instructions(kernel.ptx) and "tf32" not in kernel.ptx
     assert ("cp.async.cg" in kernel.ptx) == (dtype != "float32"), "keys must load ahead of their use"
+    if variant.settings.prefix_rows:  # the merge would otherwise have no promise that `kernel` has ended
+        assert ("griddepcontrol.wait" in others[-2].ptx) == (capability >= 90)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from attnd_kernels.backends.gpu import operands as forms
 from attnd_kernels.backends.gpu.backend import CompiledBackend, triton_dtype
 from attnd_kernels.backends.gpu.compiler import INTERPRETED, Kernel
 from attnd_kernels.backends.gpu.job import JobRow
-from attnd_kernels.backends.gpu.merge import MERGE_REGISTERS
+from attnd_kernels.backends.gpu.merge import merge_options
 from attnd_kernels.backends.gpu.staging import Staging, lasting_copy, ring_for
 from attnd_kernels.backends.portable.tuning import TAIL, WIDTHS
 from attnd_kernels.pages import GAP, NO_GAP, Paged, Pages
@@ -54,6 +54,7 @@ class DecodeVariant(NamedTuple):
     positions: bool = False  # has `token_positions`
     listed: bool = False  # has `key_indices`
     probs: bool = False
+    full_width: bool = False  # whether fp8 rows have all `width` columns, which spares masks and multiplies
 
 
 @dataclass(slots=True, eq=False)
@@ -268,9 +269,10 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
         # Many rows mostly come from speculative decoding with a tree mask, so only the rich kernel is built
         # for them. Latent attention has them in every step.
         rich = needs_rich_kernel(problem, inputs) or (rows > tuning.FEW_ROWS and not latent)
+        width = next(width for width in WIDTHS if width >= main)
         variant = DecodeVariant(
             problem.dtype,
-            next(width for width in WIDTHS if width >= main),
+            width,
             rich,
             tuning.UNSET,
             has_tail * TAIL,
@@ -280,6 +282,7 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
             positions,
             listed,
             "probs" in problem.outputs,
+            is_fp8 and problem.v_head_dim == width and (latent or head_dim == width),
         )
         return self._configured(variant, rows)
 
@@ -332,13 +335,11 @@ class DecodeBackend(CompiledBackend[DecodeVariant]):
 
 
 def _make_merger(dtype: str, width: int, spread: bool, pdl: bool) -> Kernel:
-    """Every warp reads the tables, so a program has few. For a spread launch it has more, to fold with."""
-    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "BLOCK": 8 if width <= 128 else 4}
-    warps, registers = -(-width // 256), MERGE_REGISTERS
-    if spread:
-        warps, registers = 4 if width <= 128 else 8, tuning.THIRD_OF_REGISTERS
-    options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": pdl}
-    return Kernel(merge_kernel, _MERGE_SIGNATURE, constants | {"SPREAD": spread, "PDL": pdl}, **options)
+    options = merge_options(width, pdl)
+    if spread:  # more warps, to fold with
+        options |= {"num_warps": 4 if width <= 128 else 8, "maxnreg": tuning.THIRD_OF_REGISTERS}
+    constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "SPREAD": spread, "PDL": pdl}
+    return Kernel(merge_kernel, _MERGE_SIGNATURE, constants, **options)
 
 
 def needs_rich_kernel(problem: Problem, inputs: Tensors) -> bool:

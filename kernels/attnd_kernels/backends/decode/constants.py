@@ -20,6 +20,7 @@ class Constants:
     positions: tl.constexpr
     listed: tl.constexpr
     probs: tl.constexpr
+    full_width: tl.constexpr
     paged: tl.constexpr  # whether the keys always lie in pages
     rows: tl.constexpr
     keys: tl.constexpr

@@ -63,7 +63,6 @@ def merge_kernel(
     scratch: tl.tuple,
     DTYPE: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
     SPREAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -81,7 +80,7 @@ def merge_kernel(
         stride *= tl.load(sequence + records.SPLIT_TILES)
     partial_at, stats_at = scratch
     partial = Splits(partial_at + slot * (4 * WIDTH), stride * (4 * WIDTH))
-    merge_row(work, partial, Splits(stats_at + slot * 8, stride * 8), DTYPE, WIDTH, BLOCK, PDL)
+    merge_row(work, partial, Splits(stats_at + slot * 8, stride * 8), DTYPE, WIDTH, PDL)
 
 
 @triton.jit

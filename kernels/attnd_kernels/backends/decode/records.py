@@ -166,11 +166,8 @@ class Prefix(NamedTuple):
 
 def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) -> Plan:
     """Builds the tables of one launch."""
-    ordered = [
-        (outline.longest, outline, rest, job) for job, records in enumerate(jobs) for outline, rest in records
-    ]
-    ordered.sort(key=itemgetter(0), reverse=True)
-    records = list(map(itemgetter(1, 2), ordered))
+    records = [record for its in jobs for record in its]
+    owners = [job for job, its in enumerate(jobs) for _ in its]
     spread = _spread(records, lanes) if settings.spreads else 0
     prefixes = [] if spread or not settings.prefix_rows else _worth_sharing(records, settings, lanes)
     shared = {member: prefix.stop for prefix in prefixes for member in prefix.members}
@@ -179,7 +176,8 @@ def make_plan(jobs: Sequence[Sequence[Record]], settings: Settings, lanes: int) 
     runs: list[Run] = []
     merges, entries = [], []
     at = merged = scratch_rows = 0
-    for index, (longest, (_, fields, tiles, key_tiles, splits, rows, _, _), rest, job) in enumerate(ordered):
+    for index, ((longest, fields, tiles, key_tiles, splits, rows, _, _), rest) in enumerate(records):
+        job = owners[index]
         contents += fields, rest
         span, first = spread or longest, shared.get(index, 0) * tiles if shared else 0
         whole, left = divmod(key_tiles, span)
@@ -228,8 +226,8 @@ def _spread(records: Sequence[Record], lanes: int) -> int:
     if not 0 < len(records) < lanes:
         return 0
     outlines, slots = [outline for outline, _ in records], SPREAD_PER_SM * lanes
-    key_tiles, longest = sum(its.tiles * its.key_tiles for its in outlines), outlines[0].longest
-    if START_TILES + SPREAD_COST * key_tiles / lanes >= longest:
+    key_tiles = sum(its.tiles * its.key_tiles for its in outlines)
+    if START_TILES + SPREAD_COST * key_tiles / lanes >= max(its.longest for its in outlines):
         return 0
     # Each sequence's last program is short of tiles, so one wave may need a little more than the mean.
     mean = -(-key_tiles // slots) or 1

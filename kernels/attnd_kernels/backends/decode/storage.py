@@ -183,7 +183,7 @@ def scale_pointers(start: tl.tensor, keys: Keys) -> tl.tensor:
 
 @triton.jit
 def _rows_of(work: Work, operand: tl.constexpr, size: tl.constexpr, C: tl.constexpr) -> Rows:
-    stride = wk.row_stride(work, operand)
+    stride = tl.full((), C.width, tl.int64) if C.full_width else wk.row_stride(work, operand)
     width = _elements(stride, 2) if C.fp8 else _whole_vectors(wk.job_int(work, size))
     return Rows(wk.address(work, operand, wk.key_head(work), 0), stride, width)
 

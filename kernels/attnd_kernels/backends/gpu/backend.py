@@ -17,7 +17,7 @@ from attnd_kernels.backends.gpu.compiler import Kernel
 from attnd_kernels.backends.gpu.job import GpuJob, Tile, make_job
 from attnd_kernels.backends.gpu.launch import Bases, Tables, tables_for, tables_for_graph, tables_in_slices
 from attnd_kernels.backends.gpu.mask_tiles import MaskClassifier
-from attnd_kernels.backends.gpu.merge import MERGE_REGISTERS, merge_kernel
+from attnd_kernels.backends.gpu.merge import merge_kernel, merge_options
 from attnd_kernels.pages import Paged
 from attnd_kernels.spec.problem import Problem
 
@@ -166,14 +166,9 @@ class TritonBackend(CompiledBackend[V]):
         return kernels
 
     def _make_merger(self, dtype: str, width: int) -> Kernel:
-        constants = {
-            "DTYPE": triton_dtype(dtype),
-            "WIDTH": triton.next_power_of_2(width),
-            "BLOCK": 8 if width <= 128 else 4 if width <= 256 else 2,
-            "PDL": self.merge_uses_pdl,
-        }
-        options = {"num_warps": 1, "maxnreg": MERGE_REGISTERS, "launch_pdl": self.merge_uses_pdl}
-        return Kernel(merge_kernel, SIGNATURE, constants, **options)
+        width, pdl = triton.next_power_of_2(width), self.merge_uses_pdl
+        constants = {"DTYPE": triton_dtype(dtype), "WIDTH": width, "PDL": pdl}
+        return Kernel(merge_kernel, SIGNATURE, constants, **merge_options(width, pdl))
 
 
 def triton_dtype(name: str) -> Any:

@@ -234,18 +234,17 @@ def make_job(
     parts = JobRow(problem, inputs, paged)
     operands = parts.operands
     mask, sms_to_fill, first_pages, group = None, 0, None, problem.heads // problem.kv_heads
+    masks = _mask_tensors(parts, inputs, paged) if is_masked(problem, inputs) else None
+    if masks and masks.heads > problem.kv_heads:
+        group = 1  # a work tile has only one tile list, so it cannot take heads whose masks differ
     pack = 2 if tile.pairs_heads and not group % 2 else 1
-    if is_masked(problem, inputs):
-        masks = _mask_tensors(parts, inputs, paged)
-        if masks.heads > problem.kv_heads:  # a work tile has only one tile list
-            pack = 1
+    if masks:
         mask = _add_tile_lists(parts, masks, tile.rows // pack, tile.keys)
 
     if sequences.uses_split_kv(problem):
         sms_to_fill = 0 if "probs" in parts.outputs else num_sms * tile.per_sm
-        # A work tile has one tile list and one block of a dense bias, so either can rule out packed GQA.
-        shares_list = not mask or (mask.lists.shape[1] <= problem.kv_heads and mask.lists.shape[2] == 1)
-        if problem.bias != "elementwise" and shares_list:
+        # Packed GQA needs one tile list for all the rows, and cannot read a block of a dense bias.
+        if problem.bias != "elementwise" and (not mask or mask.lists.shape[2] == 1):
             pack = group
     if paged:
         operands[table.PAGES], first_pages = forms.page_tables(paged, problem)

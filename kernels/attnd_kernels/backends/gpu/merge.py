@@ -21,30 +21,24 @@ class Splits(NamedTuple):
     stride: tl.tensor  # bytes from one split's to the next
 
 
+def merge_options(width: int, pdl: bool) -> dict[str, int]:
+    """For a kernel that calls `merge_row`. Every warp reads the tables, so a program has few."""
+    return {"num_warps": -(-width // 256), "maxnreg": MERGE_REGISTERS, "launch_pdl": pdl}
+
+
 @triton.jit
 def merge_kernel(
-    tables: tl.tuple,
-    bases: tl.tuple,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    tables: tl.tuple, bases: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     work = read_work(tables, bases, tl.program_id(0))
     partial = Splits(address(work, table.PARTIAL, work.head, work.row), sequence_stride(work, table.PARTIAL))
     stats = Splits(address(work, table.STATS, work.head, work.row), sequence_stride(work, table.STATS))
-    merge_row(work, partial, stats, DTYPE, WIDTH, BLOCK, PDL)
+    merge_row(work, partial, stats, DTYPE, WIDTH, PDL)
 
 
 @triton.jit
 def merge_row(
-    work: Work,
-    partial: Splits,
-    stats: Splits,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    work: Work, partial: Splits, stats: Splits, DTYPE: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     """Merges one row of one head, BLOCK splits at a time. A thread sums its own columns in the splits'
     order, so the bits do not depend on the number of warps.
@@ -52,6 +46,7 @@ def merge_row(
     With PDL (programmatic dependent launch), this kernel starts, and reads its tables, while the attention
     kernel still runs.
     """
+    BLOCK: tl.constexpr = 8 if WIDTH <= 128 else 4  # as many as MERGE_REGISTERS hold
     splits = tl.load(work.sequence + table.SPLITS)
     column = tl.arange(0, WIDTH)
     inside = within(work, table.V_HEAD_DIM, column)
