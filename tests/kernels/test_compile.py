@@ -197,7 +197,7 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
     slow_but(
         (0,),
         [
-            (80, 128, 4, {"fp8": True}),
+            (80, 128, 4, {"fp8": True, "full_width": True}),
             (89, 256, 4, {"fp8": True, "rich": True}),
             (100, 128, 64, {"fp8": True, "rich": True}),
             (86, 128, 4, {"sparse": True, "positions": True, "rich": True}),
