@@ -199,7 +199,11 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
         [
             (80, 128, 4, {"fp8": True, "full_width": True}),
             (89, 256, 4, {"fp8": True, "rich": True}),
-            (100, 128, 64, {"fp8": True, "rich": True}),
+            *(
+                (100, width, 64, {"fp8": True, "rich": True, "sparse": True, "dtype": dtype})
+                for width in (64, 128)
+                for dtype in ("bfloat16", "float32")
+            ),
             (86, 128, 4, {"sparse": True, "positions": True, "rich": True}),
             (120, 128, 4, {"listed": True, "probs": True}),
             *(
@@ -218,6 +222,7 @@ def test_decode_over_each_stored_form(compiler, capability, width, rows, feature
     variant = DecodeBackend(torch.device("cpu"), capability)._configured(variant, rows)
     kernels = compiler(builds.build, DecodeBackend, variant, capability)
     assert max(build.shared_bytes for build in kernels) <= SHARED_BYTES[capability]
+    assert max(build.tensor_columns for build in kernels) <= TENSOR_COLUMNS.get(capability, 0)
     assert ("e4m3" in kernels[0].ptx) == (variant.fp8 and capability >= 89)
     assert not any("e4m3" in found for found in matrix_instructions(kernels[0].ptx)), "fp8 sums lose bits"
 

@@ -33,7 +33,7 @@ SINGLE = {
 }
 # Where a GPU has tensor memory, Triton puts there the sums and left operands of every product of 64 rows or
 # more. Those of "bf16x6" would overflow its 512 columns. With fewer rows they stay in registers.
-SINGLE_WITH_TENSOR_MEMORY = SINGLE | {128: Settings(32, 32, 4, 1, "bf16x6")}
+SINGLE_WITH_TENSOR_MEMORY = SINGLE | {width: SINGLE[width]._replace(rows=32) for width in (64, 128)}
 
 
 def has_tensor_memory(capability: int) -> bool:
