@@ -13,7 +13,7 @@ import attnd_kernels
 from attnd.client import Client, InvalidRequest
 from attnd.hf import coverage, packing, relative, sparse, traced
 from attnd.hf.cache_layer import RemoteTensor
-from attnd.hf.fitting import fit_documents, fit_once, window
+from attnd.hf.fitting import fit_documents, window
 from attnd.hf.masks import MaskPattern, make_mask, read_mask
 from attnd.hf.packing import Attend, Result
 from attnd.hf.rules import MaskRule
@@ -133,7 +133,8 @@ def _compute(
     takes_documents = not options.keys() & {"bias_values", "key_indices", "return_probs"}
     if takes_documents and (documents := fit_documents(pattern, sq, sk)):
         return packing.call_documents(attend, (q, k, v), *documents, options)
-    return packing.call(attend, q, (k, v), fit_once(pattern, batch, sq, sk), options)
+    fitted = relative.fit_beside(options.get("bias_values"), pattern, batch, sq, sk)
+    return packing.call(attend, q, (k, v), fitted, options)
 
 
 _compute_untraced = torch.compiler.disable(_compute)  # a graph break

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnd.hf.fitting import FittedMask, alignment
+from attnd.hf.fitting import FittedMask, alignment, fit, fit_once
+from attnd.hf.masks import MaskPattern
 from attnd_kernels import InvalidRequest
 from attnd_kernels.reference import t5_buckets
 from attnd_kernels.spec.relative import Relative
@@ -32,7 +33,16 @@ def recognise(module: Any, bias: torch.Tensor | None, shift: int) -> torch.Tenso
     return None if noted.attnd_is_zero else bias
 
 
-def as_options(bias: torch.Tensor | None, fit: FittedMask) -> dict[str, Any]:
+def fit_beside(bias: torch.Tensor | None, pattern: MaskPattern, batch: int, sq: int, sk: int) -> FittedMask:
+    """As `fit_once`, but padding is masked, and not removed, where only that lets the bias go as a table."""
+    removed = fit_once(pattern, batch, sq, sk)
+    if not getattr(bias, "attnd_table", None) or as_options(bias, removed):
+        return removed
+    masked = fit(pattern, batch, sq, sk, np.ones((batch, sk), bool))
+    return masked if as_options(bias, masked) else removed
+
+
+def as_options(bias: torch.Tensor | None, fitted: FittedMask) -> dict[str, Any]:
     """The options that say the same as that bias with its table. There are none if it has no table, or if
     removing the padding would change a distance.
     """
@@ -40,16 +50,16 @@ def as_options(bias: torch.Tensor | None, fit: FittedMask) -> dict[str, Any]:
     if bias is None or table is None:
         return {}
     sq, sk = bias.shape[2:]
-    keys = np.ones((1, sk), bool) if fit.keys is None else fit.keys
+    keys = np.ones((1, sk), bool) if fitted.keys is None else fitted.keys
     first, counts = keys.argmax(1), keys.sum(1)
     if (sk - keys[:, ::-1].argmax(1) - first != counts).any():
         return {}
     # The mask's alignment places the bias too.
     align = alignment(table.shift - first, sq, counts)
-    if not align or (fit.mask and not (isinstance(fit.mask, str) and fit.mask.startswith(align))):
+    if not align or (fitted.mask and not (isinstance(fitted.mask, str) and fitted.mask.startswith(align))):
         return {}
     return {
-        "mask": fit.mask or ("t:-1,-1" if align == "t" else None),
+        "mask": fitted.mask or ("t:-1,-1" if align == "t" else None),
         "bias": {"type": "relative", **table.settings._asdict()},
         "bias_values": table.values,
     }

@@ -103,9 +103,17 @@ def test_t5_sends_its_table(remote, kind, padding):
     for options in {}, {"cache_implementation": "static", "disable_compile": True}:
         wanted = generate(using(model, "eager"), inputs, 3, **options)
         assert generate(using(model, "attnd"), inputs, 3, **options) == wanted
-    # Without the keys in the holes the distances would change, so the encoder then sends the whole bias.
-    shapes = {(32, 4), None} | ({(3, 4, 40, 38)} if padding == "holes" else set())
-    assert {call.get("bias_values") for call in remote.sent} == shapes
+    assert {call.get("bias_values") for call in remote.sent} == {(32, 4), None}
+
+
+@pytest.mark.parametrize("spans", [[(9, 40), (0, 34)], [(3, 36), (5, 30)], [(0, 40), (7, 8)]])
+def test_t5_sends_its_table_where_removing_the_padding_would_move_the_keys(remote, spans):
+    shown = torch.tensor([[start <= key < stop for key in range(40)] for start, stop in spans])
+    inputs = {"input_ids": batch("none", LENGTHS)["input_ids"][:2], "attention_mask": shown.long()}
+    wanted = using(small("t5"), "eager").encoder(**inputs).last_hidden_state
+    came = using(small("t5"), "attnd").encoder(**inputs).last_hidden_state
+    torch.testing.assert_close(came, wanted, atol=2e-4, rtol=2e-4)
+    assert {(call["bias_values"], call["mask_values"]) for call in remote.sent} == {((32, 4), (2, 1, 1, 40))}
 
 
 def test_a_position_bias_that_is_not_the_tables_is_sent_whole(remote):
