@@ -71,7 +71,7 @@ def compute(
 def check_arguments(inputs: Mapping[str, object], backend: object) -> torch.device:
     """Checks what `check` cannot see, and returns the tensors' device. Dynamo traces this function."""
     if backend is not None and not isinstance(backend, str):
-        raise InvalidRequest(f'backend is {quoted(backend)}, but must be "hopper", "portable" or "cpu"')
+        raise InvalidRequest(f'backend is {quoted(backend)}, but must be a name, such as "portable" or "cpu"')
     device = None
     for name, tensor in inputs.items():
         if not isinstance(tensor, torch.Tensor):

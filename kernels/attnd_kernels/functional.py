@@ -39,8 +39,8 @@ def attention(
 ) -> Any:
     """Computes attention on the device of `q`. Arguments mean what they do in `POST /v1/attention`.
 
-    Returns `out`; or a tuple of `out`, then `lse` and `probs` as asked for. `backend` insists on
-    "hopper", "portable" or "cpu". Raises `InvalidRequest` where the service would answer 422.
+    Returns `out`; or a tuple of `out`, then `lse` and `probs` as asked for. `backend` insists on the
+    back end of that name. Raises `InvalidRequest` where the service would answer 422.
     """
     inputs = {"q": q, "k": k}
     if v is not None:

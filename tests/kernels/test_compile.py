@@ -207,7 +207,7 @@ def test_decode(compiler, capability, dtype, width, rich, rows):
             (86, 128, 4, {"sparse": True, "positions": True, "rich": True}),
             (120, 128, 4, {"listed": True, "probs": True}),
             *(
-                (gpu, 512, 16, {"latent": True, "tail": 64, "fp8": fp8})
+                (gpu, 512, 16, {"latent": True, "tail": 64, "fp8": fp8, "full_width": fp8})
                 for gpu in (80, 90)
                 for fp8 in (False, True)
             ),

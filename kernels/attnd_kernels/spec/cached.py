@@ -151,7 +151,11 @@ def check_cached(
         own["k"] = _no_tokens(own["q"], layout)
         if layout == "thd" and isinstance(q_lens, Sequence | np.ndarray):
             kv_lens = [0] * len(q_lens)
-    if "v" in own or v_layout is not None:
+    if v_layout is not None and "v" not in own:
+        raise InvalidRequest(
+            "v_layout describes v, but v did not come: send it, or for a latent cache drop it"
+        )
+    if "v" in own:
         options |= {"v_from_k": v_from_k, "scale": scale}
     else:  # only the caches know the head size of v, and so whether the default scale will do
         size = _q_sizes(own["q"], layout).dim

@@ -140,7 +140,10 @@ EXPLAIN_FLAGS = {
 RUN_FLAGS = {
     **_OPTION_FLAGS,
     "device": FLAGS["device"],
-    "backend": Flag(one_of("hopper", "portable", "cpu"), "insist on hopper, portable or cpu (the fastest)"),
+    "backend": Flag(
+        one_of("hopper", "portable", "decode", "wide", "cpu"),
+        "insist on hopper, portable, decode, wide or cpu (the fastest)",
+    ),
     "url": Flag(server_url, "compute on this server, and not in this process"),
     "api_key": BENCH_FLAGS["api_key"],
     **_SERVER_OPTION_FLAGS,

@@ -155,6 +155,16 @@ def test_fields_that_do_not_fit_are_named(pool, fields, fragment):
     assert_error(pool.try_create(Shape(), **fields), 422, "invalid_request", fragment)
 
 
+def test_a_step_that_does_not_fit_the_stored_form_names_the_field(client):
+    q = tokens(2, 7).reshape(2, 1, 1, 8)
+    with filled(client, {}) as plain, filled(client, KINDS["fp8"]) as fp8:
+        with pytest.raises(attnd.InvalidRequest, match=f"storage_dtype is {FP8}, but .* first's: absent"):
+            client.attention(q, q, q, caches=[plain, fp8])
+        assert plain.describe()["lengths"] == fp8.describe()["lengths"] == LENGTHS
+    with filled(client, KINDS["latent"]) as latent, pytest.raises(attnd.InvalidRequest, match="v_layout"):
+        latent.attention(q[:1], q[:1], scale=1.0, v_layout="bhds")
+
+
 @pytest.mark.parametrize(
     ("changes", "status", "fragment"),
     [

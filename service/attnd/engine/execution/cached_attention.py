@@ -150,11 +150,12 @@ def _check_caches(cached: CachedProblem, caches: Sequence[KVCache], layer: int) 
             )
     for shape, cache in {cache.pages.shape: cache for cache in reversed(caches)}.items():
         cached.check_cache(shape, f"cache {shown(cache.id)}")
-        if shape != caches[0].pages.shape:
-            raise invalid(
-                f"caches lists {shown(cache.id)}, but its kv_heads and v_head_dim must be those of the "
-                "first, and its storage_dtype and v_from_k too"
-            )
+        for name, its, first in zip(shape._fields, shape, caches[0].pages.shape, strict=True):
+            if its != first:
+                raise invalid(
+                    f"caches lists {shown(cache.id)}, whose {name} is {its or 'absent'}, "
+                    f"but it must be as the first's: {first or 'absent'}"
+                )
 
 
 def _check_windows(
