@@ -49,9 +49,13 @@ def fit(pattern: MaskPattern, batch: int, sq: int, sk: int, stored: Array | None
     return FittedMask(kept, None, _once(pattern, ("values", batch, sq, sk), lambda: visible(slice(0, sq))))
 
 
-def fit_once(pattern: MaskPattern, batch: int, sq: int, sk: int) -> FittedMask:
-    """As `fit`. All the layers of a forward pass share a pattern, and only the first of them works it out."""
-    return _once(pattern, (batch, sq, sk), lambda: fit(pattern, batch, sq, sk))
+def fit_once(pattern: MaskPattern, batch: int, sq: int, sk: int, all_keys: bool = False) -> FittedMask:
+    """As `fit`. All the layers of a forward pass share a pattern, and only the first of them works it out.
+
+    With `all_keys`, padding is masked and not removed.
+    """
+    stored = np.ones((batch, sk), bool) if all_keys else None
+    return _once(pattern, (batch, sq, sk, all_keys), lambda: fit(pattern, batch, sq, sk, stored))
 
 
 def _once(pattern: MaskPattern, key: Hashable, work: Callable[[], T]) -> T:

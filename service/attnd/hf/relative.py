@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnd.hf.fitting import FittedMask, alignment, fit, fit_once
+from attnd.hf.fitting import FittedMask, alignment, fit_once
 from attnd.hf.masks import MaskPattern
 from attnd_kernels import InvalidRequest
 from attnd_kernels.reference import t5_buckets
@@ -36,9 +36,9 @@ def recognise(module: Any, bias: torch.Tensor | None, shift: int) -> torch.Tenso
 def fit_beside(bias: torch.Tensor | None, pattern: MaskPattern, batch: int, sq: int, sk: int) -> FittedMask:
     """As `fit_once`, but padding is masked, and not removed, where only that lets the bias go as a table."""
     removed = fit_once(pattern, batch, sq, sk)
-    if not getattr(bias, "attnd_table", None) or as_options(bias, removed):
+    if removed.keys is None or not getattr(bias, "attnd_table", None) or as_options(bias, removed):
         return removed
-    masked = fit(pattern, batch, sq, sk, np.ones((batch, sk), bool))
+    masked = fit_once(pattern, batch, sq, sk, all_keys=True)
     return masked if as_options(bias, masked) else removed
 
 
